@@ -1,1 +1,37 @@
-//! Servers.
+//! Real ZooKeeper servers, ensembles and network faults for tests.
+//!
+//! ```no_run
+//! use zklock_testcontainers::{Cut, ZooKeeper};
+//!
+//! let zk = ZooKeeper::start()?;
+//! let proxy = zk.proxy()?;
+//! // Point the service under test at `proxy.connect_string()`, then:
+//! proxy.cut(Cut::Silence);
+//! proxy.expire_sessions()?;
+//! proxy.heal();
+//! assert_eq!(zk.counts()?.ephemerals, 0);
+//! # Ok::<(), zklock_testcontainers::Error>(())
+//! ```
+//!
+//! Every method blocks, and works the same in a plain test and inside any tokio runtime: the kit
+//! does its work on a thread of its own. A server goes away when its handle is dropped or the
+//! process ends, however it ends. See [`Backend`] for where servers run.
+
+mod admin;
+mod backend;
+mod builder;
+mod error;
+mod listener;
+mod proxy;
+mod runtime;
+mod server;
+mod shell;
+mod snapshot;
+mod zookeeper;
+
+pub use admin::Counts;
+pub use backend::Backend;
+pub use builder::Builder;
+pub use error::Error;
+pub use proxy::{Cut, Op, Proxy, Request, Trap};
+pub use zookeeper::ZooKeeper;

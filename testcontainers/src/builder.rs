@@ -1,0 +1,217 @@
+//! Settings for a server or an ensemble, and the files they become.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::backend::{Backend, Host};
+use crate::error::{Error, Result};
+use crate::{ZooKeeper, snapshot};
+
+const QUICK_START: [&str; 5] = [
+    "-XX:TieredStopAtLevel=1",
+    "-XX:+UseSerialGC",
+    "-XX:-UsePerfData",
+    "-Xms32m",
+    "-Xmx512m",
+];
+
+const DEFAULT_CONFIG: [(&str, &str); 8] = [
+    ("tickTime", "2000"),
+    ("initLimit", "10"),
+    ("syncLimit", "5"),
+    ("maxClientCnxns", "0"),
+    ("forceSync", "no"),
+    ("preAllocSize", "1024"),
+    ("admin.enableServer", "false"),
+    ("4lw.commands.whitelist", "*"),
+];
+
+/// The kit has to know these to reach the server and its data.
+const RESERVED: [&str; 6] = [
+    "clientPort",
+    "clientPortAddress",
+    "secureClientPort",
+    "secureClientPortAddress",
+    "dataDir",
+    "dataLogDir",
+];
+
+/// Settings for a server or an ensemble. They are checked at the start.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Builder {
+    pub(crate) backend: Option<Backend>,
+    pub(crate) image: Option<String>,
+    pub(crate) secure: bool,
+    config: BTreeMap<String, String>,
+    properties: BTreeMap<String, String>,
+    jvm_flags: Vec<String>,
+    files: BTreeMap<String, Vec<u8>>,
+    counters: BTreeMap<String, i32>,
+}
+
+impl Builder {
+    pub(crate) fn new() -> Self {
+        Self {
+            backend: None,
+            image: None,
+            secure: false,
+            config: DEFAULT_CONFIG.map(|(k, v)| (k.into(), v.into())).into(),
+            properties: BTreeMap::new(),
+            jvm_flags: QUICK_START.map(String::from).into(),
+            files: BTreeMap::new(),
+            counters: BTreeMap::new(),
+        }
+    }
+
+    /// Sets the tick, 2 s by default. Session timeouts are clamped to between 2 and 20 ticks.
+    pub fn tick_time(self, tick: Duration) -> Self {
+        self.config("tickTime", tick.as_millis())
+    }
+
+    /// Sets a line of `zoo.cfg`. `{files}` in the value stands for the directory of [`Self::file`].
+    ///
+    /// The defaults are `initLimit=10`, `syncLimit=5`, `maxClientCnxns=0` (no limit),
+    /// `forceSync=no`, `preAllocSize=1024` and `admin.enableServer=false`.
+    pub fn config(mut self, key: impl Into<String>, value: impl ToString) -> Self {
+        self.config.insert(key.into(), value.to_string());
+        self
+    }
+
+    /// Sets a Java system property. `{files}` expands as in [`Self::config`].
+    pub fn property(mut self, key: impl Into<String>, value: impl ToString) -> Self {
+        self.properties.insert(key.into(), value.to_string());
+        self
+    }
+
+    /// Replaces the JVM's flags, which by default trade throughput for a quick, small start.
+    pub fn jvm_flags(mut self, flags: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.jvm_flags = flags.into_iter().map(Into::into).collect();
+        self
+    }
+
+    /// Adds a file that the server can read as `{files}/name`, such as a key store.
+    pub fn file(mut self, name: impl Into<String>, bytes: impl AsRef<[u8]>) -> Self {
+        self.files.insert(name.into(), bytes.as_ref().to_vec());
+        self
+    }
+
+    /// Opens a TLS port beside the plain one; see [`ZooKeeper::secure_addr`].
+    ///
+    /// This selects ZooKeeper's Netty transport. Supply the `ssl.*` settings with [`Self::config`].
+    pub fn secure_port(mut self) -> Self {
+        self.secure = true;
+        let netty = "org.apache.zookeeper.server.NettyServerCnxnFactory";
+        self.config("serverCnxnFactory", netty)
+    }
+
+    /// Insists on a backend, whatever the environment says.
+    pub fn backend(mut self, backend: Backend) -> Self {
+        self.backend = Some(backend);
+        self
+    }
+
+    /// Insists on Docker and this image, which must be laid out like the official one.
+    pub fn image(mut self, name: impl Into<String>) -> Self {
+        self.image = Some(name.into());
+        self
+    }
+
+    /// Starts with `path` as a persistent node, open to all, whose next sequence number is `next`.
+    pub fn sequence_counter(mut self, path: impl Into<String>, next: i32) -> Self {
+        self.counters.insert(path.into(), next);
+        self
+    }
+
+    /// Starts one server and waits until it serves.
+    pub fn start(&self) -> Result<ZooKeeper> {
+        self.check()?;
+        ZooKeeper::launch(self)
+    }
+
+    fn check(&self) -> Result<()> {
+        let invalid = |message| Err(Error::Invalid(message));
+        for key in self.config.keys().chain(self.properties.keys()) {
+            let plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+            if key.is_empty() || !key.chars().all(plain) {
+                return invalid(format!(
+                    "{key:?} is not a setting's name; use letters, digits, '.', '_' and '-'"
+                ));
+            }
+        }
+        if let Some(key) = RESERVED.iter().find(|key| self.config.contains_key(**key)) {
+            return invalid(format!("the kit chooses {key} itself; leave it out"));
+        }
+        if self.tick().is_none() {
+            return invalid("the tick time must be between 1 ms and 1 hour".into());
+        }
+        for name in self.files.keys() {
+            if matches!(name.as_str(), "" | "." | "..") || name.contains(['/', '\0']) {
+                return invalid(format!("{name:?} is not a file name; give no directory"));
+            }
+        }
+        self.counters
+            .keys()
+            .try_for_each(|p| snapshot::check_path(p))
+    }
+
+    fn tick(&self) -> Option<u32> {
+        let millis = self.config.get("tickTime")?.parse().ok()?;
+        (1..=3_600_000).contains(&millis).then_some(millis)
+    }
+
+    /// Everything that a server on `host` reads, by path under the host's root.
+    pub(crate) fn render(&self, host: &Host) -> Vec<(String, Vec<u8>)> {
+        let root = &host.root;
+        let expand = |value: &str| escape(&value.replace("{files}", &format!("{root}/conf/files")));
+
+        let mut config = self.config.clone();
+        config.insert("dataDir".into(), format!("{root}/data"));
+        config.insert("dataLogDir".into(), format!("{root}/datalog"));
+        let secure = host.secure.map(|port| ("secureClientPort", port));
+        for (key, port) in [("clientPort", host.client)].into_iter().chain(secure) {
+            config.insert(key.into(), port.inside.port().to_string());
+            config.insert(format!("{key}Address"), port.inside.ip().to_string());
+        }
+        let config: String = config
+            .iter()
+            .map(|(key, value)| format!("{key}={}\n", latin1_safe(&expand(value))))
+            .collect();
+
+        let properties = self.properties.iter().map(|(k, v)| format!("-D{k}={v}"));
+        let arguments: String = (self.jvm_flags.iter().cloned().chain(properties))
+            .map(|flag| format!("\"{}\"\n", expand(&flag)))
+            .collect();
+
+        let mut files = vec![
+            ("conf/zoo.cfg".into(), config.into()),
+            ("conf/jvm.args".into(), arguments.into()),
+        ];
+        for (name, bytes) in &self.files {
+            files.push((format!("conf/files/{name}"), bytes.clone()));
+        }
+        if !self.counters.is_empty() {
+            let snapshot = snapshot::encode(&self.counters);
+            files.push(("data/version-2/snapshot.0".into(), snapshot));
+        }
+        files
+    }
+}
+
+/// The escapes that Java's property files and argument files have in common.
+fn escape(text: &str) -> String {
+    text.replace('\\', r"\\")
+        .replace('"', "\\\"")
+        .replace('\n', r"\n")
+        .replace('\r', r"\r")
+}
+
+/// Java reads property files as Latin-1.
+fn latin1_safe(text: &str) -> String {
+    text.encode_utf16()
+        .map(|unit| match u8::try_from(unit) {
+            Ok(byte) if byte.is_ascii() => char::from(byte).to_string(),
+            _ => format!("\\u{unit:04x}"),
+        })
+        .collect()
+}

@@ -1,0 +1,209 @@
+//! A proxy that understands ZooKeeper's framing, breaks links and counts what passes.
+
+mod expire;
+mod link;
+mod records;
+mod state;
+mod trap;
+mod wire;
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use self::state::{Direction, Fault, State};
+pub use self::trap::Trap;
+pub use self::wire::{Op, Request};
+use crate::error::Result;
+use crate::listener::Listener;
+use crate::runtime::block_on;
+
+const MAX_DELAY: Duration = Duration::from_secs(24 * 60 * 60);
+
+/// A way for a link to fail. Clients often take a different path for each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Cut {
+    /// The client reads a clean end of stream.
+    Close,
+    /// The client gets a TCP reset.
+    Reset,
+    /// Nothing passes either way, not even the closing of a connection. New connections are
+    /// accepted and hear nothing.
+    Silence,
+}
+
+impl Cut {
+    /// Every kind, for a test to loop over.
+    pub const ALL: [Self; 3] = [Self::Close, Self::Reset, Self::Silence];
+}
+
+/// A link to one server that can fail on demand. Dropping it closes its port and connections.
+///
+/// It carries the plain client protocol only: no TLS and no four-letter commands.
+pub struct Proxy {
+    listener: Listener,
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    state: Mutex<State>,
+    changed: Notify,
+}
+
+impl Shared {
+    fn change(&self, change: impl FnOnce(&mut State)) {
+        change(&mut self.state.lock());
+        self.changed.notify_waiters();
+    }
+
+    async fn until<T>(&self, ready: impl Fn(&mut State) -> Option<T>) -> T {
+        loop {
+            let changed = self.changed.notified();
+            if let Some(value) = ready(&mut self.state.lock()) {
+                return value;
+            }
+            changed.await;
+        }
+    }
+}
+
+impl Proxy {
+    /// Listens on a free loopback port and forwards to `upstream`.
+    pub fn start(upstream: SocketAddr) -> Result<Self> {
+        let shared = Arc::new(Shared {
+            state: Mutex::new(State::new(upstream)),
+            changed: Notify::new(),
+        });
+        let for_links = shared.clone();
+        let listener = Listener::start(move |client| link::serve(for_links.clone(), client))?;
+        Ok(Self { listener, shared })
+    }
+
+    /// The address for clients.
+    pub fn addr(&self) -> SocketAddr {
+        self.listener.addr
+    }
+
+    /// The address for clients, as text.
+    pub fn connect_string(&self) -> String {
+        self.addr().to_string()
+    }
+
+    /// Cuts the live connections, and new ones until [`Self::heal`].
+    pub fn cut(&self, how: Cut) {
+        self.shared.change(|state| state.set_cut(Some(how)));
+    }
+
+    /// Ends a cut. A silenced connection that is still open resumes without losing a byte.
+    ///
+    /// One that its client has left, or that lost a frame to a [`Trap`], is closed. Delay, held
+    /// replies and armed traps stay as they are.
+    pub fn heal(&self) {
+        self.shared.change(|state| state.set_cut(None));
+    }
+
+    /// Sends new connections to another server.
+    pub fn redirect(&self, upstream: SocketAddr) {
+        self.shared.change(|state| state.upstream = upstream);
+    }
+
+    /// Delays every frame by half of `round_trip`, in order. Pipelined frames wait side by side.
+    pub fn delay(&self, round_trip: Duration) {
+        let one_way = round_trip.min(MAX_DELAY) / 2;
+        self.shared.change(|state| state.one_way_delay = one_way);
+    }
+
+    /// Lets the next `op` reach the server, drops its reply and all that follows on that
+    /// connection, and applies the cut until [`Self::heal`].
+    pub fn swallow_reply(&self, op: Op, then: Cut) -> Trap {
+        self.arm(op, Direction::ToClient, then)
+    }
+
+    /// Drops the next `op` and all that follows on that connection, and applies the cut until
+    /// [`Self::heal`].
+    pub fn drop_request(&self, op: Op, then: Cut) -> Trap {
+        self.arm(op, Direction::ToServer, then)
+    }
+
+    fn arm(&self, op: Op, lose: Direction, then: Cut) -> Trap {
+        let trap = Trap::new(op);
+        let fault = Fault {
+            trap: trap.clone(),
+            lose,
+            then,
+        };
+        self.shared.change(|state| state.faults.push(fault));
+        trap
+    }
+
+    /// Holds back all that the server sends. Requests still pass.
+    pub fn hold_replies(&self) {
+        self.shared.change(|state| state.hold_replies = true);
+    }
+
+    /// Delivers what was held back, and stops holding.
+    pub fn release_replies(&self) {
+        self.shared.change(|state| state.hold_replies = false);
+    }
+
+    /// The requests passed on to the server or dropped by a trap, in order, pings included.
+    pub fn requests(&self) -> Vec<Request> {
+        self.shared.state.lock().records.requests.clone()
+    }
+
+    /// How many watch events were delivered.
+    pub fn notifications(&self) -> usize {
+        self.shared.state.lock().records.notifications
+    }
+
+    /// The longest chain of answered requests in which each was sent after a reply to the last.
+    ///
+    /// A request's round is one more than the highest round that its session had a reply for when
+    /// it arrived. Pings, handshakes, authentication and restored watches do not count. Set a
+    /// [`Self::delay`] when counting, or a fast reply can overtake a pipelined request.
+    pub fn round_trips(&self) -> u32 {
+        self.shared.state.lock().records.round_trips()
+    }
+
+    /// Forgets the requests, notifications and round trips so far.
+    pub fn clear(&self) {
+        self.shared.state.lock().records.clear();
+    }
+
+    /// Turns the recording of requests, notifications and round trips on or off. It starts on.
+    pub fn record(&self, on: bool) {
+        self.shared.state.lock().records.off = !on;
+    }
+
+    /// The id of every session that has used the proxy, in order of first appearance.
+    pub fn sessions(&self) -> Vec<i64> {
+        self.shared.state.lock().seen.clone()
+    }
+
+    /// Ends on the server every session that has used the proxy. Works during a cut.
+    ///
+    /// Their ephemeral nodes go, and their clients are told of the expiry when they reconnect.
+    pub fn expire_sessions(&self) -> Result<()> {
+        let (upstream, live) = {
+            let state = self.shared.state.lock();
+            (state.upstream, state.live.clone())
+        };
+        block_on(async {
+            for (id, (session, last_server)) in live {
+                expire::expire(&session, [upstream, last_server]).await?;
+                self.shared.state.lock().live.remove(&id);
+            }
+            Ok(())
+        })
+    }
+}
+
+impl fmt::Debug for Proxy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Proxy").field(&self.addr()).finish()
+    }
+}

@@ -1,0 +1,167 @@
+//! Decides the fate of every frame. No I/O happens here.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use super::records::Records;
+use super::wire::{self, Session};
+use super::{Cut, Trap};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Direction {
+    ToServer,
+    ToClient,
+}
+
+pub(super) enum Verdict {
+    Pass,
+    /// A fault took the frame, broke the link and applied its cut.
+    Lost,
+}
+
+pub(super) struct Fault {
+    pub(super) trap: Trap,
+    /// The direction of the frame to lose.
+    pub(super) lose: Direction,
+    pub(super) then: Cut,
+}
+
+#[derive(Default)]
+struct Link {
+    /// Zero until the server has answered the handshake.
+    session: i64,
+    /// Faults that wait for a reply, by its xid.
+    awaited: Vec<(i32, Fault)>,
+    /// Nothing more passes, and the link closes once the silence is over.
+    broken: bool,
+    /// The link is to be closed or reset now.
+    end: Option<Cut>,
+}
+
+pub(super) struct State {
+    pub(super) upstream: SocketAddr,
+    pub(super) one_way_delay: Duration,
+    pub(super) hold_replies: bool,
+    pub(super) faults: Vec<Fault>,
+    pub(super) records: Records,
+    pub(super) seen: Vec<i64>,
+    /// Sessions that may be alive, each with the server it last used.
+    pub(super) live: HashMap<i64, (Session, SocketAddr)>,
+    cut: Option<Cut>,
+    links: HashMap<u64, Link>,
+    next_link: u64,
+}
+
+impl State {
+    pub(super) fn new(upstream: SocketAddr) -> Self {
+        Self {
+            upstream,
+            one_way_delay: Duration::ZERO,
+            hold_replies: false,
+            faults: Vec::new(),
+            records: Records::default(),
+            seen: Vec::new(),
+            live: HashMap::new(),
+            cut: None,
+            links: HashMap::new(),
+            next_link: 0,
+        }
+    }
+
+    pub(super) fn set_cut(&mut self, cut: Option<Cut>) {
+        self.cut = cut;
+        for link in self.links.values_mut() {
+            link.end = link.end.or(match cut {
+                Some(Cut::Silence) => None,
+                None => link.broken.then_some(Cut::Close),
+                loud => loud,
+            });
+        }
+    }
+
+    pub(super) fn open(&mut self) -> u64 {
+        let link = Link {
+            end: self.cut.filter(|cut| *cut != Cut::Silence),
+            ..Link::default()
+        };
+        self.next_link += 1;
+        self.links.insert(self.next_link, link);
+        self.next_link
+    }
+
+    pub(super) fn close(&mut self, id: u64) {
+        self.links.remove(&id);
+    }
+
+    pub(super) fn end(&self, id: u64) -> Option<Cut> {
+        self.links.get(&id)?.end
+    }
+
+    /// What a client sent into the silence before it gave up is lost. Delivered late, an old
+    /// handshake would take the session away from the client's next connection.
+    pub(super) fn client_left(&mut self, id: u64) {
+        if let Some(link) = self.links.get_mut(&id) {
+            link.broken |= self.cut == Some(Cut::Silence);
+        }
+    }
+
+    pub(super) fn is_open(&self, id: u64, direction: Direction) -> bool {
+        let held = self.hold_replies && direction == Direction::ToClient;
+        let intact = |link: &Link| !link.broken && link.end.is_none();
+        self.cut.is_none() && !held && self.links.get(&id).is_some_and(intact)
+    }
+
+    pub(super) fn handshake_answered(&mut self, id: u64, server: SocketAddr, frame: &[u8]) {
+        let session = wire::session(frame).filter(|session| session.timeout_ms > 0);
+        if let (Some(session), Some(link)) = (session, self.links.get_mut(&id)) {
+            link.session = session.id;
+            if !self.seen.contains(&session.id) {
+                self.seen.push(session.id);
+            }
+            self.live.insert(session.id, (session, server));
+        }
+    }
+
+    pub(super) fn request_arrived(&mut self, id: u64, frame: &[u8]) {
+        if let Some(link) = self.links.get(&id) {
+            self.records.request_arrived(link.session, frame);
+        }
+    }
+
+    /// Judges a frame after the handshake on an open link.
+    pub(super) fn judge(&mut self, id: u64, direction: Direction, frame: &[u8]) -> Verdict {
+        let fault = match direction {
+            Direction::ToServer => self.judge_request(id, frame),
+            Direction::ToClient => self.judge_reply(id, frame),
+        };
+        let (Some(fault), Some(link)) = (fault, self.links.get_mut(&id)) else {
+            return Verdict::Pass;
+        };
+        link.broken = true;
+        self.set_cut(Some(fault.then));
+        fault.trap.spring();
+        Verdict::Lost
+    }
+
+    fn judge_request(&mut self, id: u64, frame: &[u8]) -> Option<Fault> {
+        let (xid, op) = (wire::xid(frame)?, wire::op(frame)?);
+        self.records.request_handled(op, frame);
+        let armed = self.faults.iter().position(|fault| fault.trap.op == op)?;
+        let fault = self.faults.remove(armed);
+        if fault.lose == Direction::ToServer {
+            return Some(fault);
+        }
+        self.links.get_mut(&id)?.awaited.push((xid, fault));
+        None
+    }
+
+    fn judge_reply(&mut self, id: u64, frame: &[u8]) -> Option<Fault> {
+        let (xid, link) = (wire::xid(frame)?, self.links.get_mut(&id)?);
+        if let Some(at) = link.awaited.iter().position(|(awaited, _)| *awaited == xid) {
+            return Some(link.awaited.remove(at).1);
+        }
+        self.records.reply_delivered(link.session, xid);
+        None
+    }
+}

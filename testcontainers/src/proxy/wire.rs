@@ -1,0 +1,160 @@
+//! As much of ZooKeeper's client protocol as the proxy needs. Frames include their length prefix.
+
+use bytes::{Buf, BufMut};
+use tokio::io::AsyncRead;
+use tokio_util::codec::{FramedRead, LengthDelimitedCodec};
+
+pub(super) const NOTIFICATION_XID: i32 = -1;
+const CLOSE_SESSION: i32 = -11;
+const MAX_FRAME: usize = 128 << 20;
+
+/// A kind of request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Op {
+    /// Any form of `create`, including containers and nodes with a TTL.
+    Create,
+    /// `delete`.
+    Delete,
+    /// `exists`.
+    Exists,
+    /// `getData`.
+    GetData,
+    /// `setData`.
+    SetData,
+    /// `getACL`.
+    GetAcl,
+    /// `setACL`.
+    SetAcl,
+    /// `getChildren`, with or without a stat.
+    GetChildren,
+    /// `sync`.
+    Sync,
+    /// A transaction.
+    Multi,
+    /// A batch of reads.
+    MultiRead,
+    /// A heartbeat.
+    Ping,
+    /// Credentials, or a step of SASL.
+    Auth,
+    /// The restoring of watches after a reconnect.
+    SetWatches,
+    /// `removeWatches`.
+    RemoveWatches,
+    /// The end of the session.
+    CloseSession,
+    /// Any other opcode.
+    Other(i32),
+}
+
+impl Op {
+    fn from_code(code: i32) -> Self {
+        match code {
+            1 | 15 | 19 | 21 => Self::Create,
+            2 => Self::Delete,
+            3 => Self::Exists,
+            4 => Self::GetData,
+            5 => Self::SetData,
+            6 => Self::GetAcl,
+            7 => Self::SetAcl,
+            8 | 12 => Self::GetChildren,
+            9 => Self::Sync,
+            11 => Self::Ping,
+            14 => Self::Multi,
+            18 => Self::RemoveWatches,
+            22 => Self::MultiRead,
+            100 | 102 => Self::Auth,
+            101 | 105 => Self::SetWatches,
+            CLOSE_SESSION => Self::CloseSession,
+            other => Self::Other(other),
+        }
+    }
+}
+
+/// A request that a client sent through a [`Proxy`](crate::Proxy).
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Request {
+    /// Its kind.
+    pub op: Op,
+    /// Its path as the server sees it, chroot included. For a batch, that of the first operation.
+    pub path: Option<String>,
+    /// Whether it asks for a one-shot watch.
+    pub watch: bool,
+}
+
+/// What it takes to resume a session.
+#[derive(Clone)]
+pub(super) struct Session {
+    pub(super) id: i64,
+    /// Zero when the server says that the session is over.
+    pub(super) timeout_ms: i32,
+    password: Vec<u8>,
+}
+
+pub(super) fn frames<R: AsyncRead>(reader: R) -> FramedRead<R, LengthDelimitedCodec> {
+    LengthDelimitedCodec::builder()
+        .max_frame_length(MAX_FRAME)
+        .length_adjustment(4)
+        .num_skip(0)
+        .new_read(reader)
+}
+
+pub(super) fn xid(frame: &[u8]) -> Option<i32> {
+    frame.get(4..)?.try_get_i32().ok()
+}
+
+pub(super) fn op(frame: &[u8]) -> Option<Op> {
+    frame.get(8..)?.try_get_i32().ok().map(Op::from_code)
+}
+
+pub(super) fn request(op: Op, frame: &[u8]) -> Request {
+    let path_at = match op {
+        Op::Ping | Op::Auth | Op::SetWatches | Op::CloseSession => frame.len(),
+        Op::Multi | Op::MultiRead => 12 + 9,
+        _ => 12,
+    };
+    let mut rest = frame.get(path_at..).unwrap_or_default();
+    let path = buffer(&mut rest).filter(|path| path.starts_with(b"/"));
+    let can_watch = matches!(op, Op::Exists | Op::GetData | Op::GetChildren);
+    Request {
+        op,
+        path: path.map(|path| String::from_utf8_lossy(path).into_owned()),
+        watch: can_watch && rest.first() == Some(&1),
+    }
+}
+
+/// Reads the server's half of the handshake.
+pub(super) fn session(frame: &[u8]) -> Option<Session> {
+    let mut rest = frame.get(8..)?;
+    Some(Session {
+        timeout_ms: rest.try_get_i32().ok()?,
+        id: rest.try_get_i64().ok()?,
+        password: buffer(&mut rest)?.to_vec(),
+    })
+}
+
+/// A handshake that resumes `session`.
+pub(super) fn resume(session: &Session) -> Vec<u8> {
+    let password_len = session.password.len() as u32;
+    let mut out = Vec::new();
+    out.put_u32(29 + password_len);
+    out.put_i32(0); // protocol version
+    out.put_i64(0); // last zxid seen
+    out.put_i32(session.timeout_ms);
+    out.put_i64(session.id);
+    out.put_u32(password_len);
+    out.put_slice(&session.password);
+    out.put_u8(0); // read-only
+    out
+}
+
+pub(super) fn close_session() -> Vec<u8> {
+    let (len, xid) = (8, 1);
+    [len, xid, CLOSE_SESSION].map(i32::to_be_bytes).concat()
+}
+
+fn buffer<'a>(rest: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let len = usize::try_from(rest.try_get_i32().ok()?).ok()?;
+    rest.split_off(..len)
+}

@@ -1,0 +1,45 @@
+# shellcheck shell=sh
+# Read by the shell that owns one server. The shell's input is a pipe from the test process, so
+# it reaches end of file, and cleans up, however that process ends.
+# The backend defines $root, launch() and cleanup().
+
+: "${root?}"
+pid=
+umask 022
+mkdir -p "$root/conf/files" "$root/data/version-2" "$root/datalog" "$root/logs"
+: >"$root/logs/server.log"
+
+# Forgets the id of a dead server, as the system may reuse it.
+running() {
+    jobs >/dev/null
+    if [ -n "$pid" ] && kill -0 "$pid" 2>/dev/null; then return 0; fi
+    pid=
+    return 1
+}
+
+start() {
+    launch </dev/null >>"$root/logs/server.log" 2>&1 &
+    pid=$!
+}
+
+stop() {
+    if running; then
+        kill -s KILL "$pid"
+        wait "$pid" 2>/dev/null
+    fi
+    pid=
+}
+
+pause() {
+    running || return 0
+    kill -s STOP "$pid"
+    # Threads stop some time after the signal is sent.
+    while grep -qs '^State:.[RS]' "/proc/$pid/task/"*/status; do kill -s STOP "$pid"; done
+}
+
+resume() {
+    if running; then kill -s CONT "$pid"; fi
+}
+
+trap 'stop; cleanup' EXIT
+trap exit HUP INT PIPE TERM
