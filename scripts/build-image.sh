@@ -1,0 +1,90 @@
+#!/usr/bin/env bash
+# Builds a ZooKeeper image from Debian's packages, for machines that cannot pull the official one.
+# It takes the official image's settings and has its layout. Curator's jars are in /usr/share/java.
+#
+#   scripts/build-image.sh bookworm    builds zklock-zookeeper:3.8
+#   scripts/build-image.sh trixie      builds zklock-zookeeper:3.9
+#
+# Packages are unpacked, not installed, which is quick and needs no root.
+# DEBIAN_MIRROR selects another mirror.
+set -euo pipefail
+
+die() {
+    echo "build-image: $*" >&2
+    exit 1
+}
+
+suite=${1:-}
+case $suite in
+bookworm) tag=zklock-zookeeper:3.8 ;;
+trixie) tag=zklock-zookeeper:3.9 ;;
+*) die "usage: $0 bookworm|trixie" ;;
+esac
+
+keyring=/usr/share/keyrings/debian-archive-keyring.gpg
+command -v apt-get >/dev/null || die "this needs apt-get; elsewhere use the official zookeeper image"
+[ -r $keyring ] || die "Debian's keys are missing; run scripts/install-deps.sh debian-archive-keyring"
+docker info >/dev/null || die "no Docker engine answers; start one, or set ZKLOCK_TEST_BACKEND=local"
+
+here=$(cd "$(dirname "$0")" && pwd)
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+root=$work/root
+umask 022
+
+# An apt with its own, empty state. The machine's proxy settings apply, but not its hooks.
+mkdir -p "$work"/{lists/partial,archives/partial,empty} "$root"
+touch "$work/status"
+echo "deb [signed-by=$keyring] ${DEBIAN_MIRROR:-http://deb.debian.org/debian} $suite main" >"$work/sources.list"
+cat >"$work/apt.conf" <<EOF
+Dir::State "$work";
+Dir::State::status "$work/status";
+Dir::Cache "$work";
+Dir::Etc::SourceList "$work/sources.list";
+Dir::Etc::SourceParts "$work/empty";
+Dir::Etc::Parts "$work/empty";
+Dir::Etc::Preferences "$work/empty/none";
+Dir::Etc::PreferencesParts "$work/empty";
+Acquire::Languages "none";
+Acquire::Retries "3";
+APT::Install-Recommends "false";
+APT::Sandbox::User "$(id -un)";
+Debug::NoLocking "true";
+$(apt-config dump Acquire::http Acquire::https)
+EOF
+export APT_CONFIG=$work/apt.conf
+
+echo "build-image: fetching Debian $suite's packages for $tag"
+apt-get -qq --error-on=any update
+apt-get -qq --download-only install base-files bash coreutils dash grep sed \
+    default-jre-headless libzookeeper-java libcurator-recipes-java >/dev/null
+# Only for its start scripts: its dependencies include a desktop.
+(cd "$work/archives" && apt-get -qq download zookeeper)
+
+for dir in bin lib lib64 sbin; do
+    mkdir -p "$root/usr/$dir"
+    ln -s "usr/$dir" "$root/$dir"
+done
+for package in "$work"/archives/*.deb; do
+    dpkg-deb --fsys-tarfile "$package" | tar -x -C "$root" --keep-directory-symlink \
+        --exclude=./usr/share/{man,info,locale,maven-repo} --exclude=gconv --exclude=classes_nocoops.jsa
+done
+
+ln -s "$(cd "$root" && echo usr/lib/jvm/java-*-openjdk-*/bin/java | sed 's|^|/|; s| .*||')" "$root/usr/bin/java"
+mkdir -p "$root"/{conf,data,datalog,logs}
+printf '%s\n' root:x:0:0::/root:/bin/bash zookeeper:x:1000:1000::/data:/bin/bash >"$root/etc/passwd"
+printf '%s\n' root:x:0: zookeeper:x:1000: >"$root/etc/group"
+install "$here/image/entrypoint.sh" "$root/docker-entrypoint.sh"
+rm -f "$root/usr/share/zookeeper/bin/zkEnv.sh"
+install "$here/image/zkEnv.sh" "$root/usr/share/zookeeper/bin/zkEnv.sh"
+chmod 1777 "$root"/{tmp,conf,data,datalog,logs}
+
+tar -c -C "$root" --owner=0 --group=0 . | docker import \
+    --change 'ENV PATH=/usr/sbin:/usr/bin:/usr/share/zookeeper/bin LANG=C.UTF-8' \
+    --change 'ENV ZOO_CONF_DIR=/conf ZOO_DATA_DIR=/data ZOO_DATA_LOG_DIR=/datalog ZOO_LOG_DIR=/logs' \
+    --change 'VOLUME ["/data", "/datalog", "/logs"]' \
+    --change 'EXPOSE 2181 2888 3888 8080' \
+    --change 'ENTRYPOINT ["/docker-entrypoint.sh"]' \
+    --change 'CMD ["zkServer.sh", "start-foreground"]' \
+    - "$tag" >/dev/null
+echo "build-image: built $tag; select it with ZKLOCK_TEST_IMAGE=$tag"
