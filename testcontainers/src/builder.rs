@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::backend::{Backend, Host};
 use crate::error::{Error, Result};
-use crate::{ZooKeeper, snapshot};
+use crate::{Ensemble, ZooKeeper, snapshot};
 
 const QUICK_START: [&str; 5] = [
     "-XX:TieredStopAtLevel=1",
@@ -127,6 +127,12 @@ impl Builder {
     pub fn start(&self) -> Result<ZooKeeper> {
         self.check()?;
         ZooKeeper::launch(self)
+    }
+
+    /// Starts 3 or 5 members, each with these settings, and waits until all serve.
+    pub fn start_ensemble(&self, size: usize) -> Result<Ensemble> {
+        self.check()?;
+        Ensemble::launch(self, size)
     }
 
     fn check(&self) -> Result<()> {

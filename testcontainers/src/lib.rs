@@ -20,6 +20,7 @@
 mod admin;
 mod backend;
 mod builder;
+mod ensemble;
 mod error;
 mod listener;
 mod proxy;
@@ -32,6 +33,7 @@ mod zookeeper;
 pub use admin::Counts;
 pub use backend::Backend;
 pub use builder::Builder;
+pub use ensemble::Ensemble;
 pub use error::Error;
 pub use proxy::{Cut, Op, Proxy, Request, Trap};
 pub use zookeeper::ZooKeeper;

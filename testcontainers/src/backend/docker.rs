@@ -55,6 +55,14 @@ impl Drop for Container {
     }
 }
 
+/// Marks what the kit creates with the id of the process that owns it.
+pub(crate) fn label() -> (String, String) {
+    (
+        "zklock-testcontainers".into(),
+        std::process::id().to_string(),
+    )
+}
+
 pub(crate) fn failed<E: Display>(action: impl Display) -> impl FnOnce(E) -> Error {
     move |error| Error::Docker(format!("cannot {action}: {error}"))
 }
@@ -98,7 +106,7 @@ pub(super) async fn host(image: &str, secure: bool) -> Result<Host> {
         .with_exposed_port(SECURE_PORT.tcp())
         .with_entrypoint("sh")
         .with_cmd(["-c", KEEP_ALIVE])
-        .with_label("zklock-testcontainers", std::process::id().to_string())
+        .with_labels([label()])
         .with_host_config_modifier(move |config| {
             let loopback = PortBinding {
                 host_ip: Some(Ipv4Addr::LOCALHOST.to_string()),

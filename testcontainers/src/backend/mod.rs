@@ -42,7 +42,17 @@ pub(crate) struct Host {
     pub(crate) client: Port,
     pub(crate) secure: Option<Port>,
     pub(crate) shell: tokio::sync::Mutex<Shell>,
-    pub(crate) owner: Owner,
+    // Dropped after the shell, whose end it waits for.
+    owner: Owner,
+}
+
+impl Host {
+    pub(crate) fn container_id(&self) -> Option<String> {
+        match &self.owner {
+            Owner::Container(container) => Some(container.id.clone()),
+            Owner::Process { .. } => None,
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -54,7 +64,7 @@ pub(crate) struct Port {
 }
 
 /// Removes the server and its files when dropped.
-pub(crate) enum Owner {
+enum Owner {
     Container(docker::Container),
     Process { _process: local::Process },
 }

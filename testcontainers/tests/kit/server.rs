@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use zklock_testcontainers::{Backend, Builder, Error, Proxy, Trap, ZooKeeper};
+use zklock_testcontainers::{Backend, Builder, Ensemble, Error, Proxy, Trap, ZooKeeper};
 use zookeeper_client::{Acls, CreateMode};
 
 use crate::support::*;
@@ -8,7 +8,7 @@ use crate::support::*;
 #[test]
 fn handles_can_be_shared_between_threads() {
     fn check<T: Send + Sync + 'static>() {}
-    check::<(ZooKeeper, Builder, Proxy, Trap, Error)>();
+    check::<(ZooKeeper, Ensemble, Builder, Proxy, Trap, Error)>();
 }
 
 #[test]

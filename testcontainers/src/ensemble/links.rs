@@ -1,0 +1,51 @@
+//! How the members of an ensemble reach each other, on either backend.
+
+use std::net::SocketAddr;
+
+use super::network::Network;
+use super::relays::Relays;
+use crate::Builder;
+use crate::backend::Host;
+use crate::error::Result;
+
+/// Where one member finds another.
+#[derive(Clone)]
+pub(super) struct Peer {
+    pub(super) quorum: SocketAddr,
+    pub(super) election_port: u16,
+}
+
+pub(super) enum Links {
+    Relays(Relays),
+    Network(Box<Network>),
+}
+
+impl Links {
+    pub(super) async fn start(hosts: &[Host]) -> Result<Self> {
+        Ok(match hosts.iter().map(Host::container_id).collect() {
+            Some(containers) => Self::Network(Box::new(Network::start(containers).await?)),
+            None => Self::Relays(Relays::start(hosts.len())?),
+        })
+    }
+
+    /// Adds to `builder` what `member` has to know about its peers.
+    pub(super) fn configure(&self, builder: Builder, member: usize) -> Builder {
+        let (view, builder) = match self {
+            Self::Relays(relays) => (relays.views[member].clone(), builder),
+            // An unplugged member has no address of its own to bind.
+            Self::Network(net) => (net.view(), builder.config("quorumListenOnAllIPs", true)),
+        };
+        (1..).zip(view).fold(builder, |builder, (id, peer)| {
+            let ports = format!("{}:{}", peer.quorum, peer.election_port);
+            builder.config(format!("server.{id}"), ports)
+        })
+    }
+
+    pub(super) async fn set_isolated(&self, member: usize, isolated: bool) -> Result<()> {
+        match self {
+            Self::Relays(relays) => relays.set_isolated(member, isolated),
+            Self::Network(network) => network.set_isolated(member, isolated).await?,
+        }
+        Ok(())
+    }
+}

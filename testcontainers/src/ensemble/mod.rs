@@ -1,0 +1,258 @@
+//! Several servers with a quorum.
+
+mod links;
+mod network;
+mod relays;
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::time::Instant;
+
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+
+use self::links::Links;
+use crate::backend::Platform;
+use crate::error::{Error, Result};
+use crate::runtime::block_on;
+use crate::server::{POLL, START_PATIENCE, Server, retry_port_race};
+use crate::{Builder, Counts, Proxy, admin};
+
+/// Real ZooKeeper servers that replicate one tree, removed on drop or when the process ends.
+///
+/// Members are numbered from 0; ZooKeeper's id for member `i` is `i + 1`. A member is *healthy*
+/// unless it has been killed, paused or isolated through this handle.
+pub struct Ensemble {
+    // Dropped before the links: a network in use cannot be removed.
+    members: Vec<Member>,
+    links: Links,
+    /// Keeps concurrent changes to the links in step with the members' conditions.
+    rewiring: Mutex<()>,
+}
+
+struct Member {
+    server: Server,
+    condition: Mutex<Condition>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Condition {
+    killed: bool,
+    paused: bool,
+    isolated: bool,
+}
+
+impl Member {
+    fn is_healthy(&self) -> bool {
+        *self.condition.lock() == Condition::default()
+    }
+}
+
+impl Ensemble {
+    /// Starts 3 or 5 members with the default settings and waits until all serve.
+    ///
+    /// For other settings use [`Builder::start_ensemble`].
+    pub fn start(size: usize) -> Result<Self> {
+        Builder::new().start_ensemble(size)
+    }
+
+    pub(crate) fn launch(builder: &Builder, size: usize) -> Result<Self> {
+        if !matches!(size, 3 | 5) {
+            let problem = format!("an ensemble has 3 or 5 members, not {size}");
+            return Err(Error::Invalid(problem));
+        }
+        block_on(retry_port_race(|| async {
+            let platform = Platform::choose(builder).await?;
+            let hosts = join_all((0..size).map(|_| platform.host(builder.secure))).await;
+            let hosts: Vec<_> = hosts.into_iter().collect::<Result<_>>()?;
+            let mut ensemble = Self {
+                members: Vec::new(),
+                links: Links::start(&hosts).await?,
+                rewiring: Mutex::new(()),
+            };
+            for (i, host) in hosts.into_iter().enumerate() {
+                let builder = ensemble.links.configure(builder.clone(), i);
+                ensemble.members.push(Member {
+                    server: Server::launch(host, &builder, i + 1).await?,
+                    condition: Mutex::default(),
+                });
+            }
+            ensemble.settle(size).await?;
+            Ok(ensemble)
+        }))
+    }
+
+    /// The number of members.
+    pub fn size(&self) -> usize {
+        self.members.len()
+    }
+
+    /// The client addresses of all members, separated by commas.
+    pub fn connect_string(&self) -> String {
+        let addrs = self.members.iter().map(|m| m.server.addr().to_string());
+        addrs.collect::<Vec<_>>().join(",")
+    }
+
+    /// The client address of member `i`.
+    pub fn addr(&self, i: usize) -> Result<SocketAddr> {
+        Ok(self.member(i)?.server.addr())
+    }
+
+    /// Waits until a healthy member leads a majority, and returns its number.
+    ///
+    /// Fails at once if too few members are healthy.
+    pub fn leader(&self) -> Result<usize> {
+        block_on(self.settle(self.majority()))
+    }
+
+    /// Waits until there is a leader and every healthy member serves.
+    pub fn wait_ready(&self) -> Result<()> {
+        block_on(self.settle(self.size())).map(drop)
+    }
+
+    /// Kills member `i` with `SIGKILL`, if it runs. Its data stays.
+    pub fn kill(&self, i: usize) -> Result<()> {
+        let member = self.member(i)?;
+        member.condition.lock().killed = true;
+        block_on(member.server.kill())
+    }
+
+    /// Kills member `i` if it runs and starts it on the same port and data.
+    ///
+    /// Waits until it serves, unless it is isolated or too few members are healthy.
+    pub fn restart(&self, i: usize) -> Result<()> {
+        let member = self.member(i)?;
+        self.kill(i)?;
+        block_on(member.server.relaunch())?;
+        let mut condition = member.condition.lock();
+        (condition.killed, condition.paused) = (false, false);
+        drop(condition);
+        if member.is_healthy() && self.healthy().len() >= self.majority() {
+            block_on(member.server.wait_serving())?;
+        }
+        Ok(())
+    }
+
+    /// Freezes member `i` with `SIGSTOP`. Its connections stay open.
+    pub fn pause(&self, i: usize) -> Result<()> {
+        let member = self.member(i)?;
+        member.condition.lock().paused = true;
+        block_on(member.server.pause())
+    }
+
+    /// Lets a paused member go on.
+    pub fn resume(&self, i: usize) -> Result<()> {
+        let member = self.member(i)?;
+        block_on(member.server.resume())?;
+        member.condition.lock().paused = false;
+        Ok(())
+    }
+
+    /// Silently cuts member `i` from all its peers, both ways, until [`Self::heal`].
+    ///
+    /// Clients still reach it, and it serves them until it notices, after `syncLimit` ticks.
+    pub fn isolate(&self, i: usize) -> Result<()> {
+        self.set_isolated(i, true)
+    }
+
+    /// Reconnects every isolated member. Follow it with [`Self::wait_ready`] to see them rejoin.
+    pub fn heal(&self) -> Result<()> {
+        (0..self.size()).try_for_each(|i| self.set_isolated(i, false))
+    }
+
+    /// Asks member `i` how many nodes it has, and how many watches its own clients hold.
+    pub fn counts(&self, i: usize) -> Result<Counts> {
+        block_on(admin::counts(self.addr(i)?))
+    }
+
+    /// Starts a new fault proxy for clients of member `i`.
+    pub fn proxy(&self, i: usize) -> Result<Proxy> {
+        Proxy::start(self.addr(i)?)
+    }
+
+    /// Everything member `i` has printed, across restarts.
+    pub fn log(&self, i: usize) -> Result<String> {
+        block_on(self.member(i)?.server.log())
+    }
+
+    fn member(&self, i: usize) -> Result<&Member> {
+        self.members.get(i).ok_or_else(|| {
+            let last = self.size() - 1;
+            Error::Invalid(format!("there is no member {i}; they are 0 to {last}"))
+        })
+    }
+
+    fn majority(&self) -> usize {
+        self.size() / 2 + 1
+    }
+
+    fn healthy(&self) -> Vec<(usize, &Server)> {
+        let healthy = self
+            .members
+            .iter()
+            .enumerate()
+            .filter(|(_, m)| m.is_healthy());
+        healthy.map(|(i, member)| (i, &member.server)).collect()
+    }
+
+    fn set_isolated(&self, i: usize, isolated: bool) -> Result<()> {
+        let member = self.member(i)?;
+        let _rewiring = self.rewiring.lock();
+        if member.condition.lock().isolated != isolated {
+            block_on(self.links.set_isolated(i, isolated))?;
+            member.condition.lock().isolated = isolated;
+        }
+        Ok(())
+    }
+
+    /// Waits until `wanted` healthy members serve, or all of them, under one leader; returns it.
+    async fn settle(&self, wanted: usize) -> Result<usize> {
+        let deadline = Instant::now() + START_PATIENCE;
+        loop {
+            let healthy = self.healthy();
+            if healthy.len() < self.majority() {
+                return Err(Error::Invalid(format!(
+                    "only {} of {} members are healthy, too few to elect a leader; restart, \
+                     resume or heal first",
+                    healthy.len(),
+                    self.size()
+                )));
+            }
+            let (mut leaders, mut serving, mut straggler) = (Vec::new(), 0, healthy[0]);
+            for &(i, server) in &healthy {
+                match admin::mode(server.addr()).await {
+                    Some(mode) => {
+                        serving += 1;
+                        leaders.extend((mode == "leader").then_some(i));
+                    }
+                    None => straggler = (i, server),
+                }
+                // Another thread may have killed it meanwhile.
+                if let Err(error) = server.check_running().await
+                    && self.members[i].is_healthy()
+                {
+                    return Err(error);
+                }
+            }
+            if let [leader] = leaders[..]
+                && serving >= wanted.min(healthy.len())
+            {
+                return Ok(leader);
+            }
+            if Instant::now() > deadline {
+                let (i, server) = straggler;
+                let reason = format!("member {i} found no quorum within {START_PATIENCE:?}");
+                return Err(server.failure(&reason).await);
+            }
+            tokio::time::sleep(POLL * 2).await;
+        }
+    }
+}
+
+impl fmt::Debug for Ensemble {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Ensemble")
+            .field(&self.connect_string())
+            .finish()
+    }
+}
