@@ -70,7 +70,7 @@ for package in "$work"/archives/*.deb; do
         --exclude=./usr/share/{man,info,locale,maven-repo} --exclude=gconv --exclude=classes_nocoops.jsa
 done
 
-ln -s "$(cd "$root" && echo usr/lib/jvm/java-*-openjdk-*/bin/java | sed 's|^|/|; s| .*||')" "$root/usr/bin/java"
+ln -s /usr/lib/jvm/default-java/bin/java "$root/usr/bin/java"
 mkdir -p "$root"/{conf,data,datalog,logs}
 printf '%s\n' root:x:0:0::/root:/bin/bash zookeeper:x:1000:1000::/data:/bin/bash >"$root/etc/passwd"
 printf '%s\n' root:x:0: zookeeper:x:1000: >"$root/etc/group"

@@ -26,6 +26,9 @@ const DEFAULT_CONFIG: [(&str, &str); 8] = [
     ("4lw.commands.whitelist", "*"),
 ];
 
+/// By default a member that was alone for long waits up to a minute before it calls its peers.
+const ELECTION_BACKOFF: (&str, &str) = ("zookeeper.fastleader.maxNotificationInterval", "1000");
+
 /// The kit has to know these to reach the server and its data.
 const RESERVED: [&str; 6] = [
     "clientPort",
@@ -57,7 +60,7 @@ impl Builder {
             image: None,
             secure: false,
             config: DEFAULT_CONFIG.map(|(k, v)| (k.into(), v.into())).into(),
-            properties: BTreeMap::new(),
+            properties: [ELECTION_BACKOFF].map(|(k, v)| (k.into(), v.into())).into(),
             jvm_flags: QUICK_START.map(String::from).into(),
             files: BTreeMap::new(),
             counters: BTreeMap::new(),

@@ -84,11 +84,11 @@ pub(super) async fn host(secure: bool) -> Result<Host> {
         secure: ports.1.as_ref().map(port),
         shell: shell.into(),
         owner: Owner::Process {
-            _process: Process {
+            _process: Box::new(Process {
                 shell: child,
                 _ports: ports,
                 _dir: dir,
-            },
+            }),
         },
     })
 }

@@ -66,7 +66,7 @@ pub(crate) struct Port {
 /// Removes the server and its files when dropped.
 enum Owner {
     Container(docker::Container),
-    Process { _process: local::Process },
+    Process { _process: Box<local::Process> },
 }
 
 impl Platform {

@@ -156,13 +156,18 @@ impl Link {
     }
 }
 
-/// Tokio's timer is up to 2 ms late, so a thread sleeps the last stretch.
+/// Tokio's timer is up to 2 ms late and a sleeping thread some tenths of one, so each hands the
+/// last stretch to something finer.
 async fn sleep_until(due: Instant) {
-    let left = move || due.saturating_duration_since(Instant::now());
-    if let Some(coarse) = left().checked_sub(Duration::from_millis(3)) {
-        tokio::time::sleep(coarse).await;
+    let left = move |margin| due.saturating_duration_since(Instant::now() + margin);
+    let (timer_margin, thread_margin) = (Duration::from_millis(3), Duration::from_micros(300));
+    if !left(timer_margin).is_zero() {
+        tokio::time::sleep(left(timer_margin)).await;
     }
-    if !left().is_zero() {
-        let _ = tokio::task::spawn_blocking(move || std::thread::sleep(left())).await;
+    if !left(thread_margin).is_zero() {
+        let _ = tokio::task::spawn_blocking(move || std::thread::sleep(left(thread_margin))).await;
+    }
+    while Instant::now() < due {
+        tokio::task::yield_now().await;
     }
 }

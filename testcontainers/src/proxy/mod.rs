@@ -119,6 +119,8 @@ impl Proxy {
 
     /// Lets the next `op` reach the server, drops its reply and all that follows on that
     /// connection, and applies the cut until [`Self::heal`].
+    ///
+    /// The trap never springs if that connection ends before the reply comes.
     pub fn swallow_reply(&self, op: Op, then: Cut) -> Trap {
         self.arm(op, Direction::ToClient, then)
     }

@@ -68,7 +68,7 @@ async fn survives_kills_and_pauses() {
 }
 
 /// Of two members the one with the higher id calls the other, so each takes a turn.
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_isolated_member_neither_hears_nor_is_heard() {
     let ensemble = quick(3);
     let mut waiting = vec![0, 1, 2];

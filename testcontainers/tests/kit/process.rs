@@ -1,8 +1,8 @@
 //! What depends on a process's environment or on its death, seen from a parent process.
 
 use std::env;
-use std::io::{BufRead, BufReader, Read};
-use std::net::TcpStream;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
 use std::process::{Child, Command, Stdio};
 
 use zklock_testcontainers::{Ensemble, ZooKeeper};
@@ -71,6 +71,24 @@ async fn a_killed_process_leaves_nothing_behind() {
     eventually("an empty engine", async || local || in_docker() == (0, 0)).await;
 }
 
+/// An engine that answers pings, and can neither pull nor run anything.
+fn mock_engine(has_image: bool) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("tcp://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        for mut stream in listener.incoming().flatten() {
+            let mut head = BufReader::new(&stream).lines().map_while(Result::ok);
+            let request = head.next().unwrap_or_default();
+            head.find(String::is_empty);
+            let found = request.contains("/_ping") || has_image && request.contains("/json");
+            let status = if found { "200 OK" } else { "404 Not Found" };
+            let headers = "Connection: close\r\nContent-Length: 2";
+            let _ = write!(stream, "HTTP/1.1 {status}\r\n{headers}\r\n\r\n{{}}");
+        }
+    });
+    url
+}
+
 #[test]
 fn only_an_unforced_choice_falls_back() {
     if env::var_os(ROLE).is_some() {
@@ -80,15 +98,20 @@ fn only_an_unforced_choice_falls_back() {
     // Neither backend works, so the error tells which one was chosen.
     let temp = tempfile::tempdir().unwrap();
     let no_engine = format!("unix://{}/none.sock", temp.path().display());
-    for (backend, image, cause) in [
-        ("", "", "holds no zookeeper jar"),
-        ("local", "some", "holds no zookeeper jar"),
-        ("docker", "", "Docker: "),
-        ("", "some", "Docker: "),
-        ("podman", "", "set it to docker or local"),
+    let (empty, stocked) = (mock_engine(false), mock_engine(true));
+    for (engine, backend, image, cause) in [
+        (&empty, "", "", "holds no zookeeper jar"),
+        (&empty, "", "host:5000/some", "the image host:5000/some"),
+        (&empty, "docker", "", "the image zookeeper:3.9"),
+        (&stocked, "", "", "the image zookeeper:3.9"),
+        (&no_engine, "", "", "holds no zookeeper jar"),
+        (&no_engine, "local", "some", "holds no zookeeper jar"),
+        (&no_engine, "docker", "", "Docker: "),
+        (&no_engine, "", "some", "Docker: "),
+        (&no_engine, "podman", "", "set it to docker or local"),
     ] {
         let mut child = child("only_an_unforced_choice_falls_back")
-            .env("DOCKER_HOST", &no_engine)
+            .env("DOCKER_HOST", engine)
             .env("ZOOKEEPER_HOME", temp.path())
             .env("ZKLOCK_TEST_BACKEND", backend)
             .env("ZKLOCK_TEST_IMAGE", image)
