@@ -36,10 +36,7 @@ async fn ask(addr: SocketAddr, command: &str, patience: Duration) -> Result<Stri
     timeout(patience, exchange)
         .await
         .unwrap_or_else(|elapsed| Err(elapsed.into()))
-        .map_err(|error| Error::Unavailable {
-            addr,
-            reason: format!("did not answer `{command}`: {error}"),
-        })
+        .map_err(|error| Error::Unavailable { addr, reason: format!("did not answer `{command}`: {error}") })
 }
 
 fn field<'a>(reply: &'a str, name: &str) -> Option<&'a str> {
@@ -68,11 +65,8 @@ pub(crate) async fn version(addr: SocketAddr) -> Result<String> {
 
 pub(crate) async fn counts(addr: SocketAddr) -> Result<Counts> {
     let reply = ask(addr, "mntr", PATIENCE).await?;
-    let number = |name| {
-        field(&reply, name)
-            .and_then(|value| value.parse().ok())
-            .ok_or_else(|| unexpected(addr, &reply))
-    };
+    let number =
+        |name| field(&reply, name).and_then(|value| value.parse().ok()).ok_or_else(|| unexpected(addr, &reply));
     Ok(Counts {
         nodes: number("zk_znode_count\t")?,
         ephemerals: number("zk_ephemerals_count\t")?,

@@ -7,13 +7,8 @@ use crate::backend::{Backend, Host};
 use crate::error::{Error, Result};
 use crate::{Ensemble, ZooKeeper, snapshot};
 
-const QUICK_START: [&str; 5] = [
-    "-XX:TieredStopAtLevel=1",
-    "-XX:+UseSerialGC",
-    "-XX:-UsePerfData",
-    "-Xms32m",
-    "-Xmx512m",
-];
+const QUICK_START: [&str; 5] =
+    ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-UsePerfData", "-Xms32m", "-Xmx512m"];
 
 const DEFAULT_CONFIG: [(&str, &str); 8] = [
     ("tickTime", "2000"),
@@ -30,14 +25,8 @@ const DEFAULT_CONFIG: [(&str, &str); 8] = [
 const ELECTION_BACKOFF: (&str, &str) = ("zookeeper.fastleader.maxNotificationInterval", "1000");
 
 /// The kit has to know these to reach the server and its data.
-const RESERVED: [&str; 6] = [
-    "clientPort",
-    "clientPortAddress",
-    "secureClientPort",
-    "secureClientPortAddress",
-    "dataDir",
-    "dataLogDir",
-];
+const RESERVED: [&str; 6] =
+    ["clientPort", "clientPortAddress", "secureClientPort", "secureClientPortAddress", "dataDir", "dataLogDir"];
 
 /// Settings for a server or an ensemble. They are checked at the start.
 #[derive(Clone, Debug)]
@@ -143,9 +132,7 @@ impl Builder {
         for key in self.config.keys().chain(self.properties.keys()) {
             let plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
             if key.is_empty() || !key.chars().all(plain) {
-                return invalid(format!(
-                    "{key:?} is not a setting's name; use letters, digits, '.', '_' and '-'"
-                ));
+                return invalid(format!("{key:?} is not a setting's name; use letters, digits, '.', '_' and '-'"));
             }
         }
         if let Some(key) = RESERVED.iter().find(|key| self.config.contains_key(**key)) {
@@ -159,9 +146,7 @@ impl Builder {
                 return invalid(format!("{name:?} is not a file name; give no directory"));
             }
         }
-        self.counters
-            .keys()
-            .try_for_each(|p| snapshot::check_path(p))
+        self.counters.keys().try_for_each(|p| snapshot::check_path(p))
     }
 
     fn tick(&self) -> Option<u32> {
@@ -182,20 +167,14 @@ impl Builder {
             config.insert(key.into(), port.inside.port().to_string());
             config.insert(format!("{key}Address"), port.inside.ip().to_string());
         }
-        let config: String = config
-            .iter()
-            .map(|(key, value)| format!("{key}={}\n", latin1_safe(&expand(value))))
-            .collect();
+        let config: String =
+            config.iter().map(|(key, value)| format!("{key}={}\n", latin1_safe(&expand(value)))).collect();
 
         let properties = self.properties.iter().map(|(k, v)| format!("-D{k}={v}"));
-        let arguments: String = (self.jvm_flags.iter().cloned().chain(properties))
-            .map(|flag| format!("\"{}\"\n", expand(&flag)))
-            .collect();
+        let arguments: String =
+            (self.jvm_flags.iter().cloned().chain(properties)).map(|flag| format!("\"{}\"\n", expand(&flag))).collect();
 
-        let mut files = vec![
-            ("conf/zoo.cfg".into(), config.into()),
-            ("conf/jvm.args".into(), arguments.into()),
-        ];
+        let mut files = vec![("conf/zoo.cfg".into(), config.into()), ("conf/jvm.args".into(), arguments.into())];
         for (name, bytes) in &self.files {
             files.push((format!("conf/files/{name}"), bytes.clone()));
         }
@@ -209,10 +188,7 @@ impl Builder {
 
 /// The escapes that Java's property files and argument files have in common.
 fn escape(text: &str) -> String {
-    text.replace('\\', r"\\")
-        .replace('"', "\\\"")
-        .replace('\n', r"\n")
-        .replace('\r', r"\r")
+    text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n").replace('\r', r"\r")
 }
 
 /// Java reads property files as Latin-1.

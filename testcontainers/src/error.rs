@@ -13,9 +13,7 @@ pub enum Error {
     #[error("{0}")]
     Invalid(String),
     /// The Docker engine, the image or a container is unusable.
-    #[error(
-        "Docker: {0}. Check `docker info` and ZKLOCK_TEST_IMAGE, or set ZKLOCK_TEST_BACKEND=local"
-    )]
+    #[error("Docker: {0}. Check `docker info` and ZKLOCK_TEST_IMAGE, or set ZKLOCK_TEST_BACKEND=local")]
     Docker(String),
     /// There is no ZooKeeper to run as a local process.
     #[error(

@@ -9,16 +9,11 @@ use crate::error::{Error, Result};
 
 pub(crate) fn runtime() -> Result<&'static Runtime> {
     static RUNTIME: OnceLock<io::Result<Runtime>> = OnceLock::new();
-    let build = || {
-        Builder::new_multi_thread()
-            .worker_threads(1)
-            .thread_name("zk-test-kit")
-            .enable_all()
-            .build()
-    };
-    RUNTIME.get_or_init(build).as_ref().map_err(|error| {
-        Error::io("start the kit's runtime")(io::Error::new(error.kind(), error.to_string()))
-    })
+    let build = || Builder::new_multi_thread().worker_threads(1).thread_name("zk-test-kit").enable_all().build();
+    RUNTIME
+        .get_or_init(build)
+        .as_ref()
+        .map_err(|error| Error::io("start the kit's runtime")(io::Error::new(error.kind(), error.to_string())))
 }
 
 /// Runs `future` to its end on another thread, as the caller's may belong to a runtime.

@@ -82,10 +82,7 @@ impl Server {
 
     pub(crate) async fn failure(&self, reason: &str) -> Error {
         let log = self.run(r#"tail -n 200 "$root/logs/server.log""#).await;
-        Error::Start {
-            reason: reason.into(),
-            log: log.unwrap_or_else(|error| error.to_string()),
-        }
+        Error::Start { reason: reason.into(), log: log.unwrap_or_else(|error| error.to_string()) }
     }
 }
 

@@ -17,14 +17,8 @@ pub(crate) struct Shell {
 }
 
 impl Shell {
-    pub(crate) fn new(
-        input: impl AsyncWrite + Send + 'static,
-        output: impl AsyncBufRead + Send + 'static,
-    ) -> Self {
-        Self {
-            input: Box::pin(input),
-            output: Box::pin(output),
-        }
+    pub(crate) fn new(input: impl AsyncWrite + Send + 'static, output: impl AsyncBufRead + Send + 'static) -> Self {
+        Self { input: Box::pin(input), output: Box::pin(output) }
     }
 
     /// Returns the output of `script`, which must succeed.

@@ -13,9 +13,9 @@ pub(crate) fn check_path(path: &str) -> Result<()> {
     let plain = |name: &str| !matches!(name, "" | "." | "..") && !name.contains(char::is_control);
     match path.strip_prefix('/') {
         Some(rest) if rest.split('/').all(plain) => Ok(()),
-        _ => Err(Error::Invalid(format!(
-            "sequence_counter: {path:?} is not a node's path; write it like \"/locks/a\""
-        ))),
+        _ => {
+            Err(Error::Invalid(format!("sequence_counter: {path:?} is not a node's path; write it like \"/locks/a\"")))
+        }
     }
 }
 
@@ -23,9 +23,7 @@ pub(crate) fn check_path(path: &str) -> Result<()> {
 pub(crate) fn encode(counters: &BTreeMap<String, i32>) -> Vec<u8> {
     // Sorted, so that parents precede their children. The root is the empty string.
     let mut nodes: BTreeMap<&str, i32> =
-        ["", "/zookeeper", "/zookeeper/config", "/zookeeper/quota"]
-            .map(|path| (path, 0))
-            .into();
+        ["", "/zookeeper", "/zookeeper/config", "/zookeeper/quota"].map(|path| (path, 0)).into();
     for (path, &counter) in counters {
         for (end, _) in path.match_indices('/') {
             nodes.entry(&path[..end]).or_default();

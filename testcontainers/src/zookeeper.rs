@@ -44,9 +44,11 @@ impl ZooKeeper {
 
     /// The address for TLS clients; an error without [`Builder::secure_port`].
     pub fn secure_addr(&self) -> Result<SocketAddr> {
-        let port = self.server.host.secure.ok_or_else(|| {
-            Error::Invalid("this server has no TLS port; start it with secure_port()".into())
-        })?;
+        let port = self
+            .server
+            .host
+            .secure
+            .ok_or_else(|| Error::Invalid("this server has no TLS port; start it with secure_port()".into()))?;
         Ok(port.outside)
     }
 

@@ -57,10 +57,7 @@ impl Drop for Container {
 
 /// Marks what the kit creates with the id of the process that owns it.
 pub(crate) fn label() -> (String, String) {
-    (
-        "zklock-testcontainers".into(),
-        std::process::id().to_string(),
-    )
+    ("zklock-testcontainers".into(), std::process::id().to_string())
 }
 
 pub(crate) fn failed<E: Display>(action: impl Display) -> impl FnOnce(E) -> Error {
@@ -108,13 +105,8 @@ pub(super) async fn host(image: &str, secure: bool) -> Result<Host> {
         .with_cmd(["-c", KEEP_ALIVE])
         .with_labels([label()])
         .with_host_config_modifier(move |config| {
-            let loopback = PortBinding {
-                host_ip: Some(Ipv4Addr::LOCALHOST.to_string()),
-                host_port: None,
-            };
-            let ports = [CLIENT_PORT]
-                .into_iter()
-                .chain(secure.then_some(SECURE_PORT));
+            let loopback = PortBinding { host_ip: Some(Ipv4Addr::LOCALHOST.to_string()), host_port: None };
+            let ports = [CLIENT_PORT].into_iter().chain(secure.then_some(SECURE_PORT));
             let bindings = ports.map(|port| (format!("{port}/tcp"), Some(vec![loopback.clone()])));
             config.port_bindings = Some(bindings.collect());
             config.publish_all_ports = Some(false);
@@ -129,28 +121,16 @@ pub(super) async fn host(image: &str, secure: bool) -> Result<Host> {
         true => Some(published(&handle, SECURE_PORT).await?),
         false => None,
     };
-    let container = Container {
-        id: handle.id().to_owned(),
-        handle: Some(Box::new(handle)),
-    };
+    let container = Container { id: handle.id().to_owned(), handle: Some(Box::new(handle)) };
     let mut shell = attach_shell(&engine, &container.id).await?;
     shell.run(SETUP).await?;
-    Ok(Host {
-        root: String::new(),
-        client,
-        secure,
-        shell: shell.into(),
-        owner: Owner::Container(container),
-    })
+    Ok(Host { root: String::new(), client, secure, shell: shell.into(), owner: Owner::Container(container) })
 }
 
 async fn published(container: &ContainerAsync<GenericImage>, port: u16) -> Result<Port> {
     let outside = container.get_host_port_ipv4(port).await;
     let outside = outside.map_err(failed("find the published port"))?;
-    Ok(Port {
-        inside: (Ipv4Addr::UNSPECIFIED, port).into(),
-        outside: (Ipv4Addr::LOCALHOST, outside).into(),
-    })
+    Ok(Port { inside: (Ipv4Addr::UNSPECIFIED, port).into(), outside: (Ipv4Addr::LOCALHOST, outside).into() })
 }
 
 async fn attach_shell(engine: &Docker, container: &str) -> Result<Shell> {
@@ -162,9 +142,7 @@ async fn attach_shell(engine: &Docker, container: &str) -> Result<Shell> {
         ..Default::default()
     };
     let exec = engine.create_exec(container, options).await;
-    let started = engine
-        .start_exec(&exec.map_err(failed(action))?.id, None)
-        .await;
+    let started = engine.start_exec(&exec.map_err(failed(action))?.id, None).await;
     match started.map_err(failed(action))? {
         StartExecResults::Attached { input, output } => {
             let output = output.map_ok(|o| o.into_bytes()).map_err(io::Error::other);

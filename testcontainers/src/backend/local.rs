@@ -74,22 +74,13 @@ pub(super) async fn host(secure: bool) -> Result<Host> {
         ))
         .await?;
 
-    let port = |reserved: &Reserved| Port {
-        inside: reserved.addr,
-        outside: reserved.addr,
-    };
+    let port = |reserved: &Reserved| Port { inside: reserved.addr, outside: reserved.addr };
     Ok(Host {
         root,
         client: port(&ports.0),
         secure: ports.1.as_ref().map(port),
         shell: shell.into(),
-        owner: Owner::Process {
-            _process: Box::new(Process {
-                shell: child,
-                _ports: ports,
-                _dir: dir,
-            }),
-        },
+        owner: Owner::Process { _process: Box::new(Process { shell: child, _ports: ports, _dir: dir }) },
     })
 }
 

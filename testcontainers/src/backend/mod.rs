@@ -87,11 +87,7 @@ impl Platform {
             None => image.is_some() || default_image_is_usable().await,
         };
         let image = image.unwrap_or(DEFAULT_IMAGE.into());
-        Ok(if in_docker {
-            Self::Docker { image }
-        } else {
-            Self::Local
-        })
+        Ok(if in_docker { Self::Docker { image } } else { Self::Local })
     }
 
     pub(crate) async fn host(&self, secure: bool) -> Result<Host> {
@@ -115,9 +111,9 @@ fn backend_from_env() -> Result<Option<Backend>> {
         None => Ok(None),
         Some("docker") => Ok(Some(Backend::Docker)),
         Some("local") => Ok(Some(Backend::Local)),
-        Some(other) => Err(Error::Invalid(format!(
-            "ZKLOCK_TEST_BACKEND is {other:?}; set it to docker or local, or unset it"
-        ))),
+        Some(other) => {
+            Err(Error::Invalid(format!("ZKLOCK_TEST_BACKEND is {other:?}; set it to docker or local, or unset it")))
+        }
     }
 }
 

@@ -22,10 +22,7 @@ pub(crate) fn reserve() -> Result<Reserved> {
         let socket = TcpSocket::new_v4()?;
         socket.bind((Ipv4Addr::LOCALHOST, 0).into())?;
         socket.set_reuseaddr(true)?;
-        io::Result::Ok(Reserved {
-            addr: socket.local_addr()?,
-            _socket: cfg!(target_os = "linux").then_some(socket),
-        })
+        io::Result::Ok(Reserved { addr: socket.local_addr()?, _socket: cfg!(target_os = "linux").then_some(socket) })
     };
     bind().map_err(Error::io("find a free loopback port"))
 }

@@ -65,17 +65,13 @@ impl Ensemble {
             let platform = Platform::choose(builder).await?;
             let hosts = join_all((0..size).map(|_| platform.host(builder.secure))).await;
             let hosts: Vec<_> = hosts.into_iter().collect::<Result<_>>()?;
-            let mut ensemble = Self {
-                members: Vec::new(),
-                links: Links::start(&hosts).await?,
-                rewiring: Mutex::new(()),
-            };
+            let mut ensemble =
+                Self { members: Vec::new(), links: Links::start(&hosts).await?, rewiring: Mutex::new(()) };
             for (i, host) in hosts.into_iter().enumerate() {
                 let builder = ensemble.links.configure(builder.clone(), i);
-                ensemble.members.push(Member {
-                    server: Server::launch(host, &builder, i + 1).await?,
-                    condition: Mutex::default(),
-                });
+                ensemble
+                    .members
+                    .push(Member { server: Server::launch(host, &builder, i + 1).await?, condition: Mutex::default() });
             }
             ensemble.settle(size).await?;
             Ok(ensemble)
@@ -187,11 +183,7 @@ impl Ensemble {
     }
 
     fn healthy(&self) -> Vec<(usize, &Server)> {
-        let healthy = self
-            .members
-            .iter()
-            .enumerate()
-            .filter(|(_, m)| m.is_healthy());
+        let healthy = self.members.iter().enumerate().filter(|(_, m)| m.is_healthy());
         healthy.map(|(i, member)| (i, &member.server)).collect()
     }
 
@@ -251,8 +243,6 @@ impl Ensemble {
 
 impl fmt::Debug for Ensemble {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Ensemble")
-            .field(&self.connect_string())
-            .finish()
+        f.debug_tuple("Ensemble").field(&self.connect_string()).finish()
     }
 }

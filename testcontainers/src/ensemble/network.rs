@@ -7,8 +7,8 @@ use std::process::Stdio;
 
 use testcontainers::bollard::Docker;
 use testcontainers::bollard::models::{
-    EndpointIpamConfig, EndpointSettings, Ipam, IpamConfig, NetworkConnectRequest,
-    NetworkCreateRequest, NetworkDisconnectRequest,
+    EndpointIpamConfig, EndpointSettings, Ipam, IpamConfig, NetworkConnectRequest, NetworkCreateRequest,
+    NetworkDisconnectRequest,
 };
 use tokio::process::{Child, Command};
 
@@ -18,8 +18,7 @@ use crate::error::{Error, Result};
 use crate::runtime::block_on;
 
 /// Removes the network if the test process dies, once its containers have gone.
-const JANITOR: &str =
-    r#"read -r _; for _ in $(seq 60); do docker network rm "$0" && break; sleep 1; done"#;
+const JANITOR: &str = r#"read -r _; for _ in $(seq 60); do docker network rm "$0" && break; sleep 1; done"#;
 
 pub(super) struct Network {
     engine: Docker,
@@ -37,13 +36,7 @@ impl Network {
         janitor.process_group(0);
         janitor.args(["-c", JANITOR, &name]).stdin(Stdio::piped());
         janitor.stdout(Stdio::null()).stderr(Stdio::null());
-        let mut network = Self {
-            engine: engine().await?,
-            name,
-            base: 0,
-            containers,
-            janitor: janitor.spawn().ok(),
-        };
+        let mut network = Self { engine: engine().await?, name, base: 0, containers, janitor: janitor.spawn().ok() };
         // Another test may take the subnet between the two steps of `create`.
         let mut tries = 1;
         network.base = loop {
@@ -80,10 +73,7 @@ impl Network {
             internal: Some(true),
             labels: Some([label()].into()),
             ipam: subnet.map(|subnet| Ipam {
-                config: Some(vec![IpamConfig {
-                    subnet: Some(subnet),
-                    ..Default::default()
-                }]),
+                config: Some(vec![IpamConfig { subnet: Some(subnet), ..Default::default() }]),
                 ..Default::default()
             }),
             ..Default::default()
@@ -98,20 +88,14 @@ impl Network {
     }
 
     pub(super) fn view(&self) -> Vec<Peer> {
-        let peer = |member| Peer {
-            quorum: (self.ip(member), 2888).into(),
-            election_port: 3888,
-        };
+        let peer = |member| Peer { quorum: (self.ip(member), 2888).into(), election_port: 3888 };
         (0..self.containers.len()).map(peer).collect()
     }
 
     pub(super) async fn set_isolated(&self, member: usize, isolated: bool) -> Result<()> {
         let container = self.containers[member].clone();
         if isolated {
-            let request = NetworkDisconnectRequest {
-                container,
-                force: None,
-            };
+            let request = NetworkDisconnectRequest { container, force: None };
             let unplugged = self.engine.disconnect_network(&self.name, request).await;
             return unplugged.map_err(failed("unplug a member"));
         }

@@ -26,9 +26,7 @@ pub(super) struct Relays {
 impl Relays {
     pub(super) fn start(size: usize) -> Result<Self> {
         let isolated = watch::Sender::new(BTreeSet::new());
-        let ports: Vec<_> = (0..size)
-            .map(|_| Ok([reserve()?, reserve()?]))
-            .collect::<Result<_>>()?;
+        let ports: Vec<_> = (0..size).map(|_| Ok([reserve()?, reserve()?])).collect::<Result<_>>()?;
         let mut listeners = Vec::new();
         let mut views = vec![Vec::new(); size];
         for (from, view) in views.iter_mut().enumerate() {
@@ -37,12 +35,7 @@ impl Relays {
                     if from == to {
                         return Ok(target);
                     }
-                    let relay = Relay {
-                        ends: [from, to],
-                        target,
-                        election,
-                        isolated: isolated.subscribe(),
-                    };
+                    let relay = Relay { ends: [from, to], target, election, isolated: isolated.subscribe() };
                     let listener = Listener::start(move |stream| relay.clone().serve(stream))?;
                     let addr = listener.addr;
                     listeners.push(listener);
@@ -54,12 +47,7 @@ impl Relays {
                 });
             }
         }
-        Ok(Self {
-            isolated,
-            views,
-            _listeners: listeners,
-            _ports: ports,
-        })
+        Ok(Self { isolated, views, _listeners: listeners, _ports: ports })
     }
 
     pub(super) fn set_isolated(&self, member: usize, isolated: bool) {

@@ -42,11 +42,7 @@ pub(super) fn serve(shared: Arc<Shared>, mut client: TcpStream) -> impl Future<O
             // Closing with unread input would send a reset instead of a clean end.
             let _ = client.shutdown().await;
             let mut sink = tokio::io::sink();
-            let _ = timeout(
-                Duration::from_secs(10),
-                tokio::io::copy(&mut client, &mut sink),
-            )
-            .await;
+            let _ = timeout(Duration::from_secs(10), tokio::io::copy(&mut client, &mut sink)).await;
         }
     }
 }

@@ -74,10 +74,7 @@ impl Shared {
 impl Proxy {
     /// Listens on a free loopback port and forwards to `upstream`.
     pub fn start(upstream: SocketAddr) -> Result<Self> {
-        let shared = Arc::new(Shared {
-            state: Mutex::new(State::new(upstream)),
-            changed: Notify::new(),
-        });
+        let shared = Arc::new(Shared { state: Mutex::new(State::new(upstream)), changed: Notify::new() });
         let for_links = shared.clone();
         let listener = Listener::start(move |client| link::serve(for_links.clone(), client))?;
         Ok(Self { listener, shared })
@@ -133,11 +130,7 @@ impl Proxy {
 
     fn arm(&self, op: Op, lose: Direction, then: Cut) -> Trap {
         let trap = Trap::new(op);
-        let fault = Fault {
-            trap: trap.clone(),
-            lose,
-            then,
-        };
+        let fault = Fault { trap: trap.clone(), lose, then };
         self.shared.change(|state| state.faults.push(fault));
         trap
     }

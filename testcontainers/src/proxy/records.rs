@@ -17,10 +17,7 @@ pub(super) struct Records {
 
 impl Records {
     pub(super) fn clear(&mut self) {
-        *self = Self {
-            off: self.off,
-            ..Self::default()
-        };
+        *self = Self { off: self.off, ..Self::default() };
     }
 
     pub(super) fn round_trips(&self) -> u32 {

@@ -81,10 +81,7 @@ impl State {
     }
 
     pub(super) fn open(&mut self) -> u64 {
-        let link = Link {
-            end: self.cut.filter(|cut| *cut != Cut::Silence),
-            ..Link::default()
-        };
+        let link = Link { end: self.cut.filter(|cut| *cut != Cut::Silence), ..Link::default() };
         self.next_link += 1;
         self.links.insert(self.next_link, link);
         self.next_link

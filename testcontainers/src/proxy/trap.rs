@@ -40,8 +40,6 @@ impl Trap {
         let mut sprung = sprung.lock();
         changed.wait_while_for(&mut sprung, |sprung| !*sprung, timeout);
         let op = self.op;
-        sprung
-            .then_some(())
-            .ok_or_else(|| Error::Timeout(format!("a request of kind {op:?} to spring the trap")))
+        sprung.then_some(()).ok_or_else(|| Error::Timeout(format!("a request of kind {op:?} to spring the trap")))
     }
 }

@@ -93,11 +93,7 @@ pub(super) struct Session {
 }
 
 pub(super) fn frames<R: AsyncRead>(reader: R) -> FramedRead<R, LengthDelimitedCodec> {
-    LengthDelimitedCodec::builder()
-        .max_frame_length(MAX_FRAME)
-        .length_adjustment(4)
-        .num_skip(0)
-        .new_read(reader)
+    LengthDelimitedCodec::builder().max_frame_length(MAX_FRAME).length_adjustment(4).num_skip(0).new_read(reader)
 }
 
 pub(super) fn xid(frame: &[u8]) -> Option<i32> {

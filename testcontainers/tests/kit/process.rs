@@ -45,21 +45,12 @@ async fn a_killed_process_leaves_nothing_behind() {
     let mut command = child("a_killed_process_leaves_nothing_behind");
     let mut child = command.env("TMPDIR", temp.path()).spawn().unwrap();
     let addrs = first_line(&mut child);
-    let listening = || {
-        addrs
-            .split(',')
-            .filter(|a| TcpStream::connect(a).is_ok())
-            .count()
-    };
+    let listening = || addrs.split(',').filter(|a| TcpStream::connect(a).is_ok()).count();
     assert_eq!(listening(), 3, "{addrs}");
 
     let has_files = || temp.path().read_dir().unwrap().next().is_some();
     let label = format!("label=zklock-testcontainers={}", child.id());
-    let listed = |kind, flags| {
-        docker(&[kind, "ls", flags, "--filter", &label])
-            .lines()
-            .count()
-    };
+    let listed = |kind, flags| docker(&[kind, "ls", flags, "--filter", &label]).lines().count();
     let in_docker = || (listed("container", "-aq"), listed("network", "-q"));
     let local = has_files();
     assert!(local || in_docker() == (3, 1));

@@ -33,10 +33,7 @@ async fn rest(stream: &mut TcpStream) -> Result<Vec<u8>, ErrorKind> {
 
 #[tokio::test]
 async fn close_and_reset_differ_for_live_and_new_connections() {
-    for (cut, seen) in [
-        (Cut::Close, Ok(vec![])),
-        (Cut::Reset, Err(ErrorKind::ConnectionReset)),
-    ] {
+    for (cut, seen) in [(Cut::Close, Ok(vec![])), (Cut::Reset, Err(ErrorKind::ConnectionReset))] {
         let (proxy, mut client, mut server) = bare().await;
         proxy.cut(cut);
         assert_eq!(rest(&mut client).await, seen);
@@ -100,10 +97,7 @@ async fn malformed_frames_pass_unchanged_and_an_absurd_length_ends_the_link() {
     }
     for (from, to) in [(0, 1), (1, 0)] {
         let ends = [&mut client, &mut server];
-        ends[from]
-            .write_all(&[&bytes[..], &[255; 4]].concat())
-            .await
-            .unwrap();
+        ends[from].write_all(&[&bytes[..], &[255; 4]].concat()).await.unwrap();
         assert_eq!(rest(ends[to]).await.unwrap(), bytes);
     }
 }
@@ -158,14 +152,7 @@ async fn records_requests_and_notifications() {
     requests.retain(|request| request.op != Op::Ping);
     let expected = [(Op::Exists, true), (Op::Create, false), (Op::Multi, false)];
     let path = || Some("/seen".into());
-    assert_eq!(
-        requests,
-        expected.map(|(op, watch)| Request {
-            op,
-            path: path(),
-            watch
-        })
-    );
+    assert_eq!(requests, expected.map(|(op, watch)| Request { op, path: path(), watch }));
     assert_eq!((proxy.notifications(), proxy.round_trips()), (1, 3));
 
     proxy.record(false);

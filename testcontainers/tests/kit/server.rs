@@ -50,10 +50,7 @@ async fn counts_pauses_restarts_and_goes_away() {
     let addr = zk.addr();
     zk.pause().unwrap();
     drop(zk);
-    eventually("a closed port", async || {
-        std::net::TcpStream::connect(addr).is_err()
-    })
-    .await;
+    eventually("a closed port", async || std::net::TcpStream::connect(addr).is_err()).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -61,10 +58,7 @@ async fn settings_reach_the_server() {
     let zk = ZooKeeper::builder()
         .tick_time(Duration::from_millis(500))
         .config("maxSessionTimeout", 17_000)
-        .file(
-            "it's a.conf",
-            "Server { org.apache.zookeeper.server.auth.DigestLoginModule required user_a=\"b\"; };",
-        )
+        .file("it's a.conf", "Server { org.apache.zookeeper.server.auth.DigestLoginModule required user_a=\"b\"; };")
         .property("java.security.auth.login.config", "{files}/it's a.conf")
         .property("user.name", "a \"b\" \\ $c")
         .sequence_counter("/a/b", i32::MAX - 1)
@@ -81,14 +75,7 @@ async fn settings_reach_the_server() {
     let client = connect(zk.addr()).await;
     assert_eq!(client.session_timeout(), Duration::from_secs(17));
     let options = CreateMode::EphemeralSequential.with_acls(Acls::anyone_all());
-    let next = async |prefix| {
-        client
-            .create(prefix, b"", &options)
-            .await
-            .unwrap()
-            .1
-            .into_i64()
-    };
+    let next = async |prefix| client.create(prefix, b"", &options).await.unwrap().1.into_i64();
     assert_eq!(next("/a/x-").await, 7);
     assert_eq!(next("/a/b/x-").await, 2_147_483_646);
     assert_eq!(next("/a/b/y-").await, 2_147_483_647);
@@ -97,10 +84,7 @@ async fn settings_reach_the_server() {
 
 #[test]
 fn a_failed_start_shows_the_log() {
-    let error = ZooKeeper::builder()
-        .config("initLimit", "soon")
-        .start()
-        .unwrap_err();
+    let error = ZooKeeper::builder().config("initLimit", "soon").start().unwrap_err();
     assert!(matches!(error, Error::Start { .. }), "{error}");
     assert!(error.to_string().contains("\"soon\""), "{error}");
 }
@@ -119,9 +103,6 @@ fn bad_settings_are_refused_by_name() {
         (new().backend(Backend::Local).image("some"), "some"),
     ] {
         let error = builder.start().unwrap_err();
-        assert!(
-            matches!(&error, Error::Invalid(text) if text.contains(cause)),
-            "{error}"
-        );
+        assert!(matches!(&error, Error::Invalid(text) if text.contains(cause)), "{error}");
     }
 }
