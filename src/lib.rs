@@ -1,1 +1,49 @@
-//! Locks.
+//! Fair, reentrant, fenced distributed locks on Apache ZooKeeper.
+//!
+//! ```
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let zk = zklock_testcontainers::ZooKeeper::start()?;
+//! # let servers = zk.connect_string();
+//! let locker = zklock::Locker::connect(&servers).await?; // "zk1:2181,zk2:2181/shop"
+//! let guard = locker.mutex("/accounts/42")?.lock().await?;
+//! println!("send {} with every write", guard.token());
+//! guard.unlock().await?;
+//! # Ok(()) }
+//! ```
+//!
+//! Start at [`Locker`], or at [`blocking::Locker`] for threads.
+//!
+//! | to get | use |
+//! |---|---|
+//! | one holder at a time | [`Mutex`], [`ReentrantMutex`], or any [`DistributedLock`] |
+//! | readers together | [`RwLock`] |
+//! | up to N holders | [`Semaphore`] |
+//! | several locks at once | [`MultiLock`] |
+//! | word that the lock is lost, before anyone else has it | [`Hold::check`], [`Hold::lost`] |
+//! | a paused holder's late writes refused | [`FencingToken`], [`Transaction`] |
+
+#![forbid(unsafe_code)]
+
+pub mod blocking;
+mod error;
+mod fence;
+mod guard;
+mod id;
+mod lock;
+mod locker;
+mod queue;
+mod recipe;
+mod reentry;
+mod session;
+mod time;
+
+pub use error::{Error, LossReason};
+pub use fence::{Stat, Transaction};
+pub use guard::{FencingToken, Guard, Hold};
+pub use id::LockId;
+pub use lock::DistributedLock;
+pub use locker::{Builder, Locker};
+pub use queue::{Dialect, Participant, ParticipantKind};
+pub use recipe::{MultiLock, Mutex, ReentrantMutex, RwLock, RwLockSide, Semaphore, SharedCount};
+pub use reentry::Owner;
+pub use session::{Acl, Permissions, SessionEvent};

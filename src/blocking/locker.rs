@@ -1,0 +1,153 @@
+//! The entry point for threads.
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use futures_util::{Stream, StreamExt};
+
+use super::{MultiLock, Mutex, ReentrantMutex, RwLock, Semaphore, SharedCount, Transaction};
+use crate::error::Error;
+use crate::fence::Stat;
+use crate::guard::Hold;
+use crate::locker::Builder;
+use crate::queue::Participant;
+use crate::session::SessionEvent;
+use crate::time::block_on;
+
+/// The blocking form of [`zklock::Locker`](crate::Locker), whose docs apply to each method here,
+/// errors included.
+///
+/// For other settings, use [`Builder::connect_blocking`]. To share one session with async code,
+/// convert an async locker with `from`. Dropping the last clone, recipe or guard waits up to a
+/// second for the session to close.
+#[derive(Debug, Clone)]
+pub struct Locker(pub(super) crate::Locker);
+
+impl From<crate::Locker> for Locker {
+    fn from(locker: crate::Locker) -> Self {
+        locker.queues.session.lingers.store(true, Ordering::Relaxed);
+        Self(locker)
+    }
+}
+
+impl Builder {
+    /// As [`connect`](Self::connect), for threads.
+    ///
+    /// # Errors
+    ///
+    /// As [`connect`](Self::connect).
+    pub fn connect_blocking(self, servers: &str) -> Result<Locker, Error> {
+        block_on(self.connect(servers)).map(Locker::from)
+    }
+}
+
+impl Locker {
+    /// Connects with the default settings. `servers` is like `zk1:2181,zk2:2181/chroot`.
+    pub fn connect(servers: &str) -> Result<Self, Error> {
+        Builder::default().connect_blocking(servers)
+    }
+
+    /// The exclusive lock at `path`.
+    pub fn mutex(&self, path: &str) -> Result<Mutex, Error> {
+        self.0.mutex(path).map(Mutex)
+    }
+
+    /// The exclusive lock at `path`, with re-entry per thread.
+    pub fn reentrant_mutex(&self, path: &str) -> Result<ReentrantMutex, Error> {
+        self.0.reentrant_mutex(path).map(ReentrantMutex)
+    }
+
+    /// The read/write lock at `path`.
+    pub fn rwlock(&self, path: &str) -> Result<RwLock, Error> {
+        self.0.rwlock(path).map(RwLock::new)
+    }
+
+    /// The mutexes at `paths`, as one.
+    pub fn multi_lock(&self, paths: impl IntoIterator<Item: AsRef<str>>) -> Result<MultiLock, Error> {
+        self.0.multi_lock(paths).map(MultiLock)
+    }
+
+    /// The semaphore at `path`, with `limit` permits.
+    pub fn semaphore(&self, path: &str, limit: usize) -> Result<Semaphore, Error> {
+        self.0.semaphore(path, limit).map(Semaphore)
+    }
+
+    /// The semaphore at `path`, with as many permits as `count` says at the time.
+    pub fn semaphore_with_count(&self, path: &str, count: &SharedCount) -> Result<Semaphore, Error> {
+        self.0.semaphore_with_count(path, &count.0).map(Semaphore)
+    }
+
+    /// The shared count at `path`, which starts at `seed`.
+    pub fn shared_count(&self, path: &str, seed: i32) -> Result<SharedCount, Error> {
+        self.0.shared_count(path, seed).map(SharedCount)
+    }
+
+    /// Who holds and who waits at `path`, in queue order.
+    pub fn participants(&self, path: &str) -> Result<Vec<Participant>, Error> {
+        block_on(self.0.participants(path))
+    }
+
+    /// Asks a participant to let go. False if it has gone already.
+    pub fn revoke(&self, participant: &Participant) -> Result<bool, Error> {
+        block_on(self.0.revoke(participant))
+    }
+
+    /// Breaks a lock by deleting a participant's node. False if it has gone already.
+    pub fn evict(&self, participant: &Participant) -> Result<bool, Error> {
+        block_on(self.0.evict(participant))
+    }
+
+    /// Starts writes that commit only while `hold` stands.
+    pub fn transaction(&self, hold: &Hold) -> Transaction {
+        Transaction(self.0.transaction(hold))
+    }
+
+    /// A node's data and version.
+    pub fn read(&self, path: &str) -> Result<(Vec<u8>, Stat), Error> {
+        block_on(self.0.read(path))
+    }
+
+    /// The names of a node's children, sorted.
+    pub fn children(&self, path: &str) -> Result<Vec<String>, Error> {
+        block_on(self.0.children(path))
+    }
+
+    /// Creates a persistent node and its missing parents.
+    pub fn create(&self, path: &str, data: impl Into<Vec<u8>>) -> Result<(), Error> {
+        block_on(self.0.create(path, data))
+    }
+
+    /// Sets a node's data if it is still at `version`.
+    pub fn compare_and_set(&self, path: &str, version: i32, data: impl Into<Vec<u8>>) -> Result<Stat, Error> {
+        block_on(self.0.compare_and_set(path, version, data))
+    }
+
+    /// Replaces a node's data with `change` of it, and starts again whenever someone else wrote first.
+    pub fn update(&self, path: &str, change: impl FnMut(Option<&[u8]>) -> Vec<u8>) -> Result<Vec<u8>, Error> {
+        block_on(self.0.update(path, change))
+    }
+
+    /// The changes in this locker's session from now on. Each step parks the thread.
+    pub fn events(&self) -> impl Iterator<Item = SessionEvent> + Send + use<> {
+        iterate(self.0.events())
+    }
+
+    /// The id of the current session, or `None` between sessions.
+    pub fn session_id(&self) -> Option<i64> {
+        self.0.session_id()
+    }
+
+    /// The session timeout that the server granted, or `None` between sessions.
+    pub fn session_timeout(&self) -> Option<Duration> {
+        self.0.session_timeout()
+    }
+
+    /// Ends every hold and wait of this locker and its clones, then its session.
+    pub fn close(&self) {
+        block_on(self.0.close());
+    }
+}
+
+pub(super) fn iterate<S: Stream + Unpin>(mut stream: S) -> impl Iterator<Item = S::Item> {
+    std::iter::from_fn(move || block_on(stream.next()))
+}

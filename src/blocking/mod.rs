@@ -1,0 +1,17 @@
+//! The same locks for threads. No async runtime is needed.
+//!
+//! Calls park the calling thread. They work inside a runtime too, but hold up its other tasks.
+
+mod guard;
+mod locker;
+mod plain;
+mod reentrant;
+mod transaction;
+mod verbs;
+
+pub use guard::{Guard, ReentrantGuard};
+pub use locker::Locker;
+pub use plain::{MultiLock, Mutex, Semaphore, SharedCount};
+pub use reentrant::{ReentrantMutex, RwLock, RwLockSide};
+pub use transaction::Transaction;
+use verbs::verbs;

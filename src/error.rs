@@ -1,0 +1,148 @@
+//! The one error type, and the reasons for which a hold ends.
+
+use std::fmt;
+use std::time::Duration;
+
+/// Why a call failed.
+///
+/// Paths are printed in quotes with control characters escaped, so a message is safe to show on a
+/// terminal.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's text explains its fields")]
+pub enum Error {
+    /// Someone else had the lock at `path` for as long as the call was allowed to wait.
+    #[error("lock {path:?} is busy")]
+    #[non_exhaustive]
+    Busy { path: String },
+
+    /// `servers` gave no answer within `waited`. This says nothing about who has the lock.
+    #[error("no answer about {path:?} from {servers} within {waited:?}; check that a server is up and reachable")]
+    #[non_exhaustive]
+    Unreachable { path: String, servers: String, waited: Duration },
+
+    /// The hold on `path` has ended, for good.
+    #[error("lock {path:?} is no longer held: {reason}")]
+    #[non_exhaustive]
+    Lost { path: String, reason: LossReason },
+
+    /// The locker was closed.
+    #[error("the locker is closed; connect a new one")]
+    Closed,
+
+    /// An argument or setting (`what`) was refused before anything was sent.
+    #[error("invalid {what}: {cause}")]
+    #[non_exhaustive]
+    InvalidInput { what: String, cause: String },
+
+    /// The call would take the locker past one of its limits.
+    #[error("cannot use {path:?}: {cause}")]
+    #[non_exhaustive]
+    LimitExceeded { path: String, cause: String },
+
+    /// An ACL forbids `action` on `path`.
+    #[error("no permission to {action} {path:?}; check the locker's credentials and the ACLs on the path")]
+    #[non_exhaustive]
+    PermissionDenied { path: String, action: &'static str },
+
+    /// `servers` and this client did not accept each other's credentials.
+    #[error("authentication with {servers} failed: {cause}")]
+    #[non_exhaustive]
+    AuthFailed { servers: String, cause: String },
+
+    /// The caller would wait for a lock that it holds itself.
+    #[error("waiting for lock {path:?} would never end: {cause}")]
+    #[non_exhaustive]
+    Deadlock { path: String, cause: &'static str },
+
+    /// A thread released a lock that it had not acquired.
+    #[error("this thread has not acquired lock {path:?}, so it cannot release it")]
+    #[non_exhaustive]
+    NotOwner { path: String },
+
+    /// `path` is in use by a recipe that would not exclude this one. `recipe` is the one to use.
+    #[error("{path:?} is in use by another kind of lock; use {recipe} there, or choose another path")]
+    #[non_exhaustive]
+    WrongRecipe { path: String, recipe: &'static str },
+
+    /// `path` has handed out its last sequence number and could not be re-created.
+    #[error(
+        "{path:?} has run out of sequence numbers and cannot be re-created, because {cause}; \
+         delete it while nobody holds the lock, or choose another path"
+    )]
+    #[non_exhaustive]
+    SequenceExhausted { path: String, cause: String },
+
+    /// A write was sent and its reply was lost. It may or may not have taken effect.
+    #[error("the reply to a write to {path:?} was lost; read it back to learn whether the write took effect")]
+    #[non_exhaustive]
+    UnknownOutcome { path: String },
+
+    /// The node at `path`, or for a create its parent, does not exist.
+    #[error("node {path:?} or its parent does not exist")]
+    #[non_exhaustive]
+    NoNode { path: String },
+
+    /// The node at `path` exists already.
+    #[error("node {path:?} already exists")]
+    #[non_exhaustive]
+    NodeExists { path: String },
+
+    /// The node at `path` cannot be deleted while it has children.
+    #[error("node {path:?} has children; delete them first")]
+    #[non_exhaustive]
+    NotEmpty { path: String },
+
+    /// The node at `path` is not at the expected version.
+    #[error("node {path:?} has changed since it was read")]
+    #[non_exhaustive]
+    BadVersion { path: String },
+
+    /// The node at `path` holds something other than what the recipe keeps there.
+    #[error("cannot read node {path:?}: {cause}")]
+    #[non_exhaustive]
+    BadData { path: String, cause: String },
+
+    /// Any other refusal, by the server or the operating system.
+    #[error("cannot {action} {path:?}: {cause}")]
+    #[non_exhaustive]
+    Other { path: String, action: &'static str, cause: String },
+}
+
+impl Error {
+    pub(crate) fn busy(path: &str) -> Self {
+        Self::Busy { path: path.into() }
+    }
+
+    pub(crate) fn invalid(what: impl Into<String>, cause: impl Into<String>) -> Self {
+        Self::InvalidInput { what: what.into(), cause: cause.into() }
+    }
+}
+
+/// Why a [`Hold`](crate::Hold) ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum LossReason {
+    /// The servers did not confirm the session in time, so the lock may soon go to someone else.
+    LeaseExpired,
+    /// The session ended.
+    SessionExpired,
+    /// Someone deleted the holder's node.
+    NodeDeleted,
+    /// The locker was closed.
+    Closed,
+    /// The guard was unlocked or dropped.
+    Released,
+}
+
+impl fmt::Display for LossReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::LeaseExpired => "its lease ran out",
+            Self::SessionExpired => "its session expired",
+            Self::NodeDeleted => "its node was deleted",
+            Self::Closed => "its locker was closed",
+            Self::Released => "it was released",
+        })
+    }
+}

@@ -1,0 +1,109 @@
+//! Plain reads and versioned writes, for optimistic locking.
+
+use std::rc::Rc;
+
+use crate::error::Error;
+use crate::session::{self, Fault, Link, Mode, Op, Session, path};
+
+/// What the server records about a node.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stat {
+    /// How many times its data has been set. A node that is deleted and made again restarts at 0.
+    pub version: i32,
+    /// The transaction that created it.
+    pub czxid: i64,
+    /// The transaction that last set its data.
+    pub mzxid: i64,
+}
+
+impl Stat {
+    fn new(stat: &session::Stat) -> Self {
+        Self { version: stat.version, czxid: stat.czxid, mzxid: stat.mzxid }
+    }
+}
+
+/// The node at a checked path.
+pub(crate) struct Znode<'a> {
+    session: &'a Session,
+    path: &'a str,
+}
+
+impl<'a> Znode<'a> {
+    pub(crate) fn at(session: &'a Session, path: &'a str) -> Result<Self, Error> {
+        path::validate(&session.servers.chroot, path).map(|()| Self { session, path })
+    }
+
+    pub(crate) async fn read(&self) -> Result<(Vec<u8>, Stat), Error> {
+        let (data, stat) = self.fetch("read", |link, path| async move { link.data(&path).await }).await?;
+        Ok((data, Stat::new(&stat)))
+    }
+
+    pub(crate) async fn children(&self) -> Result<Vec<String>, Error> {
+        let (mut names, _) = self.fetch("list", |link, path| async move { link.children(&path).await }).await?;
+        names.sort_unstable();
+        Ok(names)
+    }
+
+    /// Syncs first, in the same round trip, so that the answer shows what other clients have written.
+    async fn fetch<T, F>(&self, action: &'static str, request: fn(Rc<Link>, String) -> F) -> Result<T, Error>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<Option<T>, Fault>> + 'static,
+    {
+        let path = self.path.to_owned();
+        let synced = move |link: Rc<Link>| {
+            let answer = request(link.clone(), path.clone());
+            async move { Ok(tokio::join!(biased; link.sync(), answer).1) }
+        };
+        let answer = self.session.ask(self.path, synced).await?;
+        answer.and_then(|found| found.ok_or(Fault::NoNode)).map_err(|fault| fault.at(action, self.path))
+    }
+
+    pub(crate) async fn create(&self, data: Vec<u8>) -> Result<(), Error> {
+        let acl = self.session.config.node_acl.clone();
+        let create = Op::Create { path: self.path.into(), data, mode: Mode::Persistent, acl };
+        loop {
+            match self.write(create.clone()).await {
+                Err(Error::NoNode { .. }) => {}
+                outcome => return outcome.map(drop),
+            }
+            let parent = path::parent(self.path).unwrap_or("/").to_owned();
+            let make = move |link: Rc<Link>| {
+                let parent = parent.clone();
+                async move { link.make_path(&parent, Mode::Persistent).await }
+            };
+            self.session.ask(self.path, make).await?;
+        }
+    }
+
+    pub(crate) async fn compare_and_set(&self, version: i32, data: Vec<u8>) -> Result<Stat, Error> {
+        if version == -1 {
+            return Err(Error::invalid("version -1", "the server takes it to mean any version"));
+        }
+        let stats = self.write(Op::SetData { path: self.path.into(), data, version: Some(version) }).await?;
+        stats.first().map(Stat::new).ok_or_else(|| Fault::Unknown.at("write", self.path))
+    }
+
+    pub(crate) async fn update(&self, mut change: impl FnMut(Option<&[u8]>) -> Vec<u8>) -> Result<Vec<u8>, Error> {
+        loop {
+            let old = match self.read().await {
+                Err(Error::NoNode { .. }) => None,
+                found => Some(found?),
+            };
+            let new = change(old.as_ref().map(|(data, _)| data.as_slice()));
+            let outcome = match old {
+                Some((_, stat)) => self.compare_and_set(stat.version, new.clone()).await.map(drop),
+                None => self.create(new.clone()).await,
+            };
+            match outcome {
+                Err(Error::BadVersion { .. } | Error::NoNode { .. } | Error::NodeExists { .. }) => {}
+                outcome => return outcome.map(|()| new),
+            }
+        }
+    }
+
+    async fn write(&self, op: Op) -> Result<Vec<session::Stat>, Error> {
+        self.session.commit(vec![op], || Ok(())).await?.map_err(|failure| failure.fault.at("write", self.path))
+    }
+}

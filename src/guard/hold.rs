@@ -1,0 +1,220 @@
+//! The view of a granted lock, and its token.
+
+use std::fmt;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use futures_util::future::select_all;
+use tokio::sync::Notify;
+
+use super::Lease;
+use crate::error::{Error, LossReason};
+use crate::id::{ClientId, LockId};
+use crate::time::{block_on, timeout};
+
+/// A number that grows from one exclusive grant of a lock to the next.
+///
+/// Send it with every write, and have the resource refuse a token lower than the highest it has
+/// seen. That stops a holder that was paused between [`Hold::check`] and its write. On ZooKeeper it
+/// is the `czxid` of the holder's node.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct FencingToken(i64);
+
+impl FencingToken {
+    /// Rebuilds a token from its number, for the resource that receives it.
+    pub const fn new(number: i64) -> Self {
+        Self(number)
+    }
+
+    /// The number, for storing or sending.
+    pub const fn get(self) -> i64 {
+        self.0
+    }
+}
+
+impl fmt::Display for FencingToken {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// A view of a granted lock that does not own it. Clone it into whatever works under the lock.
+///
+/// Once a hold has ended it never becomes valid again.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let zk = zklock_testcontainers::ZooKeeper::start()?;
+/// # let locker = zklock::Locker::connect(&zk.connect_string()).await?;
+/// let guard = locker.mutex("/reports/daily")?.lock().await?;
+/// let hold = guard.hold();
+/// hold.check()?;
+///
+/// drop(guard);
+/// assert_eq!(hold.lost().await, zklock::LossReason::Released);
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Hold(Arc<State>);
+
+struct State {
+    lock: LockId,
+    node_path: Box<str>,
+    token: FencingToken,
+    lease: Arc<Lease>,
+    /// For a hold over several nodes, the hold on each.
+    parts: Box<[Hold]>,
+    ended: OnceLock<LossReason>,
+    revoked: AtomicBool,
+    changed: Notify,
+}
+
+impl Hold {
+    pub(crate) fn new(lock: LockId, node_path: String, token: FencingToken, lease: Arc<Lease>) -> Self {
+        Self::with_parts(lock, node_path, token, lease, Box::default())
+    }
+
+    /// One hold that ends when any of `parts` does. It takes its token and node from `first`.
+    pub(super) fn over(path: Arc<str>, first: &Hold, parts: Box<[Hold]>) -> Self {
+        let lock = LockId { client: first.client(), path };
+        Self::with_parts(lock, first.node_path().into(), first.token(), first.lease(), parts)
+    }
+
+    fn with_parts(lock: LockId, node: String, token: FencingToken, lease: Arc<Lease>, parts: Box<[Hold]>) -> Self {
+        let (ended, revoked, changed) = Default::default();
+        Self(Arc::new(State { lock, node_path: node.into(), token, lease, parts, ended, revoked, changed }))
+    }
+
+    /// The fencing token of this grant. Re-entry and downgrade keep it.
+    ///
+    /// Shared holds (readers, permits) do not fence each other. A [`MultiLock`](crate::MultiLock)
+    /// has a token per path and returns its first path's here: see [`token_for`](Self::token_for).
+    pub fn token(&self) -> FencingToken {
+        self.0.token
+    }
+
+    /// The fencing token for the lock at `path`, if this hold covers it.
+    pub fn token_for(&self, path: &str) -> Option<FencingToken> {
+        let own = (self.path() == path).then_some(self.token());
+        self.0.parts.iter().find_map(|part| part.token_for(path)).or(own)
+    }
+
+    /// Whether the lock is still held. Reads the clock on every call, and does no I/O.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Lost`] once the hold has ended.
+    pub fn check(&self) -> Result<(), Error> {
+        self.remaining().map(drop).map_err(|reason| self.error(reason))
+    }
+
+    /// How long the hold lasts if the servers are never heard from again. Zero once it has ended.
+    pub fn valid_for(&self) -> Duration {
+        self.remaining().unwrap_or_default()
+    }
+
+    /// Waits until the hold ends, and says why. Cancel safe.
+    pub async fn lost(&self) -> LossReason {
+        self.until(|hold| hold.remaining().err()).await
+    }
+
+    /// Parks this thread until the hold ends, or returns `None` after `limit`.
+    pub fn lost_blocking(&self, limit: Duration) -> Option<LossReason> {
+        block_on(timeout(limit, self.lost()))
+    }
+
+    /// Whether someone has asked the holder to let go, with [`Locker::revoke`](crate::Locker::revoke)
+    /// or Curator's `Revoker`. It is only a request: the hold stays valid.
+    pub fn is_revoked(&self) -> bool {
+        self.0.revoked.load(SeqCst) || self.0.parts.iter().any(Hold::is_revoked)
+    }
+
+    /// Waits until it is time to let go: the hold [is revoked](Self::is_revoked), or has ended.
+    /// Cancel safe.
+    pub async fn revoked(&self) {
+        self.until(|hold| (hold.is_revoked() || hold.remaining().is_err()).then_some(())).await;
+    }
+
+    /// Parks this thread as [`revoked`](Self::revoked) waits, or returns false after `limit`.
+    pub fn revoked_blocking(&self, limit: Duration) -> bool {
+        block_on(timeout(limit, self.revoked())).is_some()
+    }
+
+    /// The path of the lock.
+    pub fn path(&self) -> &str {
+        self.0.lock.path()
+    }
+
+    /// Where the hold lives in the store. On ZooKeeper, the holder's znode, relative to the chroot.
+    pub fn node_path(&self) -> &str {
+        &self.0.node_path
+    }
+
+    /// Every node that the hold rests on.
+    pub(crate) fn node_paths(&self) -> Vec<&str> {
+        match &*self.0.parts {
+            [] => vec![self.node_path()],
+            parts => parts.iter().flat_map(Hold::node_paths).collect(),
+        }
+    }
+
+    /// The locker or store that granted it.
+    pub(crate) fn client(&self) -> ClientId {
+        self.0.lock.client
+    }
+
+    pub(crate) fn lease(&self) -> Arc<Lease> {
+        self.0.lease.clone()
+    }
+
+    pub(crate) fn error(&self, reason: LossReason) -> Error {
+        Error::Lost { path: self.path().into(), reason }
+    }
+
+    /// Ends the hold, and returns the reason that stands: the first.
+    pub(crate) fn end(&self, reason: LossReason) -> LossReason {
+        let reason = self.remaining().err().unwrap_or(reason);
+        let reason = *self.0.ended.get_or_init(|| reason);
+        self.0.changed.notify_waiters();
+        reason
+    }
+
+    pub(crate) fn revoke(&self) {
+        self.0.revoked.store(true, SeqCst);
+        self.0.changed.notify_waiters();
+    }
+
+    fn remaining(&self) -> Result<Duration, LossReason> {
+        if let Some(reason) = self.0.ended.get() {
+            return Err(*reason);
+        }
+        let shortest = |left: Duration, part: &Hold| Ok(left.min(part.remaining()?));
+        let left = self.0.lease.remaining().and_then(|left| self.0.parts.iter().try_fold(left, shortest));
+        left.map_err(|reason| *self.0.ended.get_or_init(|| reason))
+    }
+
+    async fn until<T>(&self, outcome: impl Fn(&Self) -> Option<T>) -> T {
+        loop {
+            // Subscribed before the look, so that no change falls between the two.
+            let holds = std::iter::once(self).chain(&self.0.parts);
+            let signals = holds.flat_map(|hold| [&hold.0.changed, &hold.0.lease.ended]);
+            let change = select_all(signals.map(|signal| Box::pin(signal.notified())));
+            if let Some(outcome) = outcome(self) {
+                return outcome;
+            }
+            change.await;
+        }
+    }
+}
+
+impl fmt::Debug for Hold {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Hold")
+            .field("node_path", &self.node_path())
+            .field("token", &self.token().get())
+            .field("remaining", &self.remaining())
+            .finish()
+    }
+}

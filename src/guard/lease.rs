@@ -1,0 +1,99 @@
+//! A stretch of time during which a store cannot give away what we hold.
+
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use tokio::sync::Notify;
+
+use crate::error::LossReason;
+use crate::time::{Moment, sleep};
+
+/// Timers stand still during suspend, so none is trusted for longer than this.
+const LONGEST_SLEEP: Duration = Duration::from_millis(500);
+
+/// It can be extended while it runs, and never after it has ended.
+#[derive(Debug)]
+pub(crate) struct Lease {
+    /// A [`Moment`]. Whoever sees it pass sets it to zero, which makes a racing extension fail.
+    until: AtomicU64,
+    reason: OnceLock<LossReason>,
+    pub(super) ended: Notify,
+}
+
+impl Lease {
+    pub(crate) fn new(until: Moment) -> Self {
+        Self { until: AtomicU64::new(until.0), reason: OnceLock::new(), ended: Notify::new() }
+    }
+
+    /// What is left, by a fresh reading of the clock.
+    pub(crate) fn remaining(&self) -> Result<Duration, LossReason> {
+        loop {
+            let until = self.until.load(SeqCst);
+            if until == 0 {
+                return Err(*self.reason.get_or_init(|| LossReason::LeaseExpired));
+            }
+            let left = Moment(until).since(Moment::now());
+            if !left.is_zero() {
+                return Ok(left);
+            }
+            if self.until.compare_exchange(until, 0, SeqCst, SeqCst).is_ok() {
+                self.ended.notify_waiters();
+            }
+        }
+    }
+
+    /// Returns false if the lease has ended.
+    pub(crate) fn extend(&self, until: Moment) -> bool {
+        let later = |old: u64| (old != 0).then_some(old.max(until.0));
+        self.remaining().is_ok() && self.until.fetch_update(SeqCst, SeqCst, later).is_ok()
+    }
+
+    pub(crate) fn end(&self, reason: LossReason) {
+        if self.remaining().is_ok() {
+            self.reason.get_or_init(|| reason);
+            self.until.store(0, SeqCst);
+            self.ended.notify_waiters();
+        }
+    }
+
+    /// Returns when the lease has ended. Whoever renews a lease also runs this: it is the one timer
+    /// behind every [`Hold::lost`](crate::Hold::lost).
+    pub(crate) async fn run_out(&self) {
+        while let Ok(left) = self.remaining() {
+            sleep(left.min(LONGEST_SLEEP)).await;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HOUR: Duration = Duration::from_secs(3600);
+
+    #[test]
+    fn a_lapse_that_nobody_saw_is_still_final() {
+        let lease = Lease::new(Moment::now());
+        assert!(!lease.extend(Moment::now() + HOUR));
+        lease.end(LossReason::Closed);
+        assert_eq!(lease.remaining(), Err(LossReason::LeaseExpired));
+    }
+
+    #[test]
+    fn an_extension_never_shortens() {
+        let lease = Lease::new(Moment::now() + HOUR);
+        assert!(lease.extend(Moment::now()));
+        assert!(lease.remaining().unwrap() > HOUR / 2);
+    }
+
+    #[test]
+    fn the_first_reason_stands() {
+        let lease = Lease::new(Moment::now() + HOUR);
+        lease.end(LossReason::SessionExpired);
+        lease.end(LossReason::Closed);
+        assert!(!lease.extend(Moment::now() + HOUR));
+        assert_eq!(lease.remaining(), Err(LossReason::SessionExpired));
+    }
+}

@@ -1,0 +1,162 @@
+//! Ownership of a granted lock. Nothing here knows which store granted it.
+
+mod hold;
+mod lease;
+
+use std::fmt;
+use std::ops::Deref;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use futures_util::future::{BoxFuture, join_all};
+pub use hold::{FencingToken, Hold};
+pub(crate) use lease::Lease;
+
+use crate::error::{Error, LossReason};
+use crate::time::{block_on, timeout};
+
+/// How long a release is awaited where nobody asked for its outcome. It goes on in the background.
+pub(crate) const BRIEFLY: Duration = Duration::from_secs(1);
+
+/// Resolves, within a bounded time, to whether the store has confirmed a release.
+pub(crate) type Confirmation = BoxFuture<'static, Result<(), Error>>;
+
+/// A store's way to give a lock back.
+pub(crate) trait Release: Send + Sync {
+    /// Starts the release before it returns, and sees it through even if the result is dropped.
+    fn release(self: Box<Self>) -> Confirmation;
+}
+
+/// Owns a granted lock, and derefs to its [`Hold`].
+///
+/// Dropping it, on any thread, ends the hold at once and releases the lock in the background. Before
+/// the program exits, await [`unlock`](Self::unlock) or [`Locker::close`](crate::Locker::close);
+/// otherwise the next contender may have to wait for the session timeout.
+#[must_use = "dropping a guard releases the lock"]
+pub struct Guard(Arc<Grant>);
+
+/// Re-entry makes several guards of one grant. The last of them releases it.
+struct Grant {
+    hold: Hold,
+    release: Option<Box<dyn Release>>,
+    parts: Vec<Guard>,
+}
+
+impl Guard {
+    pub(crate) fn new(hold: Hold, release: impl Release + 'static) -> Self {
+        Self(Arc::new(Grant { hold, release: Some(Box::new(release)), parts: Vec::new() }))
+    }
+
+    /// One guard for all of `parts`, which must not be empty.
+    pub(crate) fn over(path: Arc<str>, parts: Vec<Guard>) -> Self {
+        let hold = Hold::over(path, &parts[0], parts.iter().map(Guard::hold).collect());
+        Self(Arc::new(Grant { hold, release: None, parts }))
+    }
+
+    /// A view of this grant that can be cloned and sent, and does not keep the lock.
+    pub fn hold(&self) -> Hold {
+        self.0.hold.clone()
+    }
+
+    /// Releases the lock and waits for the server to confirm it. After re-entry, only the last
+    /// guard releases.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Lost`] if the hold had ended before the call, so that the work under it may have
+    /// overlapped someone else's. [`Error::Unreachable`] if no server confirms within the connect
+    /// timeout. Either way the release goes on until it is confirmed or the session ends.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future is the same as dropping the guard.
+    pub async fn unlock(self) -> Result<(), Error> {
+        if let Err(lost) = self.check() {
+            self.unlock_briefly().await;
+            return Err(lost);
+        }
+        confirmed(self.release()).await
+    }
+
+    /// Releases, and waits just long enough that a program which then exits leaves no lock behind.
+    pub(crate) async fn unlock_briefly(self) {
+        timeout(BRIEFLY, confirmed(self.release())).await;
+    }
+
+    /// As [`unlock_briefly`](Self::unlock_briefly), parking this thread.
+    pub(crate) fn unlock_blocking(self) {
+        let releases = self.release();
+        if !releases.is_empty() {
+            block_on(timeout(BRIEFLY, confirmed(releases)));
+        }
+    }
+
+    /// Releases what a call had taken before it met `error`.
+    pub(crate) async fn roll_back(parts: Vec<Guard>, error: Error) -> Error {
+        join_all(parts.into_iter().rev().map(Guard::unlock_briefly)).await;
+        error
+    }
+
+    fn release(self) -> Vec<Confirmation> {
+        Arc::into_inner(self.0).map(|mut grant| grant.release()).unwrap_or_default()
+    }
+
+    pub(crate) fn parts(&self) -> &[Guard] {
+        &self.0.parts
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakGuard {
+        WeakGuard(Arc::downgrade(&self.0))
+    }
+}
+
+async fn confirmed(releases: Vec<Confirmation>) -> Result<(), Error> {
+    join_all(releases).await.into_iter().collect()
+}
+
+impl Grant {
+    fn release(&mut self) -> Vec<Confirmation> {
+        if self.release.is_none() && self.parts.is_empty() {
+            return Vec::new();
+        }
+        // First, so that no view of this grant is valid when the next holder starts.
+        self.hold.end(LossReason::Released);
+        let own = self.release.take().map(|release| release.release());
+        own.into_iter().chain(self.parts.drain(..).rev().flat_map(Guard::release)).collect()
+    }
+}
+
+impl Drop for Grant {
+    fn drop(&mut self) {
+        self.release();
+    }
+}
+
+impl Deref for Guard {
+    type Target = Hold;
+
+    fn deref(&self) -> &Hold {
+        &self.0.hold
+    }
+}
+
+impl fmt::Debug for Guard {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Guard").field(&self.0.hold).finish()
+    }
+}
+
+/// Remembers a grant for re-entry without keeping it.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct WeakGuard(Weak<Grant>);
+
+impl WeakGuard {
+    pub(crate) fn upgrade(&self) -> Option<Guard> {
+        self.0.upgrade().map(Guard)
+    }
+
+    /// How many guards the grant has.
+    pub(crate) fn count(&self) -> usize {
+        self.0.strong_count()
+    }
+}

@@ -1,0 +1,35 @@
+//! Telling locks apart within one process.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+/// A lock's identity within this process: the client that it came from, and its path.
+///
+/// Two handles with equal ids are the same lock as far as re-entry goes.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct LockId {
+    pub(crate) client: ClientId,
+    pub(crate) path: Arc<str>,
+}
+
+impl LockId {
+    /// The path of the lock.
+    pub fn path(&self) -> &str {
+        &self.path
+    }
+}
+
+/// Tells one locker from another.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct ClientId(u64);
+
+impl ClientId {
+    pub(crate) fn unique() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+
+    pub(crate) fn lock(self, path: &str) -> LockId {
+        LockId { client: self, path: path.into() }
+    }
+}

@@ -1,0 +1,118 @@
+//! A locker's settings.
+
+use std::time::Duration;
+
+use super::Locker;
+use crate::error::Error;
+use crate::queue::{Dialect, Queues};
+use crate::session::{Acl, Config, Digest, Servers, Session};
+
+/// Settings for a [`Locker`]. They are checked when it connects, and apply to all its sessions.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let zk = zklock_testcontainers::ZooKeeper::start()?;
+/// # let servers = zk.connect_string();
+/// use std::time::Duration;
+///
+/// let locker = zklock::Locker::builder()
+///     .session_timeout(Duration::from_secs(10))
+///     .identity("billing-3")
+///     .connect(&servers)
+///     .await?;
+/// # Ok(()) }
+/// ```
+#[derive(Debug, Clone, Default)]
+#[must_use]
+pub struct Builder {
+    config: Config,
+    parent_acl: Option<Vec<Acl>>,
+    dialect: Dialect,
+}
+
+impl Builder {
+    /// How long the lock of a crashed holder stays taken. Default: 20 s.
+    ///
+    /// Holders ride out an outage of about 3/8 of it. The server clamps it, by default to between 2
+    /// and 20 ticks: see [`Locker::session_timeout`].
+    pub fn session_timeout(mut self, timeout: Duration) -> Self {
+        self.config.session_timeout = timeout;
+        self
+    }
+
+    /// How long a call that has no deadline of its own, and does not wait for a holder, waits for a
+    /// server: `connect`, `try_lock`, `unlock`, `close`, reads and writes. Default: 10 s.
+    pub fn connect_timeout(mut self, timeout: Duration) -> Self {
+        self.config.connect_timeout = timeout;
+        self
+    }
+
+    /// The data of this locker's nodes, which tells others who holds or waits. At most 4,096 bytes.
+    /// Default: `host:pid`.
+    pub fn identity(mut self, identity: impl Into<String>) -> Self {
+        self.config.identity = identity.into();
+        self
+    }
+
+    /// Adds credentials in ZooKeeper's `digest` scheme. Without TLS they travel in the clear.
+    ///
+    /// The server takes any password, so a wrong one shows later, as [`Error::PermissionDenied`].
+    pub fn digest(mut self, user: impl Into<String>, password: impl Into<String>) -> Self {
+        self.config.digests.push(Digest { user: user.into(), password: password.into() });
+        self
+    }
+
+    /// The ACL of every node that this locker makes. Default: everything for anyone.
+    pub fn acl(mut self, acl: impl IntoIterator<Item = Acl>) -> Self {
+        self.config.node_acl = acl.into_iter().collect();
+        self
+    }
+
+    /// A different ACL for the locker nodes and parents that it makes, the chroot among them. A locker
+    /// node's ACL decides who may queue there, and who may break the lock.
+    pub fn parent_acl(mut self, acl: impl IntoIterator<Item = Acl>) -> Self {
+        self.parent_acl = Some(acl.into_iter().collect());
+        self
+    }
+
+    /// Makes locker nodes and their parents as containers, which the server deletes some time after
+    /// they empty. Use it for per-key locks. Default: they are persistent.
+    pub fn container_parents(mut self, enabled: bool) -> Self {
+        self.config.container_parents = enabled;
+        self
+    }
+
+    /// Whose node names the mutexes and read/write locks use. Default: Curator's.
+    pub fn dialect(mut self, dialect: Dialect) -> Self {
+        self.dialect = dialect;
+        self
+    }
+
+    /// Opens a session, and makes the chroot if it is missing. Cancel safe.
+    ///
+    /// `servers` is a connect string as the JVM client takes it: `zk1:2181,zk2:2181/chroot`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InvalidInput`] for a bad connect string or setting, [`Error::Unreachable`] after the
+    /// connect timeout, [`Error::AuthFailed`], or [`Error::PermissionDenied`] for the chroot.
+    pub async fn connect(self, servers: &str) -> Result<Locker, Error> {
+        let locker = self.connect_lazy(servers)?;
+        let session = &locker.queues.session;
+        let chroot = Some(session.servers.chroot.as_str()).filter(|chroot| !chroot.is_empty());
+        session.ask(chroot.unwrap_or("/"), |_| async { Ok(()) }).await?;
+        Ok(locker)
+    }
+
+    /// Returns at once and connects in the background, for a service that must start while
+    /// ZooKeeper is down. Calls wait for the session within their own deadlines.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InvalidInput`] for a bad connect string or setting.
+    pub fn connect_lazy(mut self, servers: &str) -> Result<Locker, Error> {
+        self.config.parent_acl = self.parent_acl.unwrap_or_else(|| self.config.node_acl.clone());
+        let session = Session::start(self.config, Servers::parse(servers)?)?;
+        Ok(Locker { queues: Queues::new(session), dialect: self.dialect })
+    }
+}

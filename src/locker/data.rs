@@ -1,0 +1,85 @@
+//! A locker's reads and writes of ordinary nodes.
+
+use super::Locker;
+use crate::error::Error;
+use crate::fence::{Stat, Transaction, Znode};
+use crate::guard::Hold;
+
+impl Locker {
+    /// Starts writes that commit only while `hold`, which must come from this locker, stands.
+    pub fn transaction(&self, hold: &Hold) -> Transaction {
+        Transaction::new(self.queues.clone(), hold)
+    }
+
+    /// A node's data and version, after this session's server has caught up with the leader.
+    /// Cancel safe.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NoNode`], [`Error::PermissionDenied`], [`Error::InvalidInput`], or
+    /// [`Error::Unreachable`] after the connect timeout.
+    pub async fn read(&self, path: &str) -> Result<(Vec<u8>, Stat), Error> {
+        Znode::at(&self.queues.session, path)?.read().await
+    }
+
+    /// The names of a node's children, sorted. Cancel safe.
+    ///
+    /// # Errors
+    ///
+    /// As [`read`](Self::read).
+    pub async fn children(&self, path: &str) -> Result<Vec<String>, Error> {
+        Znode::at(&self.queues.session, path)?.children().await
+    }
+
+    /// Creates a persistent node and its missing parents. No lock guards it.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NodeExists`], and those of [`compare_and_set`](Self::compare_and_set).
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, the outcome is unknown.
+    pub async fn create(&self, path: &str, data: impl Into<Vec<u8>>) -> Result<(), Error> {
+        Znode::at(&self.queues.session, path)?.create(data.into()).await
+    }
+
+    /// Sets a node's data if it is still at `version`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::BadVersion`] if it is not, [`Error::UnknownOutcome`] if the reply is lost, and those
+    /// of [`read`](Self::read).
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, the outcome is unknown.
+    pub async fn compare_and_set(&self, path: &str, version: i32, data: impl Into<Vec<u8>>) -> Result<Stat, Error> {
+        Znode::at(&self.queues.session, path)?.compare_and_set(version, data.into()).await
+    }
+
+    /// Replaces a node's data with `change` of it, and starts again whenever someone else wrote
+    /// first. For a missing node `change` gets `None`, and the node is created. Returns what it wrote.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let zk = zklock_testcontainers::ZooKeeper::start()?;
+    /// # let locker = zklock::Locker::connect(&zk.connect_string()).await?;
+    /// let append = |old: Option<&[u8]>| [old.unwrap_or_default(), b"x"].concat();
+    /// locker.update("/tally", append).await?;
+    /// assert_eq!(locker.update("/tally", append).await?, b"xx");
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Error::UnknownOutcome`] if a reply is lost, since trying again could apply `change` twice.
+    /// Otherwise as [`read`](Self::read).
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, the outcome is unknown.
+    pub async fn update(&self, path: &str, change: impl FnMut(Option<&[u8]>) -> Vec<u8>) -> Result<Vec<u8>, Error> {
+        Znode::at(&self.queues.session, path)?.update(change).await
+    }
+}

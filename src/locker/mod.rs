@@ -1,0 +1,157 @@
+//! The entry point: a connection that hands out recipes.
+
+mod builder;
+mod data;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use builder::Builder;
+use futures_util::Stream;
+
+use crate::error::Error;
+use crate::queue::{Dialect, Participant, Queues};
+use crate::recipe::{MultiLock, Mutex, ReentrantMutex, RwLock, Semaphore, SharedCount};
+use crate::session::SessionEvent;
+
+/// A connection to ZooKeeper that hands out locks. Make one per process, and clone it.
+///
+/// It outlives its sessions: after an expiry it opens a new one, the old one's holds are lost, and
+/// waiters queue again. It runs on a thread of its own, so it works under any async runtime, and
+/// busy tasks cannot starve it. Recipes and guards keep it open; [`close`](Self::close), or dropping
+/// the last of them, ends it.
+///
+/// Making a recipe does no I/O. It only checks the path, and fails with [`Error::InvalidInput`].
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let zk = zklock_testcontainers::ZooKeeper::start()?;
+/// # let servers = zk.connect_string();
+/// let locker = zklock::Locker::connect(&servers).await?;
+/// locker.mutex("/accounts/42")?.with_lock(|hold| async move { println!("{}", hold.token()) }).await?;
+/// locker.close().await;
+/// # Ok(()) }
+/// ```
+#[derive(Debug, Clone)]
+pub struct Locker {
+    pub(crate) queues: Arc<Queues>,
+    dialect: Dialect,
+}
+
+impl Locker {
+    /// Connects with the default settings. `servers` is like `zk1:2181,zk2:2181/chroot`.
+    ///
+    /// # Errors
+    ///
+    /// As [`Builder::connect`].
+    pub async fn connect(servers: &str) -> Result<Self, Error> {
+        Self::builder().connect(servers).await
+    }
+
+    /// Starts from the default settings.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    /// The exclusive lock at `path`.
+    pub fn mutex(&self, path: &str) -> Result<Mutex, Error> {
+        Mutex::new(self.queues.clone(), path, self.dialect)
+    }
+
+    /// The exclusive lock at `path`, with re-entry.
+    pub fn reentrant_mutex(&self, path: &str) -> Result<ReentrantMutex, Error> {
+        self.mutex(path).map(ReentrantMutex::new)
+    }
+
+    /// The read/write lock at `path`.
+    pub fn rwlock(&self, path: &str) -> Result<RwLock, Error> {
+        RwLock::new(self.queues.clone(), path, self.dialect)
+    }
+
+    /// The mutexes at `paths`, as one. Order and duplicates do not matter; there must be at least one.
+    pub fn multi_lock(&self, paths: impl IntoIterator<Item: AsRef<str>>) -> Result<MultiLock, Error> {
+        MultiLock::new(self.queues.clone(), paths, self.dialect)
+    }
+
+    /// The semaphore at `path`, with `limit` permits. That must be at least one.
+    pub fn semaphore(&self, path: &str, limit: usize) -> Result<Semaphore, Error> {
+        Semaphore::fixed(self.queues.clone(), path, limit)
+    }
+
+    /// The semaphore at `path`, with as many permits as `count` says at the time. The count's path
+    /// must lie outside `path`.
+    pub fn semaphore_with_count(&self, path: &str, count: &SharedCount) -> Result<Semaphore, Error> {
+        Semaphore::shared(self.queues.clone(), path, count)
+    }
+
+    /// The shared count at `path`. If the node is missing when it is first needed, it starts at `seed`.
+    pub fn shared_count(&self, path: &str, seed: i32) -> Result<SharedCount, Error> {
+        SharedCount::new(self.queues.clone(), path, seed)
+    }
+
+    /// Who holds and who waits at `path`, in queue order, whichever recipe or client they use. A
+    /// missing path has none. Cancel safe.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::PermissionDenied`], [`Error::InvalidInput`], or [`Error::Unreachable`] after the
+    /// connect timeout.
+    pub async fn participants(&self, path: &str) -> Result<Vec<Participant>, Error> {
+        self.queues.participants(&self.queues.lock_id(path)?.path).await
+    }
+
+    /// Asks a participant to let go, as Curator's `Revoker` does. It hears of that through
+    /// [`Hold::revoked`](crate::Hold::revoked), and may ignore it. False if it has gone already.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InvalidInput`] for a latch's node, and those of [`participants`](Self::participants).
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, the request may or may not be made.
+    pub async fn revoke(&self, participant: &Participant) -> Result<bool, Error> {
+        self.queues.revoke(participant).await
+    }
+
+    /// Breaks a lock by deleting a participant's node. False if it has gone already.
+    ///
+    /// This gives up exclusion: the next holder can start before the evicted one hears of it, and a
+    /// Curator holder never hears. Only fencing tokens protect the resource then.
+    ///
+    /// # Errors
+    ///
+    /// As [`participants`](Self::participants).
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, the node may or may not be deleted.
+    pub async fn evict(&self, participant: &Participant) -> Result<bool, Error> {
+        self.queues.evict(participant).await
+    }
+
+    /// The changes in this locker's session from now on. A reader that falls behind by more than 64
+    /// misses the oldest. The stream does not keep the locker open, and ends when it closes.
+    pub fn events(&self) -> impl Stream<Item = SessionEvent> + Send + Unpin + use<> {
+        self.queues.session.events()
+    }
+
+    /// The id of the current session, or `None` between sessions.
+    pub fn session_id(&self) -> Option<i64> {
+        self.queues.session.status().session.map(|(id, _)| id)
+    }
+
+    /// The session timeout that the server granted, or `None` between sessions.
+    pub fn session_timeout(&self) -> Option<Duration> {
+        self.queues.session.status().session.map(|(_, timeout)| timeout)
+    }
+
+    /// Ends every hold and wait of this locker and its clones, then its session, which frees its
+    /// locks at once. Later calls fail with [`Error::Closed`].
+    ///
+    /// It waits for the server for at most the connect timeout. If the future is dropped after its
+    /// first poll, closing goes on.
+    pub async fn close(&self) {
+        self.queues.session.close(self.queues.session.config.connect_timeout).await;
+    }
+}

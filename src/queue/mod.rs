@@ -1,0 +1,227 @@
+//! The one protocol: create an ephemeral sequential node under the locker node, wait for the nodes
+//! before it, hold, delete. A recipe only picks a [`Kind`] of node and a [`Rule`].
+
+mod desk;
+mod line;
+mod listing;
+mod node;
+mod participants;
+mod repair;
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+pub(crate) use desk::Rule;
+use desk::{Desk, Desks, Id, Request};
+use futures_util::FutureExt;
+use line::Line;
+pub(crate) use listing::{LEASES, Listing, TURNSTILE};
+pub use node::Dialect;
+pub(crate) use node::Kind;
+use parking_lot::Mutex;
+pub use participants::{Participant, ParticipantKind};
+use tokio::sync::{Semaphore, oneshot};
+use tracing::Instrument;
+
+use crate::error::Error;
+use crate::guard::{Confirmation, Guard, Hold, Release};
+use crate::id::{ClientId, LockId};
+use crate::lock::Wait;
+use crate::session::{Session, path};
+use crate::time::timeout;
+
+/// The data by which Curator asks a holder to let go.
+const REVOKE: &[u8] = b"__REVOKE__";
+
+/// Bytes of path in all the nodes of a session. The server ends a session with one transaction that
+/// names them all, and cannot read back a transaction of over 2 MB.
+const SESSION_BYTES: usize = 1_800_000;
+/// What a node's name and framing add to its locker node's path.
+const NAME_BYTES: usize = 64;
+
+/// All the queues of one locker. Whoever holds this keeps its session open.
+pub(crate) struct Queues {
+    pub(crate) session: Session,
+    pub(crate) client: ClientId,
+    desks: Arc<Desks>,
+    next_id: AtomicU64,
+    bytes: Arc<Semaphore>,
+}
+
+impl Queues {
+    pub(crate) fn new(session: Session) -> Arc<Self> {
+        let (desks, next_id) = Default::default();
+        let bytes = Arc::new(Semaphore::new(SESSION_BYTES));
+        Arc::new(Self { session, client: ClientId::unique(), desks, next_id, bytes })
+    }
+
+    /// Checks the path of a lock.
+    pub(crate) fn lock_id(&self, path: &str) -> Result<LockId, Error> {
+        path::validate(&self.session.servers.chroot, path)?;
+        if path == "/" {
+            return Err(Error::invalid("path \"/\"", "a lock needs a node of its own, such as /locks/name"));
+        }
+        Ok(self.client.lock(path))
+    }
+
+    /// Runs all of one acquisition under one deadline. `path` is the one that the caller knows.
+    pub(crate) async fn within<T, F>(
+        self: &Arc<Self>,
+        path: &str,
+        wait: Wait,
+        acquire: impl FnOnce(Attempt) -> F,
+    ) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, Error>>,
+    {
+        let attempt = Attempt { queues: self.clone(), patient: wait != Wait::Never, at: Arc::default() };
+        let work = acquire(attempt.clone()).instrument(tracing::debug_span!("acquire", path));
+        let limit = match wait {
+            Wait::Forever => return work.await,
+            Wait::Never => self.session.config.connect_timeout,
+            Wait::For(limit) => limit,
+        };
+        tokio::pin!(work);
+        match timeout(limit, &mut work).await {
+            Some(Err(Error::Busy { .. })) => Err(Error::busy(path)),
+            Some(outcome) => outcome,
+            None if attempt.is_blocked() && self.session.status().connected => Err(Error::busy(path)),
+            None => Err(self.session.unreachable(path, limit)),
+        }
+    }
+
+    /// The whole of a plain acquisition.
+    pub(crate) async fn acquire(self: &Arc<Self>, id: &LockId, kind: Kind, wait: Wait) -> Result<Guard, Error> {
+        self.within(id.path(), wait, |attempt| async move { attempt.take_turn(&id.path, kind).await }).await
+    }
+
+    /// Has the waiters at `path` look at their rule again, after its limit has changed.
+    pub(crate) fn reconsider(&self, path: &str) {
+        self.desks.ring(path);
+    }
+}
+
+impl fmt::Debug for Queues {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", self.session.servers, self.session.servers.chroot)
+    }
+}
+
+/// One call's way through one or more queues.
+#[derive(Clone)]
+pub(crate) struct Attempt {
+    queues: Arc<Queues>,
+    /// Whether it waits for holders.
+    pub(crate) patient: bool,
+    /// Where it queued last.
+    at: Arc<Mutex<Option<Arc<Desk>>>>,
+}
+
+impl Attempt {
+    fn is_blocked(&self) -> bool {
+        self.at.lock().as_ref().is_some_and(|desk| desk.is_blocked())
+    }
+
+    pub(crate) fn patiently(&self) -> Self {
+        Self { patient: true, ..self.clone() }
+    }
+
+    /// Waits until no earlier node conflicts with ours.
+    pub(crate) async fn take_turn(&self, path: &Arc<str>, kind: Kind) -> Result<Guard, Error> {
+        loop {
+            let guard = self.join(path, kind, Rule::Turn)?.granted().await?;
+            // The caller may have been paused since the grant.
+            if guard.check().is_ok() {
+                return Ok(guard);
+            }
+        }
+    }
+
+    /// Takes a place in the queue at `path`, before this returns.
+    pub(crate) fn join(&self, path: &Arc<str>, kind: Kind, rule: Rule) -> Result<Joined, Error> {
+        let queues = &self.queues;
+        let bytes = queues.session.servers.chroot.len() + path.len() + NAME_BYTES;
+        let share = queues.bytes.clone().try_acquire_many_owned(bytes as u32).map_err(|_| Error::LimitExceeded {
+            path: path.to_string(),
+            cause: format!(
+                "a locker's holders and waiters may have {SESSION_BYTES} bytes of path in all, at {bytes} for this \
+                 one; release some, or spread them over more lockers"
+            ),
+        })?;
+        let id = queues.next_id.fetch_add(1, Ordering::Relaxed);
+        let (reply, answer) = oneshot::channel();
+        let request = Request { kind, rule, patient: self.patient, reply: Some(reply), _share: share };
+        let (desk, post) = queues.desks.join(path, id, request);
+        if let Some(post) = post {
+            // Unconstrained, so that a turn sees every event that has arrived.
+            let client = queues.client;
+            queues.session.spawn(move |links| {
+                tokio::task::unconstrained(async move { Line::new(post, client).run(links).await })
+            });
+        }
+        *self.at.lock() = Some(desk);
+        Ok(Joined { ticket: Ticket { queues: queues.clone(), path: path.clone(), id, returned: false }, answer })
+    }
+}
+
+/// A place in a queue that has not been granted yet. Dropping it gives it up.
+pub(crate) struct Joined {
+    ticket: Ticket,
+    answer: oneshot::Receiver<Result<Hold, Error>>,
+}
+
+impl Joined {
+    pub(crate) async fn granted(self) -> Result<Guard, Error> {
+        let Self { mut ticket, answer } = self;
+        match answer.await.unwrap_or(Err(Error::Closed)) {
+            Ok(hold) => Ok(Guard::new(hold, ticket)),
+            Err(error) => {
+                // Or else the node of this failed try could make the caller's next one fail.
+                let _ = timeout(crate::guard::BRIEFLY, ticket.hand_back()).await;
+                Err(error)
+            }
+        }
+    }
+}
+
+/// The caller's side of a node, waiting or held. Every way out passes through its `Drop`.
+struct Ticket {
+    queues: Arc<Queues>,
+    path: Arc<str>,
+    id: Id,
+    returned: bool,
+}
+
+impl Ticket {
+    fn hand_back(&mut self) -> oneshot::Receiver<Error> {
+        let (failure, outcome) = oneshot::channel();
+        if !std::mem::replace(&mut self.returned, true) {
+            self.queues.desks.leave(&self.path, self.id, failure);
+        }
+        outcome
+    }
+}
+
+impl Release for Ticket {
+    fn release(mut self: Box<Self>) -> Confirmation {
+        let outcome = self.hand_back();
+        async move {
+            let limit = self.queues.session.config.connect_timeout;
+            match timeout(limit, outcome).await {
+                Some(Ok(failure)) => Err(failure),
+                Some(Err(_)) => Ok(()),
+                None => Err(self.queues.session.unreachable(&self.path, limit)),
+            }
+        }
+        .boxed()
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        if !self.returned {
+            self.hand_back();
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! Who holds a lock and who waits for it, and asking them to go.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use futures_util::future::join_all;
+
+use super::{Kind, LEASES, Listing, Queues, REVOKE, TURNSTILE};
+use crate::error::Error;
+use crate::guard::FencingToken;
+use crate::session::{Fault, Link, MultiFault, Op, path};
+
+/// A holder of a lock or a waiter for it, in any process and any language.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Participant {
+    /// Its node's data, with invalid UTF-8 replaced. It comes from another process: escape it
+    /// before it goes to a terminal. After a revocation it is `__REVOKE__`.
+    pub identity: String,
+    /// What it asked for.
+    pub kind: ParticipantKind,
+    /// Whether its turn has come.
+    pub holds: bool,
+    /// Its node's `czxid`. That is its token, unless it is a reader that downgraded.
+    pub token: FencingToken,
+    /// When it joined the queue, by the server's clock.
+    pub since: SystemTime,
+    /// The session that owns its node.
+    pub session_id: i64,
+    /// Its node, relative to the chroot.
+    pub node_path: String,
+}
+
+/// What a [`Participant`] asked for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ParticipantKind {
+    /// A mutex or the lead in selector mode; with kazoo's names, also a write lock.
+    Mutex,
+    /// A read lock.
+    Read,
+    /// A write lock.
+    Write,
+    /// A semaphore's permit.
+    Permit,
+    /// The lead in latch mode.
+    Latch,
+    /// An ephemeral sequential node of a client that we do not know. We wait behind it.
+    Unknown,
+}
+
+impl From<Kind> for ParticipantKind {
+    fn from(kind: Kind) -> Self {
+        match kind {
+            Kind::Mutex | Kind::KazooWrite => Self::Mutex,
+            Kind::Read | Kind::KazooRead => Self::Read,
+            Kind::Write => Self::Write,
+            Kind::Lease => Self::Permit,
+            Kind::Latch => Self::Latch,
+            Kind::Stranger => Self::Unknown,
+        }
+    }
+}
+
+impl Queues {
+    /// The participants at `path` in queue order, whichever recipe is in use there.
+    pub(crate) async fn participants(&self, path: &Arc<str>) -> Result<Vec<Participant>, Error> {
+        let lock = path.clone();
+        let read = move |link: std::rc::Rc<Link>| {
+            let path = lock.clone();
+            async move {
+                let (_, listing) = tokio::join!(biased; link.sync(), Listing::read(&link, &path));
+                let listing = listing?;
+                if listing.semaphore {
+                    of_semaphore(&link, &path).await
+                } else {
+                    describe(&link, &path, &listing).await
+                }
+            }
+        };
+        self.session.ask(path, read).await
+    }
+
+    /// Asks a participant to let go. False if it has gone already.
+    pub(crate) async fn revoke(&self, participant: &Participant) -> Result<bool, Error> {
+        let path = participant.node_path.clone();
+        if participant.kind == ParticipantKind::Latch {
+            let cause = "it is a latch's, and rewriting that strands Curator's next candidate; evict it instead";
+            return Err(Error::invalid(format!("node to revoke {path:?}"), cause));
+        }
+        self.alter(Op::SetData { path, data: REVOKE.into(), version: None }, "revoke").await
+    }
+
+    /// Deletes a participant's node. False if it has gone already.
+    pub(crate) async fn evict(&self, participant: &Participant) -> Result<bool, Error> {
+        self.alter(Op::Delete { path: participant.node_path.clone(), version: None }, "delete").await
+    }
+
+    /// A contender's name is never used twice, so this is safe to repeat.
+    async fn alter(&self, op: Op, action: &'static str) -> Result<bool, Error> {
+        let path = op.path().to_owned();
+        self.lock_id(&path)?;
+        let alter = move |link: std::rc::Rc<Link>| {
+            let op = op.clone();
+            async move {
+                let mut maybe_done = false;
+                loop {
+                    match link.multi(std::slice::from_ref(&op)).await {
+                        Ok(_) => return Ok(true),
+                        Err(MultiFault { fault: Fault::NoNode, .. }) => return Ok(maybe_done),
+                        Err(MultiFault { fault: Fault::Unknown, .. }) => maybe_done = true,
+                        Err(MultiFault { fault, .. }) => return Err(fault.at(action, op.path())),
+                    }
+                }
+            }
+        };
+        self.session.ask(&path, alter).await
+    }
+}
+
+/// Reads the nodes of a listing. Those that have gone meanwhile are left out.
+pub(crate) async fn describe(link: &Link, path: &str, listing: &Listing) -> Result<Vec<Participant>, Error> {
+    let reads = listing.nodes.iter().map(|node| async {
+        let node_path = path::join(path, &node.name);
+        let found = link.data(&node_path).await.map_err(|fault| fault.at("read", &node_path))?;
+        Ok(found.map(|(data, stat)| Participant {
+            identity: String::from_utf8_lossy(&data).into_owned(),
+            kind: node.kind.into(),
+            holds: false,
+            token: FencingToken::new(stat.czxid),
+            since: SystemTime::UNIX_EPOCH + Duration::from_millis(stat.ctime.try_into().unwrap_or(0)),
+            session_id: stat.ephemeral_owner,
+            node_path,
+        }))
+    });
+    let found: Vec<Option<Participant>> = join_all(reads).await.into_iter().collect::<Result<_, Error>>()?;
+    let mut participants = Vec::new();
+    let (mut first, mut only_readers) = (None, true);
+    for (node, mut participant) in listing.nodes.iter().zip(found).filter_map(|(node, found)| Some((node, found?))) {
+        only_readers &= node.kind.is_reader();
+        let first = *first.get_or_insert(node);
+        let downgraded = node.kind.is_reader() && node.number == first.number;
+        participant.holds = node == first || only_readers || downgraded;
+        participants.push(participant);
+    }
+    Ok(participants)
+}
+
+/// The limit is stored nowhere, but whoever still waits for its leases also holds the turnstile.
+async fn of_semaphore(link: &Link, path: &str) -> Result<Vec<Participant>, Error> {
+    let read = async |child| {
+        let path = path::join(path, child);
+        describe(link, &path, &Listing::read(link, &path).await?).await
+    };
+    let mut leases = read(LEASES).await?;
+    let turnstile = read(TURNSTILE).await?;
+    let head = turnstile.first().map(|head| (head.session_id, head.token));
+    for lease in &mut leases {
+        lease.holds = !head.is_some_and(|(session_id, token)| lease.session_id == session_id && lease.token > token);
+    }
+    let head_is_listed = leases.iter().any(|lease| !lease.holds);
+    let waiters = turnstile.into_iter().skip(head_is_listed.into());
+    leases.extend(waiters.map(|waiter| Participant { kind: ParticipantKind::Permit, holds: false, ..waiter }));
+    Ok(leases)
+}

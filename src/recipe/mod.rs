@@ -1,0 +1,18 @@
+//! The locks that users take. Each is a small rule over the queue.
+
+mod any;
+mod count;
+mod multi;
+mod mutex;
+mod reentrant;
+mod rwlock;
+mod semaphore;
+mod verbs;
+
+pub use count::SharedCount;
+pub use multi::MultiLock;
+pub use mutex::Mutex;
+pub use reentrant::ReentrantMutex;
+pub use rwlock::{RwLock, RwLockSide};
+pub use semaphore::Semaphore;
+use verbs::{reentrant_verbs, verbs};

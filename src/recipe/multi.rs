@@ -1,0 +1,95 @@
+//! Several mutexes as one: take them in sorted order, so that no two callers wait for each other.
+
+use std::sync::Arc;
+
+use super::verbs;
+use crate::error::Error;
+use crate::guard::Guard;
+use crate::id::LockId;
+use crate::lock::Wait;
+use crate::queue::{Attempt, Dialect, Kind, Participant, Queues};
+use crate::reentry::{Access, Scope, forbid_nested_wait};
+
+/// The mutexes at several paths, taken all or none.
+///
+/// One deadline covers them all. A call that fails or is cancelled releases what it has taken, and
+/// the hold is lost when any part is. Each path has its own token: see
+/// [`Hold::token_for`](crate::Hold::token_for).
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let zk = zklock_testcontainers::ZooKeeper::start()?;
+/// # let locker = zklock::Locker::connect(&zk.connect_string()).await?;
+/// let transfer = locker.multi_lock(["/accounts/7", "/accounts/3"])?.lock().await?;
+/// assert_ne!(transfer.token_for("/accounts/3"), transfer.token_for("/accounts/7"));
+/// transfer.unlock().await?;
+/// # Ok(()) }
+/// ```
+#[derive(Debug, Clone)]
+pub struct MultiLock {
+    queues: Arc<Queues>,
+    /// Sorted by path, without duplicates, and not empty.
+    ids: Arc<[LockId]>,
+    /// The paths, for messages.
+    name: Arc<str>,
+    kind: Kind,
+}
+
+verbs!(MultiLock);
+
+impl MultiLock {
+    pub(crate) fn new(
+        queues: Arc<Queues>,
+        paths: impl IntoIterator<Item: AsRef<str>>,
+        dialect: Dialect,
+    ) -> Result<Self, Error> {
+        let mut ids = paths.into_iter().map(|path| queues.lock_id(path.as_ref())).collect::<Result<Vec<_>, _>>()?;
+        ids.sort_by(|a, b| a.path().cmp(b.path()));
+        ids.dedup();
+        let name = match &ids[..] {
+            [] => return Err(Error::invalid("list of paths", "it is empty")),
+            [only] => only.path.clone(),
+            [first, rest @ ..] => format!("{} and {} more", first.path(), rest.len()).into(),
+        };
+        Ok(Self { queues, ids: ids.into(), name, kind: dialect.mutex() })
+    }
+
+    /// The participants at each path, path by path.
+    ///
+    /// # Errors
+    ///
+    /// As [`Locker::participants`](crate::Locker::participants).
+    pub async fn participants(&self) -> Result<Vec<Participant>, Error> {
+        let lists = self.ids.iter().map(|id| self.queues.participants(&id.path));
+        Ok(futures_util::future::try_join_all(lists).await?.concat())
+    }
+
+    pub(crate) async fn acquire(&self, wait: Wait) -> Result<Guard, Error> {
+        self.ids.iter().try_for_each(|id| forbid_nested_wait(id, wait))?;
+        self.queues.within(&self.name, wait, |attempt| self.take_all(attempt)).await
+    }
+
+    async fn take_all(&self, attempt: Attempt) -> Result<Guard, Error> {
+        loop {
+            let mut parts = Vec::new();
+            for id in self.ids.iter() {
+                match attempt.take_turn(&id.path, self.kind).await {
+                    Ok(part) => parts.push(part),
+                    Err(error) => return Err(Guard::roll_back(parts, error).await),
+                }
+            }
+            // An early part may have been lost while we waited for a later one.
+            let guard = Guard::over(self.name.clone(), parts);
+            if guard.check().is_ok() {
+                return Ok(guard);
+            }
+        }
+    }
+
+    pub(crate) fn scope(&self, guard: &Guard) -> Scope {
+        self.ids
+            .iter()
+            .zip(guard.parts())
+            .fold(Scope::current(), |scope, (id, part)| scope.and(id, Access::Exclusive, part))
+    }
+}

@@ -1,0 +1,81 @@
+//! The exclusive lock: the lowest number holds.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+
+use super::verbs;
+use crate::error::Error;
+use crate::guard::Guard;
+use crate::id::LockId;
+use crate::lock::{DistributedLock, Wait};
+use crate::queue::{Dialect, Kind, Participant, Queues};
+use crate::reentry::{Access, Scope, forbid_nested_wait};
+
+/// A fair, fenced lock that is not reentrant. It shares a path with Curator's `InterProcessMutex`.
+///
+/// Every call contends on its own, so two tasks exclude each other even through one handle.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let zk = zklock_testcontainers::ZooKeeper::start()?;
+/// # let locker = zklock::Locker::connect(&zk.connect_string()).await?;
+/// let mutex = locker.mutex("/accounts/42")?;
+///
+/// let guard = mutex.lock().await?;
+/// assert!(matches!(mutex.try_lock().await, Err(zklock::Error::Busy { .. })));
+/// let first = guard.token();
+/// guard.unlock().await?;
+///
+/// let second = mutex.with_lock(|hold| async move { hold.token() }).await?;
+/// assert!(second > first);
+/// # Ok(()) }
+/// ```
+#[derive(Debug, Clone)]
+pub struct Mutex {
+    queues: Arc<Queues>,
+    id: LockId,
+    kind: Kind,
+}
+
+verbs!(Mutex);
+
+impl Mutex {
+    pub(crate) fn new(queues: Arc<Queues>, path: &str, dialect: Dialect) -> Result<Self, Error> {
+        Ok(Self { id: queues.lock_id(path)?, queues, kind: dialect.mutex() })
+    }
+
+    /// The holder, then the waiters in order.
+    ///
+    /// # Errors
+    ///
+    /// As [`Locker::participants`](crate::Locker::participants).
+    pub async fn participants(&self) -> Result<Vec<Participant>, Error> {
+        self.queues.participants(&self.id.path).await
+    }
+
+    pub(crate) async fn acquire(&self, wait: Wait) -> Result<Guard, Error> {
+        forbid_nested_wait(&self.id, wait)?;
+        self.queues.acquire(&self.id, self.kind, wait).await
+    }
+
+    pub(crate) fn scope(&self, guard: &Guard) -> Scope {
+        Scope::current().and(&self.id, Access::Exclusive, guard)
+    }
+}
+
+#[async_trait]
+impl DistributedLock for Mutex {
+    fn id(&self) -> &LockId {
+        &self.id
+    }
+
+    async fn lock(&self) -> Result<Guard, Error> {
+        self.acquire(Wait::Forever).await
+    }
+
+    async fn lock_timeout(&self, timeout: Duration) -> Result<Guard, Error> {
+        self.acquire(timeout.into()).await
+    }
+}

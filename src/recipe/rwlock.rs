@@ -1,0 +1,101 @@
+//! The read/write lock: a writer waits for every earlier node, a reader for every earlier writer.
+
+use std::sync::Arc;
+
+use super::reentrant_verbs;
+use crate::error::Error;
+use crate::guard::Guard;
+use crate::id::LockId;
+use crate::lock::Wait;
+use crate::queue::{Dialect, Kind, Participant, Queues, Rule};
+use crate::reentry::{Access, Owner, forbid_nested_wait, revalidate};
+
+/// A fair, reentrant read/write lock. It shares a path with Curator's `InterProcessReadWriteLock`.
+///
+/// Grants follow the queue, and neighbouring readers hold together. Re-entry follows the rules of
+/// [`ReentrantMutex`](crate::ReentrantMutex).
+///
+/// To downgrade, take the read lock while holding the write lock, then drop the write guard: no
+/// writer gets in between, and the token stays. An upgrade would wait for itself, so it fails at
+/// once with [`Error::Deadlock`].
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let zk = zklock_testcontainers::ZooKeeper::start()?;
+/// # let locker = zklock::Locker::connect(&zk.connect_string()).await?;
+/// let catalog = locker.rwlock("/catalog")?;
+/// catalog.read().with_lock(|_| async { println!("reading") }).await?;
+///
+/// let owner = zklock::Owner::new();
+/// let writing = catalog.write().lock(&owner).await?;
+/// let reading = catalog.read().lock(&owner).await?;
+/// writing.unlock().await?;
+/// reading.check()?;
+/// # Ok(()) }
+/// ```
+#[derive(Debug, Clone)]
+pub struct RwLock {
+    read: RwLockSide,
+    write: RwLockSide,
+}
+
+/// The read side or the write side of a [`RwLock`].
+#[derive(Debug, Clone)]
+pub struct RwLockSide {
+    queues: Arc<Queues>,
+    id: LockId,
+    kind: Kind,
+}
+
+impl RwLock {
+    pub(crate) fn new(queues: Arc<Queues>, path: &str, dialect: Dialect) -> Result<Self, Error> {
+        let id = queues.lock_id(path)?;
+        let [read, write] =
+            dialect.read_write().map(|kind| RwLockSide { queues: queues.clone(), id: id.clone(), kind });
+        Ok(Self { read, write })
+    }
+
+    /// The side that is held together with other readers.
+    pub fn read(&self) -> &RwLockSide {
+        &self.read
+    }
+
+    /// The side that is held alone.
+    pub fn write(&self) -> &RwLockSide {
+        &self.write
+    }
+
+    /// The holders, then the waiters in order.
+    ///
+    /// # Errors
+    ///
+    /// As [`Locker::participants`](crate::Locker::participants).
+    pub async fn participants(&self) -> Result<Vec<Participant>, Error> {
+        self.read.queues.participants(&self.read.id.path).await
+    }
+}
+
+reentrant_verbs!(RwLockSide);
+
+impl RwLockSide {
+    pub(crate) fn id(&self) -> &LockId {
+        &self.id
+    }
+
+    pub(crate) fn access(&self) -> Access {
+        if self.kind.is_reader() { Access::Shared } else { Access::Exclusive }
+    }
+
+    async fn acquire(&self, wait: Wait, writer: Option<Guard>) -> Result<Guard, Error> {
+        let Some(writer) = writer else {
+            forbid_nested_wait(&self.id, wait)?;
+            return self.queues.acquire(&self.id, self.kind, wait).await;
+        };
+        // `writer` keeps the write node until the read node stands beside it.
+        let beside = Rule::Beside(writer.hold());
+        let downgrade = |attempt: crate::queue::Attempt| async move {
+            revalidate(attempt.join(&self.id.path, self.kind, beside)?.granted().await?)
+        };
+        self.queues.within(self.id.path(), wait, downgrade).await
+    }
+}

@@ -1,0 +1,212 @@
+//! The semaphore, in the layout of Curator's `InterProcessSemaphoreV2`.
+//!
+//! A caller takes the mutex at `locks/`, creates its nodes under `leases/`, waits until they are
+//! within the limit, and releases the mutex. That turnstile makes it fair. Since a caller creates
+//! all its leases in one pass, no two callers each hold a part of what both need.
+
+use std::convert::Infallible;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering};
+
+use futures_util::future::try_join_all;
+
+use super::count::{CountNode, Reading, SharedCount};
+use super::verbs;
+use crate::error::Error;
+use crate::guard::Guard;
+use crate::id::LockId;
+use crate::lock::Wait;
+use crate::queue::{Attempt, Kind, LEASES, Listing, Participant, Queues, Rule, TURNSTILE};
+use crate::reentry::{Access, Scope};
+use crate::session::{Link, Until, path};
+
+/// A fair semaphore. It shares a path with Curator's `InterProcessSemaphoreV2`, and with a limit of
+/// one, with `InterProcessSemaphoreMutex`.
+///
+/// Locking it takes one permit; [`permits`](Self::permits) gives a handle that takes several at
+/// once. It is not reentrant. A fixed limit is stored nowhere, so every user of the path must pass
+/// the same one.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let zk = zklock_testcontainers::ZooKeeper::start()?;
+/// # let locker = zklock::Locker::connect(&zk.connect_string()).await?;
+/// let exports = locker.semaphore("/exports", 3)?;
+/// let one = exports.lock().await?;
+/// let two = exports.permits(2)?.lock().await?;
+/// assert!(matches!(exports.try_lock().await, Err(zklock::Error::Busy { .. })));
+/// # Ok(()) }
+/// ```
+#[derive(Debug, Clone)]
+pub struct Semaphore {
+    queues: Arc<Queues>,
+    id: LockId,
+    turnstile: Arc<str>,
+    leases: Arc<str>,
+    limit: Limit,
+    permits: usize,
+}
+
+#[derive(Debug, Clone)]
+enum Limit {
+    Fixed(usize),
+    Shared(CountNode),
+}
+
+verbs!(Semaphore);
+
+impl Semaphore {
+    pub(crate) fn fixed(queues: Arc<Queues>, path: &str, limit: usize) -> Result<Self, Error> {
+        if limit == 0 {
+            return Err(Error::invalid("semaphore limit", "it must be at least 1"));
+        }
+        Self::new(queues, path, Limit::Fixed(limit))
+    }
+
+    pub(crate) fn shared(queues: Arc<Queues>, path: &str, count: &SharedCount) -> Result<Self, Error> {
+        if count.node.path.strip_prefix(path).is_some_and(|rest| rest.is_empty() || rest.starts_with('/')) {
+            return Err(Error::invalid(
+                format!("count path {:?}", count.node.path),
+                "it must lie outside the semaphore's path",
+            ));
+        }
+        Self::new(queues, path, Limit::Shared(count.node.clone()))
+    }
+
+    fn new(queues: Arc<Queues>, path: &str, limit: Limit) -> Result<Self, Error> {
+        let (id, child) = (queues.lock_id(path)?, |name| path::join(path, name).into());
+        Ok(Self { id, turnstile: child(TURNSTILE), leases: child(LEASES), queues, limit, permits: 1 })
+    }
+
+    /// A handle on the same semaphore that takes `count` permits at once, all or none.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InvalidInput`] for zero, or for more than a fixed limit.
+    pub fn permits(&self, count: usize) -> Result<Self, Error> {
+        let invalid = |cause| Err(Error::invalid(format!("number of permits {count}"), cause));
+        match self.limit {
+            _ if count == 0 => invalid("it must be at least 1".into()),
+            Limit::Fixed(limit) if count > limit => invalid(format!("the semaphore has only {limit}")),
+            _ => Ok(Self { permits: count, ..self.clone() }),
+        }
+    }
+
+    /// One entry per permit that is held, then the waiters in order.
+    ///
+    /// # Errors
+    ///
+    /// As [`Locker::participants`](crate::Locker::participants).
+    pub async fn participants(&self) -> Result<Vec<Participant>, Error> {
+        self.queues.participants(&self.id.path).await
+    }
+
+    pub(crate) async fn acquire(&self, wait: Wait) -> Result<Guard, Error> {
+        if let Limit::Fixed(limit) = self.limit
+            && wait != Wait::Never
+            && Scope::current().permits(&self.id) > limit - self.permits
+        {
+            let cause = "enclosing `with_lock` calls hold too many of its permits";
+            return Err(Error::Deadlock { path: self.id.path().into(), cause });
+        }
+        let acquire = |attempt| async move {
+            loop {
+                match self.pass_turnstile(&attempt).await {
+                    Ok(guard) if guard.check().is_ok() => return Ok(guard),
+                    Ok(_) | Err(Error::Lost { .. }) => {}
+                    Err(error) => return Err(error),
+                }
+            }
+        };
+        self.queues.within(self.id.path(), wait, acquire).await
+    }
+
+    async fn pass_turnstile(&self, attempt: &Attempt) -> Result<Guard, Error> {
+        let path = self.id.path.clone();
+        let checked = self.queues.session.repeat(move |link| check_path(link, path.clone()));
+        let (turnstile, ()) = tokio::try_join!(self.take_turnstile(attempt), checked)?;
+        match self.take_leases(attempt, &turnstile).await {
+            Ok(leases) => Ok(Guard::over(self.id.path.clone(), leases)),
+            Err(error) => Err(Guard::roll_back(vec![turnstile], error).await),
+        }
+    }
+
+    async fn take_turnstile(&self, attempt: &Attempt) -> Result<Guard, Error> {
+        match attempt.take_turn(&self.turnstile, Kind::Mutex).await {
+            Err(Error::Busy { .. }) => {}
+            outcome => return outcome,
+        }
+        // Whoever is in the turnstile may only be passing through, so even a try waits while there is room.
+        let (leases, room) = (self.leases.clone(), self.read_limit().await?.0.saturating_sub(self.weight()));
+        let full = self.queues.session.repeat(move |link| until_more_than(link, leases.clone(), room));
+        let patient = attempt.patiently();
+        tokio::select! {
+            turnstile = patient.take_turn(&self.turnstile, Kind::Mutex) => turnstile,
+            full = full => full.and(Err(Error::busy(self.id.path()))),
+        }
+    }
+
+    async fn take_leases(&self, attempt: &Attempt, turnstile: &Guard) -> Result<Vec<Guard>, Error> {
+        let (limit, shared) = self.read_limit().await?;
+        let limit = Arc::new(AtomicI64::new(limit));
+        let rules = (0..self.weight()).rev().map(|later| Rule::Among { limit: limit.clone(), later });
+        let places = rules.map(|rule| attempt.join(&self.leases, Kind::Lease, rule)).collect::<Result<Vec<_>, _>>()?;
+        // So the leases are in the turnstile's session. If that ends, they fail and we start again.
+        turnstile.check()?;
+        let granted = try_join_all(places.into_iter().map(|place| place.granted()));
+        let Some((count, reading)) = shared else { return granted.await };
+        tokio::select! {
+            biased;
+            leases = granted => leases,
+            Err(error) = self.follow(count, reading, &limit) => Err(error),
+        }
+    }
+
+    fn weight(&self) -> i64 {
+        self.permits.try_into().unwrap_or(i64::MAX)
+    }
+
+    /// The limit, and where it came from if it can change.
+    async fn read_limit(&self) -> Result<(i64, Option<(&CountNode, Reading)>), Error> {
+        match &self.limit {
+            Limit::Fixed(limit) => Ok(((*limit).try_into().unwrap_or(i64::MAX), None)),
+            Limit::Shared(count) => {
+                let node = count.clone();
+                let reading = self.queues.session.repeat(move |link| node.clone().read(link)).await?;
+                Ok((reading.value.into(), Some((count, reading))))
+            }
+        }
+    }
+
+    /// Keeps `limit` up to date.
+    async fn follow(&self, count: &CountNode, mut known: Reading, limit: &AtomicI64) -> Result<Infallible, Error> {
+        loop {
+            let node = count.clone();
+            known = self.queues.session.repeat(move |link| node.clone().next(link, known)).await?;
+            limit.store(known.value.into(), Ordering::SeqCst);
+            self.queues.reconsider(&self.leases);
+        }
+    }
+
+    pub(crate) fn scope(&self, guard: &Guard) -> Scope {
+        Scope::current().and(&self.id, Access::Permits(self.permits), guard)
+    }
+}
+
+/// Other recipes keep their nodes directly under the path, where a semaphore never looks.
+async fn check_path(link: Rc<Link>, path: Arc<str>) -> Result<(), Error> {
+    let listing = Listing::read(&link, &path).await?;
+    let recipe = listing.nodes.first().map(|node| Kind::Lease.clash(node.kind).unwrap_or("a mutex"));
+    recipe.map_or(Ok(()), |recipe| Err(Error::WrongRecipe { path: path.to_string(), recipe }))
+}
+
+async fn until_more_than(link: Rc<Link>, leases: Arc<str>, count: i64) -> Result<(), Error> {
+    loop {
+        let listing = Listing::read(&link, &leases).await?;
+        if listing.nodes.len() as i64 > count {
+            return Ok(());
+        }
+        link.watch(&leases, Until::ChildrenDiffer(listing.pzxid)).await;
+    }
+}

@@ -1,0 +1,91 @@
+//! An explicit identity for re-entry.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::{Access, Held};
+use crate::error::Error;
+use crate::guard::Guard;
+use crate::id::LockId;
+use crate::lock::Wait;
+use crate::time::{Moment, timeout};
+
+/// Whoever locks with the same `Owner`, or a clone of it, re-enters instead of waiting.
+///
+/// It does for a piece of async work what the thread does on the JVM. Make one per request or job:
+/// tasks that share an `Owner` do not exclude each other.
+#[derive(Debug, Clone, Default)]
+pub struct Owner(Arc<Mutex<HashMap<LockId, Slot>>>);
+
+#[derive(Debug, Default)]
+struct Slot {
+    held: Held,
+    /// One call at a time goes to the store. The others then re-enter what it got.
+    turn: Arc<tokio::sync::Mutex<()>>,
+}
+
+impl Owner {
+    /// An owner that holds nothing.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// How many guards this owner has on a lock.
+    pub(crate) fn count(&self, id: &LockId, access: Access) -> usize {
+        self.0.lock().get(id).map_or(0, |slot| slot.held.get(access).count())
+    }
+
+    /// Another guard of what this owner holds with that very access, valid or not.
+    pub(crate) fn guard(&self, id: &LockId, access: Access) -> Option<Guard> {
+        self.0.lock().get(id)?.held.get(access).upgrade()
+    }
+
+    /// Re-enters, or else awaits `acquire` with the time left and the owner's write guard, if any.
+    pub(crate) async fn enter<F>(
+        &self,
+        id: &LockId,
+        access: Access,
+        mut wait: Wait,
+        acquire: impl FnOnce(Wait, Option<Guard>) -> F,
+    ) -> Result<Guard, Error>
+    where
+        F: Future<Output = Result<Guard, Error>>,
+    {
+        if let Some(guard) = self.guard(id, access) {
+            return super::revalidate(guard);
+        }
+        let turn = self.slot(id, |slot| slot.turn.clone());
+        let _turn = match (turn.try_lock(), wait) {
+            (Ok(turn), _) => turn,
+            (Err(_), Wait::Never) => return Err(Error::busy(id.path())),
+            (Err(_), Wait::Forever) => turn.lock().await,
+            (Err(_), Wait::For(limit)) => {
+                let deadline = Moment::now() + limit;
+                let turn = timeout(limit, turn.lock()).await.ok_or_else(|| Error::busy(id.path()))?;
+                wait = Wait::For(deadline.since(Moment::now()).max(std::time::Duration::from_nanos(1)));
+                turn
+            }
+        };
+        let held = self.slot(id, |slot| slot.held.clone());
+        if let Some(guard) = held.reenter(id, access)? {
+            return Ok(guard);
+        }
+        let guard = acquire(wait, held.exclusive.upgrade().map(super::revalidate).transpose()?).await?;
+        self.slot(id, |slot| slot.held.set(access, guard.downgrade()));
+        Ok(guard)
+    }
+
+    fn slot<T>(&self, id: &LockId, with: impl FnOnce(&mut Slot) -> T) -> T {
+        let mut slots = self.0.lock();
+        // Sweeping only when the map is full keeps it in proportion to what is held, at constant cost.
+        if slots.len() == slots.capacity() {
+            slots.retain(|_, slot| Arc::strong_count(&slot.turn) > 1 || !slot.held.is_empty());
+            let live = slots.len();
+            slots.shrink_to(2 * live);
+            slots.reserve(live);
+        }
+        with(slots.entry(id.clone()).or_default())
+    }
+}

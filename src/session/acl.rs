@@ -1,0 +1,80 @@
+//! Access control entries for the nodes that a locker makes.
+
+use std::fmt;
+use std::ops::BitOr;
+
+use zookeeper_client as zk;
+
+/// What an [`Acl`] entry allows. Combine with `|`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Permissions(zk::Permission);
+
+impl Permissions {
+    /// Read a node's data and list its children.
+    pub const READ: Self = Self(zk::Permission::READ);
+    /// Set a node's data.
+    pub const WRITE: Self = Self(zk::Permission::WRITE);
+    /// Create children. On a locker node: join the queue.
+    pub const CREATE: Self = Self(zk::Permission::CREATE);
+    /// Delete children. On a locker node: leave the queue, or break the lock.
+    pub const DELETE: Self = Self(zk::Permission::DELETE);
+    /// Change a node's ACL.
+    pub const ADMIN: Self = Self(zk::Permission::ADMIN);
+    /// All five.
+    pub const ALL: Self = Self(zk::Permission::ALL);
+}
+
+impl BitOr for Permissions {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+/// One entry of a ZooKeeper access control list.
+///
+/// ```
+/// use zklock::{Acl, Locker, Permissions};
+///
+/// let builder = Locker::builder()
+///     .digest("billing", "s3cret")
+///     .acl([Acl::creator(Permissions::ALL), Acl::anyone(Permissions::READ)]);
+/// ```
+#[derive(Clone, PartialEq, Eq)]
+pub struct Acl(pub(super) zk::Acl);
+
+impl Acl {
+    /// An entry in any scheme that the server knows, such as `digest`, `sasl`, `x509` or `ip`.
+    pub fn new(scheme: &str, id: &str, permissions: Permissions) -> Self {
+        Self(zk::Acl::new(permissions.0, zk::AuthId::new(scheme, id)))
+    }
+
+    /// An entry for everyone (`world:anyone`).
+    pub fn anyone(permissions: Permissions) -> Self {
+        Self::new("world", "anyone", permissions)
+    }
+
+    /// An entry for whoever has the credentials of the locker that creates the node (`auth:`).
+    pub fn creator(permissions: Permissions) -> Self {
+        Self::new("auth", "", permissions)
+    }
+
+    /// The server hides digests from a reader without `ADMIN`, and such an entry cannot be copied.
+    pub(crate) fn is_masked(&self) -> bool {
+        self.0.scheme() == "digest" && self.0.id().ends_with(":x")
+    }
+
+    pub(super) fn size(&self) -> usize {
+        12 + self.0.scheme().len() + self.0.id().len()
+    }
+}
+
+impl fmt::Debug for Acl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // A digest id ends in an unsalted hash of the password.
+        let id = self.0.id();
+        let id = if self.0.scheme() == "digest" { id.split(':').next().unwrap_or_default() } else { id };
+        write!(f, "Acl({}:{id:?}, {})", self.0.scheme(), self.0.permission())
+    }
+}

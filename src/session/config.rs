@@ -1,0 +1,72 @@
+//! A locker's settings, and their limits.
+
+use std::fmt;
+use std::time::Duration;
+
+use super::{Acl, Permissions};
+use crate::error::Error;
+
+/// Bytes. Every contender's node carries the identity, and a sweep reads thousands of them.
+const LONGEST_IDENTITY: usize = 4096;
+/// Bytes. A request over about 1 MB drops the connection instead of failing.
+const LONGEST_SETTING: usize = 64 * 1024;
+
+#[derive(Debug, Clone)]
+pub(crate) struct Config {
+    pub(crate) session_timeout: Duration,
+    pub(crate) connect_timeout: Duration,
+    pub(crate) identity: String,
+    pub(crate) digests: Vec<Digest>,
+    pub(crate) node_acl: Vec<Acl>,
+    pub(crate) parent_acl: Vec<Acl>,
+    pub(crate) container_parents: bool,
+}
+
+#[derive(Clone)]
+pub(crate) struct Digest {
+    pub(crate) user: String,
+    pub(crate) password: String,
+}
+
+impl fmt::Debug for Digest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Digest").finish_non_exhaustive()
+    }
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            session_timeout: Duration::from_secs(20),
+            connect_timeout: Duration::from_secs(10),
+            identity: format!("{}:{}", gethostname::gethostname().to_string_lossy(), std::process::id()),
+            digests: Vec::new(),
+            node_acl: vec![Acl::anyone(Permissions::ALL)],
+            parent_acl: vec![Acl::anyone(Permissions::ALL)],
+            container_parents: false,
+        }
+    }
+}
+
+impl Config {
+    pub(super) fn validate(&self) -> Result<(), Error> {
+        let require = |ok: bool, what: &str, cause: &str| if ok { Ok(()) } else { Err(Error::invalid(what, cause)) };
+        let fits = |what: &str, size: usize, limit: usize| {
+            require(size <= limit, what, &format!("it has {size} bytes, and the limit is {limit}"))
+        };
+        let timeouts = Duration::from_millis(100)..=Duration::from_secs(24 * 3600);
+        require(timeouts.contains(&self.session_timeout), "session timeout", "it must be from 100 ms to 24 hours")?;
+        require(!self.connect_timeout.is_zero(), "connect timeout", "it must be more than zero")?;
+        fits("identity", self.identity.len(), LONGEST_IDENTITY)?;
+        require(self.identity != "__REVOKE__", "identity", "Curator reads that text as a revocation")?;
+        for Digest { user, password } in &self.digests {
+            require(!user.is_empty() && !user.contains(':'), "digest user", "it must be a name without ':'")?;
+            fits("digest credentials", user.len() + password.len(), LONGEST_SETTING)?;
+        }
+        for acl in [&self.node_acl, &self.parent_acl] {
+            require(!acl.is_empty(), "ACL", "it needs at least one entry")?;
+            fits("ACL", acl.iter().map(Acl::size).sum(), LONGEST_SETTING)?;
+        }
+        Ok(())
+    }
+}

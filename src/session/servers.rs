@@ -1,0 +1,146 @@
+//! Connect strings, as people write them for the JVM client.
+
+use std::fmt;
+use std::net::Ipv6Addr;
+use std::time::Duration;
+
+use super::path;
+use crate::error::Error;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Servers {
+    /// Each as `host:port`.
+    pub(super) hosts: Vec<String>,
+    /// Empty for none.
+    pub(crate) chroot: String,
+}
+
+impl Servers {
+    pub(crate) fn parse(text: &str) -> Result<Self, Error> {
+        let invalid = |cause: String| Error::invalid("connect string", cause);
+        // Properties files escape colons, and YAML and shell files quote.
+        let text = text.trim().trim_matches(['"', '\'']).replace("\\:", ":");
+        let text = ["zk://", "zookeeper://"].iter().find_map(|scheme| text.strip_prefix(scheme)).unwrap_or(&text);
+        if let Some((before, _)) = text.split_once('@')
+            && (!before.contains('/')
+                || before.contains("://")
+                || text.rsplit('@').next().is_some_and(|s| s.contains(':')))
+        {
+            return Err(invalid("it must not contain credentials; give those to the builder".into()));
+        }
+        if let Some((scheme, _)) = text.split_once("://") {
+            return Err(invalid(format!("ZooKeeper has no {scheme:?} scheme; write host:port,host:port/chroot")));
+        }
+        let (hosts, chroot) = text.split_at(text.find('/').unwrap_or(text.len()));
+        // The JVM client would quietly take "/a,zk2:2181/a" as the chroot, so no reading of it is safe.
+        if chroot.contains(',') {
+            return Err(invalid("the chroot goes once, after the last host: zk1:2181,zk2:2181/chroot".into()));
+        }
+        let chroot = chroot.trim_end().trim_end_matches('/');
+        if !chroot.is_empty() {
+            path::validate("", chroot)?;
+        }
+        let hosts = hosts.split(',').map(str::trim).filter(|host| !host.is_empty());
+        let hosts = hosts.map(|host| address(host).map_err(|cause| invalid(format!("{host:?} {cause}"))));
+        let hosts: Vec<_> = hosts.collect::<Result<_, _>>()?;
+        if hosts.is_empty() {
+            return Err(invalid("it names no server; write host:port,host:port/chroot".into()));
+        }
+        Ok(Self { hosts, chroot: chroot.into() })
+    }
+
+    /// The list to give the client, with each host repeated.
+    ///
+    /// The client doubles its pause after each pass over the list, without a cap, and would sleep
+    /// through the rest of a session while a server is up. Within a pass it pauses 50 ms longer per
+    /// entry, so a list of `sqrt(timeout / 25 ms)` entries makes one pass last the whole session.
+    pub(super) fn for_client(&self, session_timeout: Duration) -> String {
+        let entries = (session_timeout.as_millis() / 25).isqrt() as usize;
+        vec![self.to_string(); entries.div_ceil(self.hosts.len()).max(1)].join(",")
+    }
+}
+
+impl fmt::Display for Servers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.hosts.join(","))
+    }
+}
+
+fn address(entry: &str) -> Result<String, &'static str> {
+    let (host, port) = match entry.rsplit_once(':') {
+        Some((host, port)) if !entry.ends_with(']') => (host, port),
+        _ => (entry, "2181"),
+    };
+    let bare = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
+    let host = if let Ok(ip) = bare.parse::<Ipv6Addr>() {
+        format!("[{ip}]")
+    } else if !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c)) {
+        host.into()
+    } else {
+        return Err("is not host, host:port or [IPv6]:port; separate servers with commas");
+    };
+    match port.parse::<u16>() {
+        Ok(port @ 1..) => Ok(format!("{host}:{port}")),
+        _ => Err("needs a port from 1 to 65535"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn strings_from_jvm_configuration_work() {
+        for (text, hosts, chroot) in [
+            ("zk1", "zk1:2181", ""),
+            ("zk1:1,zk2:2/shop/eu", "zk1:1,zk2:2", "/shop/eu"),
+            (" zk1:1 , zk2 ,\n", "zk1:1,zk2:2181", ""),
+            ("zk1:1/", "zk1:1", ""),
+            ("zk1:1,/shop/", "zk1:1", "/shop"),
+            ("\"zk1\\:1/shop\"", "zk1:1", "/shop"),
+            ("zk://zk_1.example:1/a@b", "zk_1.example:1", "/a@b"),
+            ("[::1],[::2]:7,0:0:0:0:0:0:0:3:8", "[::1]:2181,[::2]:7,[::3]:8", ""),
+        ] {
+            let servers = Servers::parse(text).unwrap();
+            assert_eq!((servers.to_string().as_str(), servers.chroot.as_str()), (hosts, chroot), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn each_flaw_is_named_and_no_password_is_repeated() {
+        for (text, cause) in [
+            ("", "names no server"),
+            (",/shop", "names no server"),
+            ("zk1:0", "port"),
+            ("zk1:65536", "port"),
+            ("zk1:", "port"),
+            (":2181", "is not host"),
+            ("zk1:1 zk2:2", "commas"),
+            ("zookeeper.connect=zk1:1", "is not host"),
+            ("zk1:1/a,zk2:2/a", "goes once"),
+            ("zk1/a//b", "'//'"),
+            ("zk1/zookeeper", "reserved"),
+            ("http://zk1", "scheme"),
+            ("zk://ann:hunter2@zk1", "credentials"),
+            ("ann:hunter2/x@zk1:2181", "credentials"),
+        ] {
+            let message = Servers::parse(text).unwrap_err().to_string();
+            assert!(message.contains(cause) && !message.contains("hunter2"), "{text:?}: {message}");
+        }
+    }
+
+    #[test]
+    fn any_text_is_refused_or_parses_to_a_fixed_point() {
+        let pieces = ["zk", "1", "2181", ":", "::", ",", "/", "[", "]", " ", ".", "é", "@", "\\", "\"", "://", "\0"];
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut accepted = 0;
+        for _ in 0..50_000 {
+            let text: String = (0..random.usize(..8)).map(|_| pieces[random.usize(..pieces.len())]).collect();
+            if let Ok(servers) = Servers::parse(&text) {
+                assert_eq!(Servers::parse(&servers.to_string()).unwrap().hosts, servers.hosts, "{text:?}");
+                accepted += 1;
+            }
+        }
+        assert!(accepted > 1000);
+    }
+}

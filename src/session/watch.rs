@@ -1,0 +1,189 @@
+//! Waiting for a node to change.
+//!
+//! The client cannot reconnect once its watched paths pass 128 KiB, so watches draw on a budget.
+//! Whoever has to wait for a share is served meanwhile by a sweep: batched reads at the heartbeat's pace.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::sync::{Semaphore, oneshot};
+use zookeeper_client as zk;
+
+use super::requests::optional;
+use super::{Fault, Link, Stat};
+
+/// Bytes of path. The two are separate, so that holders cannot starve waiters of their wake-ups.
+const OWN_BUDGET: usize = 56 * 1024;
+const OTHERS_BUDGET: usize = 48 * 1024;
+/// Nodes per read in a sweep. With the longest paths, the request stays under the server's limit.
+const BATCH: usize = 200;
+/// How often a missing parent is looked for. See [`Link::watch`].
+const MISSING_PARENT_PAUSE: Duration = Duration::from_millis(250);
+
+/// The change to wait for. `None` stands for a node that is absent.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Until {
+    Gone,
+    /// The node's `mzxid` is no longer this one.
+    DataDiffers(Option<i64>),
+    /// The node's `pzxid` is no longer this one.
+    ChildrenDiffer(Option<i64>),
+}
+
+impl Until {
+    fn met(self, stat: Option<&Stat>) -> bool {
+        match self {
+            Self::Gone => stat.is_none(),
+            Self::DataDiffers(mzxid) => stat.map(|stat| stat.mzxid) != mzxid,
+            Self::ChildrenDiffer(pzxid) => stat.map(|stat| stat.pzxid) != pzxid,
+        }
+    }
+}
+
+/// How the wait ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Change {
+    Gone,
+    Changed,
+}
+
+impl Change {
+    fn of(stat: Option<&Stat>) -> Self {
+        if stat.is_some() { Self::Changed } else { Self::Gone }
+    }
+}
+
+/// How closely a session follows one of its own nodes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Vigil {
+    /// Only the sweep looks at it.
+    Swept,
+    /// The server has been, or is about to be, asked for a watch.
+    Asked,
+    /// The server has the watch, and it has not fired.
+    Armed,
+}
+
+pub(super) struct Watches {
+    own: Semaphore,
+    others: Semaphore,
+    swept: RefCell<BTreeMap<u64, Swept>>,
+    next_id: Cell<u64>,
+}
+
+struct Swept {
+    path: Rc<str>,
+    until: Until,
+    tell: oneshot::Sender<Change>,
+}
+
+impl Default for Watches {
+    fn default() -> Self {
+        let (swept, next_id) = Default::default();
+        Self { own: Semaphore::new(OWN_BUDGET), others: Semaphore::new(OTHERS_BUDGET), swept, next_id }
+    }
+}
+
+impl Watches {
+    async fn by_sweep(&self, path: &Rc<str>, until: Until) -> Change {
+        let id = self.next_id.replace(self.next_id.get() + 1);
+        let (tell, told) = oneshot::channel();
+        self.swept.borrow_mut().insert(id, Swept { path: path.clone(), until, tell });
+        let _entry = scopeguard::guard((), |()| drop(self.swept.borrow_mut().remove(&id)));
+        told.await.unwrap_or(Change::Changed)
+    }
+}
+
+impl Link {
+    /// Waits for a change to someone else's node.
+    ///
+    /// Data and child watches on one path can make the client use freed memory. So a path whose
+    /// children are watched never gets the other kind, not even while it is missing.
+    pub(crate) async fn watch(&self, path: &str, until: Until) -> Change {
+        if let Until::ChildrenDiffer(None) = until {
+            while self.stat(path).await == Ok(None) {
+                tokio::time::sleep(MISSING_PARENT_PAUSE).await;
+            }
+            return Change::Changed;
+        }
+        self.follow(&self.watches.others, path, until, &Cell::new(Vigil::Swept)).await
+    }
+
+    /// Waits until a node of this session is deleted or no longer has that `mzxid`.
+    pub(crate) async fn watch_own(&self, path: &str, mzxid: i64, vigil: &Cell<Vigil>) -> Change {
+        self.follow(&self.watches.own, path, Until::DataDiffers(Some(mzxid)), vigil).await
+    }
+
+    async fn follow(&self, budget: &Semaphore, path: &str, until: Until, vigil: &Cell<Vigil>) -> Change {
+        let path: Rc<str> = self.absolute(path).into();
+        vigil.set(Vigil::Swept);
+        let share = tokio::select! {
+            biased;
+            share = budget.acquire_many(path.len() as u32) => share,
+            change = self.watches.by_sweep(&path, until) => return change,
+        };
+        loop {
+            vigil.set(Vigil::Asked);
+            // Boxed, as this lasts a round trip and the rest lasts as long as the hold.
+            let Ok((stat, watcher)) = Box::pin(self.arm(&path, until)).await else { break };
+            let Some(watcher) = watcher.filter(|_| !until.met(stat.as_ref())) else { return Change::of(stat.as_ref()) };
+            vigil.set(Vigil::Armed);
+            let event = watcher.changed().await.event_type;
+            vigil.set(Vigil::Asked);
+            match (event, until) {
+                (zk::EventType::NodeDeleted, _) => return Change::Gone,
+                (zk::EventType::Session, _) | (_, Until::Gone) => {}
+                _ => return Change::Changed,
+            }
+        }
+        // Newer servers watch nothing that we may not read. A sweep still sees it go.
+        drop(share);
+        vigil.set(Vigil::Swept);
+        self.watches.by_sweep(&path, until).await
+    }
+
+    async fn arm(&self, path: &str, until: Until) -> Result<(Option<Stat>, Option<zk::OneshotWatcher>), Fault> {
+        if let Until::ChildrenDiffer(_) = until {
+            let answer = optional(self.read(|| self.client.get_and_watch_children(path)).await)?;
+            return Ok(answer.map(|(_, stat, watcher)| (stat, watcher)).unzip());
+        }
+        let (stat, watcher) = self.read(|| self.client.check_and_watch_stat(path)).await?;
+        Ok((stat, Some(watcher)))
+    }
+
+    pub(super) async fn sweep(&self) {
+        loop {
+            tokio::time::sleep(self.timeout() / 8).await;
+            let entries: Vec<_> =
+                self.watches.swept.borrow().iter().map(|(id, entry)| (*id, entry.path.clone())).collect();
+            futures_util::future::join_all(entries.chunks(BATCH).map(|batch| self.sweep_batch(batch))).await;
+        }
+    }
+
+    async fn sweep_batch(&self, batch: &[(u64, Rc<str>)]) {
+        let answer = self.read(|| async {
+            let mut reads = self.client.new_multi_reader();
+            batch.iter().try_for_each(|(_, path)| reads.add_get_data(path))?;
+            reads.commit().await
+        });
+        let results = match answer.await {
+            Ok(results) => results,
+            Err(fault) => return tracing::warn!(?fault, "batched read refused; it needs ZooKeeper 3.6 or later"),
+        };
+        let mut swept = self.watches.swept.borrow_mut();
+        for ((id, _), result) in batch.iter().zip(results) {
+            let stat = match &result {
+                zk::MultiReadResult::Data { stat, .. } => Some(stat),
+                zk::MultiReadResult::Error { err: zk::Error::NoNode } => None,
+                _ => continue,
+            };
+            if swept.get(id).is_some_and(|entry| entry.until.met(stat))
+                && let Some(entry) = swept.remove(id)
+            {
+                let _ = entry.tell.send(Change::of(stat));
+            }
+        }
+    }
+}
