@@ -1,0 +1,147 @@
+//! The API for threads.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::thread;
+use std::time::Duration;
+
+use zklock::blocking::Locker;
+use zklock::{Error, LossReason, SessionEvent};
+
+use crate::support::*;
+
+/// Runs `test` on a thread that has no runtime.
+async fn on_a_thread(test: impl FnOnce(Locker) + Send + 'static) -> World<'static> {
+    let world = World::new().await;
+    let servers = world.connect_string();
+    thread::spawn(move || test(Locker::connect(&servers).unwrap())).join().unwrap();
+    world
+}
+
+#[tokio::test]
+async fn threads_exclude_each_other() {
+    on_a_thread(|locker| {
+        let (plain, reentrant) = (locker.mutex("/a").unwrap(), locker.reentrant_mutex("/a").unwrap());
+        let counter = AtomicU32::new(0);
+        let bump = |_| {
+            let old = counter.load(Ordering::SeqCst);
+            thread::yield_now();
+            counter.store(old + 1, Ordering::SeqCst);
+        };
+        thread::scope(|scope| {
+            for _ in 0..3 {
+                scope.spawn(|| (0..40).for_each(|_| plain.with_lock(bump).unwrap()));
+                scope.spawn(|| {
+                    (0..40).for_each(|_| reentrant.with_lock(|_| reentrant.with_lock(bump)).unwrap().unwrap())
+                });
+            }
+        });
+        assert_eq!(counter.into_inner(), 240);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn reentry_is_counted_per_thread() {
+    on_a_thread(|locker| {
+        let mutex = locker.reentrant_mutex("/a").unwrap();
+        let guard = mutex.lock().unwrap();
+        assert_eq!(locker.reentrant_mutex("/a").unwrap().acquire().unwrap().token(), guard.token());
+        assert_eq!((mutex.hold_count(), mutex.is_held_by_current_thread()), (2, true));
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                assert_eq!((mutex.hold_count(), mutex.is_held_by_current_thread()), (0, false));
+                assert_err!(mutex.release(), Error::NotOwner { .. });
+                assert_err!(mutex.try_lock(), Error::Busy { .. });
+                assert_err!(mutex.acquire_timeout(Duration::from_secs(1)), Error::Busy { .. });
+            });
+        });
+        mutex.release().unwrap();
+        assert_err!(mutex.release(), Error::NotOwner { .. });
+        assert!(mutex.is_held_by_current_thread());
+        guard.unlock().unwrap();
+        assert_eq!((mutex.hold_count(), mutex.is_held_by_current_thread()), (0, false));
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_lost_hold_cannot_be_reentered_and_its_release_says_so() {
+    on_a_thread(|locker| {
+        let mutex = locker.reentrant_mutex("/a").unwrap();
+        let hold = mutex.acquire().unwrap();
+        assert_eq!(hold.lost_blocking(Duration::from_millis(1)), None);
+        assert!(locker.evict(&locker.participants("/a").unwrap()[0]).unwrap());
+        assert_eq!(hold.lost_blocking(DEADLINE), Some(LossReason::NodeDeleted));
+        assert_eq!((mutex.hold_count(), mutex.is_held_by_current_thread()), (1, false));
+        assert_err!(mutex.acquire(), Error::Lost { .. });
+        assert_err!(mutex.release(), Error::Lost { .. });
+        let evicted = mutex.with_lock(|hold| {
+            locker.evict(&locker.participants("/a").unwrap()[0]).unwrap();
+            hold.lost_blocking(DEADLINE)
+        });
+        assert_err!(evicted, Error::Lost { .. });
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_thread_that_ends_releases_what_it_acquired() {
+    on_a_thread(|locker| {
+        let mutex = locker.reentrant_mutex("/a").unwrap();
+        let theirs = mutex.clone();
+        let hold = thread::spawn(move || theirs.acquire().unwrap()).join().unwrap();
+        assert_eq!(hold.lost_blocking(DEADLINE), Some(LossReason::Released));
+        mutex.lock_timeout(DEADLINE).unwrap().check().unwrap();
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn dropping_a_guard_waits_for_the_release() {
+    let world = World::new().await;
+    let (locker, proxy) = world.proxied(QUIET).await;
+    let mutex = Locker::from(locker).mutex("/a").unwrap();
+    let guard = mutex.lock().unwrap();
+    proxy.delay(Duration::from_millis(200));
+    drop(guard);
+    assert_eq!(world.queue("/a").await, [""; 0]);
+}
+
+#[tokio::test]
+async fn it_works_inside_a_runtime_that_has_used_up_its_budget() {
+    let world = World::new().await;
+    let locker = Locker::connect(&world.connect_string()).unwrap();
+    while tokio::task::coop::has_budget_remaining() {
+        tokio::task::coop::consume_budget().await;
+    }
+    let mutex = locker.mutex("/a").unwrap();
+    assert_err!(mutex.with_lock(|_| mutex.lock()).unwrap(), Error::Deadlock { .. });
+}
+
+#[tokio::test]
+async fn every_recipe_has_a_blocking_form() {
+    on_a_thread(|locker| {
+        let rwlock = locker.rwlock("/rw").unwrap();
+        let token = rwlock.write().acquire().unwrap().token();
+        let reading = rwlock.read().lock().unwrap();
+        rwlock.write().release().unwrap();
+        assert_eq!((reading.token(), rwlock.participants().unwrap().len()), (token, 1));
+        assert_err!(rwlock.write().lock(), Error::Deadlock { .. });
+
+        let count = locker.shared_count("/count", 1).unwrap();
+        count.set(count.get().unwrap() + 1).unwrap();
+        let semaphore = locker.semaphore_with_count("/s", &count).unwrap();
+        let _both = semaphore.permits(2).unwrap().lock().unwrap();
+        assert_err!(semaphore.try_lock(), Error::Busy { .. });
+
+        let pair = locker.multi_lock(["/y", "/x"]).unwrap().lock().unwrap();
+        locker.transaction(&pair).create("/data", "1").commit().unwrap();
+        locker.compare_and_set("/data", locker.read("/data").unwrap().1.version, "2").unwrap();
+        assert_eq!(locker.update("/data", |old| old.unwrap().repeat(2)).unwrap(), b"22");
+
+        let events = locker.events();
+        locker.close();
+        assert_eq!(events.collect::<Vec<_>>(), [SessionEvent::Closed]);
+    })
+    .await;
+}

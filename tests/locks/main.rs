@@ -1,0 +1,19 @@
+//! Every recipe against one real server.
+
+#[path = "../support/mod.rs"]
+#[macro_use]
+mod support;
+
+mod blocking;
+mod cleanup;
+mod fenced_writes;
+mod loss;
+mod multi;
+mod mutex;
+mod participants;
+mod reentry;
+mod round_trips;
+mod rwlock;
+mod semaphore;
+mod sessions;
+mod tree;

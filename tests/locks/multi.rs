@@ -1,0 +1,71 @@
+//! Several locks as one.
+
+use std::time::Duration;
+
+use zklock::{Error, Locker, LossReason};
+
+use crate::support::*;
+
+#[tokio::test]
+async fn opposite_orders_do_not_deadlock_and_each_path_has_growing_tokens() {
+    let world = World::new().await;
+    let tokens = std::cell::RefCell::new(Vec::new());
+    let race = async |locker: Locker, paths: &[&str]| {
+        for _ in 0..50 {
+            let guard = locker.multi_lock(paths).unwrap().lock().await.unwrap();
+            tokens.borrow_mut().push((guard.token_for("/a").unwrap(), guard.token_for("/b").unwrap()));
+            assert_eq!(guard.token_for("/c"), None);
+        }
+    };
+    let (first, second) = (world.locker().await, world.locker().await);
+    soon(async { tokio::join!(race(first, &["/a", "/b"]), race(second, &["/b", "/a", "/b"])) }).await;
+    assert!(tokens.borrow().is_sorted_by(|old, new| old.0 < new.0 && old.1 < new.1));
+}
+
+#[tokio::test]
+async fn a_call_that_fails_times_out_or_is_cancelled_half_way_rolls_back() {
+    let world = World::new().await;
+    let _holder = lock(&world.locker().await, "/b").await;
+    let multi = world.locker().await.multi_lock(["/a", "/b", "/c"]).unwrap();
+    assert_err!(multi.try_lock().await, Error::Busy { .. });
+    world.queue_of("/a", 0).await;
+    assert_err!(multi.lock_timeout(Duration::from_secs(2)).await, Error::Busy { .. });
+    world.queue_of("/a", 0).await;
+    world.queue_of("/b", 1).await;
+    let cancelled = multi.clone();
+    world.enqueue("/b", async move { cancelled.lock().await }).await.abort();
+    world.queue_of("/a", 0).await;
+    world.queue_of("/b", 1).await;
+    assert_eq!(world.raw.check_stat("/c").await, Ok(None));
+}
+
+#[tokio::test]
+async fn a_part_lost_while_waiting_is_taken_again_and_one_lost_later_ends_the_hold() {
+    let world = World::new().await;
+    let holder = lock(&world.locker().await, "/b").await;
+    let multi = world.locker().await.multi_lock(["/a", "/b"]).unwrap();
+    let waiter = world.enqueue("/b", async move { multi.lock().await }).await;
+    let early = world.queue("/a").await.remove(0);
+    world.until_watched(&early).await;
+    world.delete(&early).await;
+    drop(holder);
+    let guard = granted(waiter).await;
+    assert_eq!(world.queue("/a").await, [guard.node_path()]);
+
+    world.delete(&world.queue("/b").await[0]).await;
+    assert_eq!(soon(guard.lost()).await, LossReason::NodeDeleted);
+    drop(guard);
+    world.queue_of("/a", 0).await;
+}
+
+#[tokio::test]
+async fn its_parts_can_be_reentered_with_their_own_tokens() {
+    let world = World::new().await;
+    let locker = world.locker().await;
+    assert_err!(locker.multi_lock([""; 0]), Error::InvalidInput { .. });
+    let (multi, part) = (locker.multi_lock(["/a", "/b"]).unwrap(), locker.reentrant_mutex("/b").unwrap());
+    let tokens =
+        multi.with_lock(async |hold| (hold.token_for("/b"), part.with_lock(async |part| part.token()).await.ok()));
+    let (outer, inner) = soon(tokens).await.unwrap();
+    assert_eq!(outer.unwrap(), inner.unwrap());
+}

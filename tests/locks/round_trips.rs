@@ -1,0 +1,176 @@
+//! What each step costs, counted at a proxy.
+
+use std::time::Duration;
+
+use zklock::{Locker, Owner};
+use zklock_testcontainers::{Op, Proxy};
+
+use crate::support::*;
+
+/// Long enough that no reply overtakes a request which was sent together with the one before it.
+const DELAY: Duration = Duration::from_millis(400);
+
+/// A locker whose locker node exists, behind a slow proxy with nothing recorded.
+async fn slow(world: &World<'_>) -> (Locker, Proxy) {
+    world.raw.mkdir("/a", &open(zookeeper_client::CreateMode::Persistent)).await.unwrap();
+    let (locker, proxy) = world.proxied(QUIET).await;
+    proxy.delay(DELAY);
+    proxy.clear();
+    (locker, proxy)
+}
+
+async fn until_quiet(proxy: &Proxy) {
+    until("no more requests", async || {
+        let before = ops(proxy).len();
+        tokio::time::sleep(2 * DELAY).await;
+        ops(proxy).len() == before
+    })
+    .await;
+    proxy.clear();
+}
+
+#[tokio::test]
+async fn a_free_lock_takes_one_round_trip_and_the_cycle_two() {
+    let world = World::new().await;
+    let (locker, proxy) = slow(&world).await;
+    let guard = lock(&locker, "/a").await;
+    assert_eq!(proxy.round_trips(), 1);
+    guard.unlock().await.unwrap();
+    assert_eq!(proxy.round_trips(), 2);
+    let without_own_watch: Vec<_> = ops(&proxy).into_iter().filter(|op| *op != Op::Exists).collect();
+    assert_eq!(without_own_watch[..3], [Op::Create, Op::GetChildren, Op::Delete]);
+}
+
+#[tokio::test]
+async fn reentry_sends_nothing() {
+    let world = World::new().await;
+    let (locker, proxy) = slow(&world).await;
+    let (mutex, owner) = (locker.reentrant_mutex("/a").unwrap(), Owner::new());
+    let outer = mutex.lock(&owner).await.unwrap();
+    until_quiet(&proxy).await;
+    mutex.lock(&owner).await.unwrap().unlock().await.unwrap();
+    settle().await;
+    assert_eq!(ops(&proxy), []);
+    drop(outer);
+
+    let nested = mutex.with_lock(|_| async {
+        until_quiet(&proxy).await;
+        mutex.with_lock(|_| settle()).await.unwrap();
+        ops(&proxy)
+    });
+    assert_eq!(nested.await.unwrap(), []);
+}
+
+#[tokio::test]
+async fn neighbours_in_one_session_hand_over_with_no_reply() {
+    let world = World::new().await;
+    let (locker, proxy) = slow(&world).await;
+    let mut holder = lock(&locker, "/a").await;
+    let waiters =
+        [world.waiter(&locker, "/a").await, world.waiter(&locker, "/a").await, world.waiter(&locker, "/a").await];
+    until_quiet(&proxy).await;
+    proxy.hold_replies();
+    for waiter in waiters {
+        let before = holder.hold();
+        drop(holder);
+        holder = granted(waiter).await;
+        assert!(before.check().is_err() && holder.token() > before.token());
+    }
+    assert_eq!(proxy.round_trips(), 0);
+}
+
+#[tokio::test]
+async fn another_sessions_node_between_two_of_ours_is_not_skipped() {
+    let world = World::new().await;
+    let (ours, theirs) = (world.locker().await, world.locker().await);
+    let holder = lock(&ours, "/a").await;
+    let (between, last) = (world.waiter(&theirs, "/a").await, world.waiter(&ours, "/a").await);
+    drop(holder);
+    let between = granted(between).await;
+    settle().await;
+    assert!(!last.is_finished());
+    drop(between);
+    granted(last).await.check().unwrap();
+}
+
+#[tokio::test]
+async fn consecutive_numbers_under_a_recreated_parent_are_not_neighbours() {
+    let world = World::new().await;
+    let (ours, proxy) = world.proxied(QUIET).await;
+    let first = lock(&ours, "/a").await;
+    proxy.hold_replies();
+    world.delete(first.node_path()).await;
+    world.delete("/a").await;
+    let rival = lock(&world.locker().await, "/a").await;
+    let second = world.waiter(&ours, "/a").await;
+    assert!(first.node_path().ends_with("00") && world.queue("/a").await[1].ends_with("01"));
+    drop(first);
+    proxy.release_replies();
+    settle().await;
+    assert!(!second.is_finished());
+    drop(rival);
+    granted(second).await.check().unwrap();
+}
+
+#[tokio::test]
+async fn the_next_in_line_needs_no_read_when_the_holder_goes() {
+    let world = World::new().await;
+    let (locker, proxy) = slow(&world).await;
+    let first = lock(&world.locker().await, "/a").await;
+    let second = world.waiter(&world.locker().await, "/a").await;
+    let third = world.waiter(&locker, "/a").await;
+    until_quiet(&proxy).await;
+    drop(first);
+    let second = granted(second).await;
+    until_quiet(&proxy).await;
+    drop(second);
+    let _third = granted(third).await;
+    assert_eq!((ops(&proxy), proxy.round_trips()), (vec![], 0));
+}
+
+#[tokio::test]
+async fn a_waiter_watches_the_next_lower_node_with_exists_and_does_not_poll() {
+    let world = World::new().await;
+    let holder = lock(&world.locker().await, "/a").await;
+    let (locker, proxy) = world.proxied(SHORT).await;
+    let _waiter = world.waiter(&locker, "/a").await;
+    let lower = Some(world.root.clone() + holder.node_path());
+    let watched =
+        async || proxy.requests().iter().any(|sent| sent.op == Op::Exists && sent.watch && sent.path == lower);
+    until("a watch on the holder", watched).await;
+    proxy.clear();
+    until("four heartbeats", async || ops(&proxy).len() >= 4).await;
+    assert!(ops(&proxy).iter().all(|op| matches!(op, Op::Multi | Op::SetWatches)), "{:?}", proxy.requests());
+}
+
+#[tokio::test]
+async fn a_release_wakes_two_waiters_however_many_there_are() {
+    let world = World::new().await;
+    let holder = lock(&world.locker().await, "/a").await;
+    let (mut waiters, mut proxies) = (Vec::new(), Vec::new());
+    for _ in 0..8 {
+        let (locker, proxy) = world.proxied(QUIET).await;
+        waiters.push(world.waiter(&locker, "/a").await);
+        let watches = waiters.len().min(2) + 1;
+        until("its watches", async || proxy.requests().iter().filter(|sent| sent.watch).count() == watches).await;
+        proxies.push(proxy);
+    }
+    settle().await;
+    proxies.iter().for_each(Proxy::clear);
+    drop(holder);
+    let _next = granted(waiters.remove(0)).await;
+    until("the look-ahead", async || proxies[1].notifications() > 0).await;
+    settle().await;
+    assert_eq!(proxies.iter().map(Proxy::notifications).collect::<Vec<_>>(), [1, 1, 0, 0, 0, 0, 0, 0]);
+}
+
+#[tokio::test]
+async fn an_idle_session_writes_nothing_and_its_first_lock_needs_no_heartbeat() {
+    let world = World::new().await;
+    let (locker, proxy) = world.proxied(SHORT).await;
+    lock(&locker, "/a").await.unlock().await.unwrap();
+    proxy.clear();
+    tokio::time::sleep(SHORT).await;
+    let _guard = lock(&locker, "/a").await;
+    assert!(!ops(&proxy).contains(&Op::Multi), "{:?}", ops(&proxy));
+}

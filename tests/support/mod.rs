@@ -1,0 +1,192 @@
+//! What the test binaries share: one server, a subtree per test, and ways to wait for events.
+
+#![allow(dead_code, unreachable_pub, reason = "each test binary uses a part of this")]
+
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use futures_util::{Stream, StreamExt};
+use tokio::task::JoinHandle;
+use zklock::{Builder, Error, Guard, Locker, SessionEvent};
+use zklock_testcontainers::{Op, Proxy, ZooKeeper};
+use zookeeper_client as zk;
+
+/// A session timeout for tests that wait for it to pass.
+pub const SHORT: Duration = Duration::from_secs(5);
+/// A session timeout that outlasts a test's cuts. Silence is noticed after 2 s.
+pub const NORMAL: Duration = Duration::from_secs(20);
+/// A session timeout whose first heartbeat comes after the test has counted its requests.
+pub const QUIET: Duration = Duration::from_secs(600);
+/// How long anything that should happen may take.
+pub const DEADLINE: Duration = Duration::from_secs(60);
+
+pub fn server_builder() -> zklock_testcontainers::Builder {
+    ZooKeeper::builder().tick_time(Duration::from_millis(250)).config("maxSessionTimeout", "600000")
+}
+
+static SERVER: LazyLock<ZooKeeper> =
+    LazyLock::new(|| server_builder().start().unwrap_or_else(|error| panic!("{error}")));
+
+/// A chroot of one test's own, and a plain client that looks at it from outside.
+pub struct World<'a> {
+    pub server: &'a ZooKeeper,
+    pub root: String,
+    pub raw: zk::Client,
+}
+
+impl<'a> World<'a> {
+    /// On the server that the whole binary shares.
+    pub async fn new() -> Self {
+        Self::on(&SERVER).await
+    }
+
+    pub async fn on(server: &'a ZooKeeper) -> Self {
+        static NEXT: AtomicUsize = AtomicUsize::new(0);
+        let root = format!("/t{}", NEXT.fetch_add(1, Ordering::Relaxed));
+        let raw =
+            zk::Client::connector().with_session_timeout(DEADLINE).connect(&server.connect_string()).await.unwrap();
+        raw.create(&root, &[], &open(zk::CreateMode::Persistent)).await.unwrap();
+        Self { server, raw: raw.chroot(root.clone()).unwrap(), root }
+    }
+
+    pub fn connect_string(&self) -> String {
+        self.server.connect_string() + &self.root
+    }
+
+    pub async fn locker(&self) -> Locker {
+        self.locker_with(Locker::builder()).await
+    }
+
+    pub async fn locker_with(&self, builder: Builder) -> Locker {
+        builder.connect(&self.connect_string()).await.unwrap()
+    }
+
+    /// A locker behind a proxy of its own.
+    pub async fn proxied(&self, session_timeout: Duration) -> (Locker, Proxy) {
+        self.proxied_with(Locker::builder().session_timeout(session_timeout)).await
+    }
+
+    pub async fn proxied_with(&self, builder: Builder) -> (Locker, Proxy) {
+        let proxy = self.server.proxy().unwrap();
+        (builder.connect(&(proxy.connect_string() + &self.root)).await.unwrap(), proxy)
+    }
+
+    /// Creates a node, and returns its path.
+    pub async fn create(&self, path: &str, data: &[u8], mode: zk::CreateMode) -> String {
+        if let Some((parent, _)) = path.rsplit_once('/').filter(|(parent, _)| !parent.is_empty()) {
+            self.raw.mkdir(parent, &open(zk::CreateMode::Persistent)).await.unwrap();
+        }
+        let (_, number) = self.raw.create(path, data, &open(mode)).await.unwrap();
+        if number.into_i64() < 0 { path.into() } else { format!("{path}{number}") }
+    }
+
+    pub async fn delete(&self, path: &str) {
+        self.raw.delete(path, None).await.unwrap();
+    }
+
+    /// The paths of a node's children, ordered by their last ten characters.
+    pub async fn queue(&self, path: &str) -> Vec<String> {
+        let mut names = match self.raw.list_children(path).await {
+            Err(zk::Error::NoNode) => Vec::new(),
+            names => names.unwrap(),
+        };
+        names.sort_by_key(|name| name[name.len().saturating_sub(10)..].to_owned());
+        names.iter().map(|name| format!("{path}/{name}")).collect()
+    }
+
+    /// Waits until a node has `length` children.
+    pub async fn queue_of(&self, path: &str, length: usize) -> Vec<String> {
+        let what = format!("{length} nodes under {path}");
+        until_some(&what, async || Some(self.queue(path).await).filter(|queue| queue.len() == length)).await
+    }
+
+    /// Starts `lock` in a task, and waits until its node is in the queue at `path`.
+    pub async fn enqueue<T: Send + 'static>(
+        &self,
+        path: &str,
+        lock: impl Future<Output = T> + Send + 'static,
+    ) -> JoinHandle<T> {
+        let before = self.queue(path).await;
+        let task = tokio::spawn(lock);
+        until("a new node", async || self.queue(path).await.iter().any(|node| !before.contains(node))).await;
+        task
+    }
+
+    /// A task that waits for the mutex at `path`, and is already in its queue.
+    pub async fn waiter(&self, locker: &Locker, path: &str) -> JoinHandle<Result<Guard, Error>> {
+        let mutex = locker.mutex(path).unwrap();
+        self.enqueue(path, async move { mutex.lock().await }).await
+    }
+
+    /// The watches under this world's chroot, as the server lists them.
+    pub fn watched(&self) -> Vec<String> {
+        let paths = self.server.watched_paths().unwrap();
+        paths
+            .iter()
+            .filter_map(|path| path.strip_prefix(&self.root))
+            .filter(|path| path.starts_with('/'))
+            .map(Into::into)
+            .collect()
+    }
+
+    pub async fn until_watched(&self, node: &str) {
+        until(&format!("a watch on {node}"), async || self.watched().iter().any(|path| path == node)).await;
+    }
+}
+
+pub fn open(mode: zk::CreateMode) -> zk::CreateOptions<'static> {
+    mode.with_acls(zk::Acls::anyone_all())
+}
+
+pub async fn lock(locker: &Locker, path: &str) -> Guard {
+    soon(locker.mutex(path).unwrap().lock()).await.unwrap()
+}
+
+/// The guard that a waiting task gets.
+pub async fn granted(waiter: JoinHandle<Result<Guard, Error>>) -> Guard {
+    soon(waiter).await.unwrap().unwrap()
+}
+
+pub async fn soon<T>(work: impl Future<Output = T>) -> T {
+    tokio::time::timeout(DEADLINE, work).await.expect("it did not finish in time")
+}
+
+pub async fn until_some<T>(what: &str, mut look: impl AsyncFnMut() -> Option<T>) -> T {
+    let deadline = tokio::time::Instant::now() + DEADLINE;
+    loop {
+        if let Some(found) = look().await {
+            return found;
+        }
+        assert!(tokio::time::Instant::now() < deadline, "gave up waiting for {what}");
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+}
+
+pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    until_some(what, async || holds().await.then_some(())).await;
+}
+
+/// Long enough for a wrong grant to show. A slow machine can hide a fault here, but not invent one.
+pub async fn settle() {
+    tokio::time::sleep(Duration::from_millis(300)).await;
+}
+
+pub async fn until_event(events: &mut (impl Stream<Item = SessionEvent> + Unpin), wanted: SessionEvent) {
+    while soon(events.next()).await.expect("the events ended") != wanted {}
+}
+
+/// What has passed a proxy, without pings.
+pub fn ops(proxy: &Proxy) -> Vec<Op> {
+    proxy.requests().iter().map(|request| request.op).filter(|op| *op != Op::Ping).collect()
+}
+
+#[allow(unused_macros, reason = "each test binary uses a part of this")]
+macro_rules! assert_err {
+    ($result:expr, $pattern:pat $(if $condition:expr)?) => {
+        match &$result {
+            Err($pattern) $(if $condition)? => {}
+            other => panic!("expected {}, got {other:?}", stringify!($pattern)),
+        }
+    };
+}
