@@ -7,7 +7,7 @@
 use std::convert::Infallible;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 
 use futures_util::future::try_join_all;
 
@@ -46,6 +46,8 @@ pub struct Semaphore {
     leases: Arc<str>,
     limit: Limit,
     permits: usize,
+    /// Whether the path has ever been seen to be free of other recipes.
+    vetted: Arc<AtomicBool>,
 }
 
 #[derive(Debug, Clone)]
@@ -76,7 +78,8 @@ impl Semaphore {
 
     fn new(queues: Arc<Queues>, path: &str, limit: Limit) -> Result<Self, Error> {
         let (id, child) = (queues.lock_id(path)?, |name| path::join(path, name).into());
-        Ok(Self { id, turnstile: child(TURNSTILE), leases: child(LEASES), queues, limit, permits: 1 })
+        let (turnstile, leases) = (child(TURNSTILE), child(LEASES));
+        Ok(Self { id, turnstile, leases, queues, limit, permits: 1, vetted: Arc::default() })
     }
 
     /// A handle on the same semaphore that takes `count` permits at once, all or none.
@@ -123,9 +126,16 @@ impl Semaphore {
     }
 
     async fn pass_turnstile(&self, attempt: &Attempt) -> Result<Guard, Error> {
-        let path = self.id.path.clone();
-        let checked = self.queues.session.repeat(move |link| check_path(link, path.clone()));
-        let (turnstile, ()) = tokio::try_join!(self.take_turnstile(attempt), checked)?;
+        let (session, path) = (&self.queues.session, self.id.path.clone());
+        let turnstile = if self.vetted.load(Ordering::Relaxed) {
+            let checked = session.repeat(move |link| check_path(link, path.clone()));
+            tokio::try_join!(self.take_turnstile(attempt), checked)?.0
+        } else {
+            // The turnstile's own node would stay, and other clients take any child for a contender.
+            session.repeat(move |link| vet_path(link, path.clone())).await?;
+            self.vetted.store(true, Ordering::Relaxed);
+            self.take_turnstile(attempt).await?
+        };
         match self.take_leases(attempt, &turnstile).await {
             Ok(leases) => Ok(Guard::over(self.id.path.clone(), leases)),
             Err(error) => Err(Guard::roll_back(vec![turnstile], error).await),
@@ -199,6 +209,15 @@ async fn check_path(link: Rc<Link>, path: Arc<str>) -> Result<(), Error> {
     let listing = Listing::read(&link, &path).await?;
     let recipe = listing.nodes.first().map(|node| Kind::Lease.clash(node.kind).unwrap_or("a mutex"));
     recipe.map_or(Ok(()), |recipe| Err(Error::WrongRecipe { path: path.to_string(), recipe }))
+}
+
+/// kazoo's semaphore has a layout of its own, and is known by the lock that it keeps beside its path.
+async fn vet_path(link: Rc<Link>, path: Arc<str>) -> Result<(), Error> {
+    let beside = format!("{path}-__lock__");
+    match tokio::join!(link.stat(&beside), check_path(link.clone(), path.clone())) {
+        (Ok(Some(_)), _) => Err(Error::WrongRecipe { path: path.to_string(), recipe: "kazoo's own Semaphore" }),
+        (_, checked) => checked,
+    }
 }
 
 async fn until_more_than(link: Rc<Link>, leases: Arc<str>, count: i64) -> Result<(), Error> {
