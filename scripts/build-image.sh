@@ -21,41 +21,20 @@ trixie) tag=zklock-zookeeper:3.9 ;;
 *) die "usage: $0 bookworm|trixie" ;;
 esac
 
-keyring=/usr/share/keyrings/debian-archive-keyring.gpg
 command -v apt-get >/dev/null || die "this needs apt-get; elsewhere use the official zookeeper image"
-[ -r $keyring ] || die "Debian's keys are missing; run scripts/install-deps.sh debian-archive-keyring"
 docker info >/dev/null || die "no Docker engine answers; start one, or set ZKLOCK_TEST_BACKEND=local"
 
 here=$(cd "$(dirname "$0")" && pwd)
+# shellcheck source=SCRIPTDIR/private-apt.sh
+. "$here/private-apt.sh"
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 root=$work/root
 umask 022
 
-# An apt with its own, empty state. The machine's proxy settings apply, but not its hooks.
-mkdir -p "$work"/{lists/partial,archives/partial,empty} "$root"
-touch "$work/status"
-echo "deb [signed-by=$keyring] ${DEBIAN_MIRROR:-http://deb.debian.org/debian} $suite main" >"$work/sources.list"
-cat >"$work/apt.conf" <<EOF
-Dir::State "$work";
-Dir::State::status "$work/status";
-Dir::Cache "$work";
-Dir::Etc::SourceList "$work/sources.list";
-Dir::Etc::SourceParts "$work/empty";
-Dir::Etc::Parts "$work/empty";
-Dir::Etc::Preferences "$work/empty/none";
-Dir::Etc::PreferencesParts "$work/empty";
-Acquire::Languages "none";
-Acquire::Retries "3";
-APT::Install-Recommends "false";
-APT::Sandbox::User "$(id -un)";
-Debug::NoLocking "true";
-$(apt-config dump Acquire::http Acquire::https)
-EOF
-export APT_CONFIG=$work/apt.conf
-
+mkdir "$root"
 echo "build-image: fetching Debian $suite's packages for $tag"
-apt-get -qq --error-on=any update
+private_apt "$suite" "$work"
 apt-get -qq --download-only install base-files bash coreutils dash grep sed \
     default-jre-headless libzookeeper-java libcurator-recipes-java >/dev/null
 # Only for its start scripts: its dependencies include a desktop.
