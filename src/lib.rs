@@ -19,6 +19,7 @@
 //! | readers together | [`RwLock`] |
 //! | up to N holders | [`Semaphore`] |
 //! | several locks at once | [`MultiLock`] |
+//! | one leader among several processes | [`Election`] |
 //! | word that the lock is lost, before anyone else has it | [`Hold::check`], [`Hold::lost`] |
 //! | a paused holder's late writes refused | [`FencingToken`], [`Transaction`] |
 
@@ -44,6 +45,6 @@ pub use id::LockId;
 pub use lock::DistributedLock;
 pub use locker::{Builder, Locker};
 pub use queue::{Dialect, Participant, ParticipantKind};
-pub use recipe::{MultiLock, Mutex, ReentrantMutex, RwLock, RwLockSide, Semaphore, SharedCount};
+pub use recipe::{Election, MultiLock, Mutex, ReentrantMutex, RwLock, RwLockSide, Semaphore, SharedCount};
 pub use reentry::Owner;
 pub use session::{Acl, Permissions, SessionEvent};

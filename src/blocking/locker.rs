@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::{Stream, StreamExt};
 
-use super::{MultiLock, Mutex, ReentrantMutex, RwLock, Semaphore, SharedCount, Transaction};
+use super::{Election, MultiLock, Mutex, ReentrantMutex, RwLock, Semaphore, SharedCount, Transaction};
 use crate::error::Error;
 use crate::fence::Stat;
 use crate::guard::Hold;
@@ -80,6 +80,11 @@ impl Locker {
     /// The shared count at `path`, which starts at `seed`.
     pub fn shared_count(&self, path: &str, seed: i32) -> Result<SharedCount, Error> {
         self.0.shared_count(path, seed).map(SharedCount)
+    }
+
+    /// The leader election at `path`.
+    pub fn election(&self, path: &str) -> Result<Election, Error> {
+        self.0.election(path).map(Election)
     }
 
     /// Who holds and who waits at `path`, in queue order.

@@ -2,6 +2,7 @@
 //!
 //! Calls park the calling thread. They work inside a runtime too, but hold up its other tasks.
 
+mod election;
 mod guard;
 mod locker;
 mod plain;
@@ -9,6 +10,7 @@ mod reentrant;
 mod transaction;
 mod verbs;
 
+pub use election::Election;
 pub use guard::{Guard, ReentrantGuard};
 pub use locker::Locker;
 pub use plain::{MultiLock, Mutex, Semaphore, SharedCount};

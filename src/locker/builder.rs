@@ -82,7 +82,7 @@ impl Builder {
         self
     }
 
-    /// Whose node names the mutexes and read/write locks use. Default: Curator's.
+    /// Whose node names the mutexes, read/write locks and elections use. Default: Curator's.
     pub fn dialect(mut self, dialect: Dialect) -> Self {
         self.dialect = dialect;
         self

@@ -11,7 +11,7 @@ use futures_util::Stream;
 
 use crate::error::Error;
 use crate::queue::{Dialect, Participant, Queues};
-use crate::recipe::{MultiLock, Mutex, ReentrantMutex, RwLock, Semaphore, SharedCount};
+use crate::recipe::{Election, MultiLock, Mutex, ReentrantMutex, RwLock, Semaphore, SharedCount};
 use crate::session::SessionEvent;
 
 /// A connection to ZooKeeper that hands out locks. Make one per process, and clone it.
@@ -87,6 +87,11 @@ impl Locker {
     /// The shared count at `path`. If the node is missing when it is first needed, it starts at `seed`.
     pub fn shared_count(&self, path: &str, seed: i32) -> Result<SharedCount, Error> {
         SharedCount::new(self.queues.clone(), path, seed)
+    }
+
+    /// The leader election at `path`.
+    pub fn election(&self, path: &str) -> Result<Election, Error> {
+        Election::new(self.queues.clone(), path, self.dialect)
     }
 
     /// Who holds and who waits at `path`, in queue order, whichever recipe or client they use. A

@@ -20,6 +20,7 @@ pub(crate) use listing::{LEASES, Listing, TURNSTILE};
 pub use node::Dialect;
 pub(crate) use node::Kind;
 use parking_lot::Mutex;
+pub(crate) use participants::describe;
 pub use participants::{Participant, ParticipantKind};
 use tokio::sync::{Semaphore, oneshot};
 use tracing::Instrument;

@@ -11,7 +11,7 @@ pub enum Dialect {
     /// Apache Curator's names, which go-zookeeper's lock also respects.
     #[default]
     Curator,
-    /// kazoo's names, for the mutex and the read/write lock.
+    /// kazoo's names, for the mutex, the read/write lock and the election.
     Kazoo,
 }
 

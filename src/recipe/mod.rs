@@ -2,14 +2,17 @@
 
 mod any;
 mod count;
+mod election;
 mod multi;
 mod mutex;
+mod observe;
 mod reentrant;
 mod rwlock;
 mod semaphore;
 mod verbs;
 
 pub use count::SharedCount;
+pub use election::Election;
 pub use multi::MultiLock;
 pub use mutex::Mutex;
 pub use reentrant::ReentrantMutex;

@@ -1,0 +1,71 @@
+//! Leader election for threads.
+
+use std::time::Duration;
+
+use super::Guard;
+use super::locker::iterate;
+use crate::error::Error;
+use crate::guard::Hold;
+use crate::id::LockId;
+use crate::queue::Participant;
+use crate::reentry::{Access, Scope};
+use crate::time::block_on;
+
+/// The blocking form of [`zklock::Election`](crate::Election), whose docs apply to each method here,
+/// errors included.
+#[derive(Debug, Clone)]
+pub struct Election(pub(super) crate::Election);
+
+impl Election {
+    /// Shares the path with Curator's `LeaderSelector` instead of its `LeaderLatch`.
+    #[must_use]
+    pub fn selector_mode(self) -> Self {
+        Self(self.0.selector_mode())
+    }
+
+    /// Parks this thread until it leads. Unlocking or dropping the guard resigns.
+    pub fn campaign(&self) -> Result<Guard, Error> {
+        block_on(self.0.campaign()).map(Guard::new)
+    }
+
+    /// Leads if nobody else does.
+    pub fn try_campaign(&self) -> Result<Guard, Error> {
+        block_on(self.0.try_campaign()).map(Guard::new)
+    }
+
+    /// Waits to lead for at most `timeout`.
+    pub fn campaign_timeout(&self, timeout: Duration) -> Result<Guard, Error> {
+        block_on(self.0.campaign_timeout(timeout)).map(Guard::new)
+    }
+
+    /// Runs `body` in each term, until it returns while still leading. Nothing can stop a thread, so
+    /// the body should call [`Hold::check`] as it goes, and return when that fails.
+    pub fn lead<T>(&self, mut body: impl FnMut(Hold) -> T) -> Result<T, Error> {
+        loop {
+            if let Some(output) = serve_term(&self.0.id, self.campaign()?, &mut body) {
+                return Ok(output);
+            }
+        }
+    }
+
+    /// The first candidate in line.
+    pub fn leader(&self) -> Result<Option<Participant>, Error> {
+        block_on(self.0.leader())
+    }
+
+    /// The leader now, and after each change. Each step parks the thread.
+    pub fn observe(&self) -> impl Iterator<Item = Result<Option<Participant>, Error>> + Send + use<> {
+        iterate(self.0.observe())
+    }
+
+    /// The leader, then the other candidates in order.
+    pub fn participants(&self) -> Result<Vec<Participant>, Error> {
+        block_on(self.0.participants())
+    }
+}
+
+/// Runs `body` and releases. `None` if the hold ended first, so that it is time to stand again.
+pub(super) fn serve_term<T>(id: &LockId, guard: Guard, body: impl FnOnce(Hold) -> T) -> Option<T> {
+    let outcome = Scope::current().and(id, Access::Exclusive, guard.inner()).run_blocking(&guard, body);
+    outcome.inspect_err(|error| tracing::warn!(%error, "standing again")).ok()
+}

@@ -1,0 +1,194 @@
+//! Leader election: the lowest number leads.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::Stream;
+
+use super::observe::{Sight, Subject};
+use crate::error::Error;
+use crate::guard::{Guard, Hold};
+use crate::id::LockId;
+use crate::lock::Wait;
+use crate::queue::{Dialect, Kind, Listing, Participant, Queues, describe};
+use crate::reentry::{Access, Scope, forbid_nested_wait};
+use crate::session::{Link, Until};
+
+/// A first-come, first-served leader election. It shares a path with Curator's `LeaderLatch`.
+///
+/// The leader has a [`Guard`], with the lease, loss signal and fencing token of a
+/// [`Mutex`](crate::Mutex). Others know a candidate by its locker's
+/// [`identity`](crate::Builder::identity). Every call is a candidate of its own.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let zk = zklock_testcontainers::ZooKeeper::start()?;
+/// # let servers = zk.connect_string();
+/// let locker = zklock::Locker::builder().identity("10.0.0.7:8080").connect(&servers).await?;
+/// let election = locker.election("/scheduler")?;
+///
+/// let guard = election.campaign().await?;
+/// assert_eq!(election.leader().await?.unwrap().identity, "10.0.0.7:8080");
+/// guard.unlock().await?; // resigns
+///
+/// election.lead(|hold| async move { println!("leading with token {}", hold.token()) }).await?;
+/// # Ok(()) }
+/// ```
+#[derive(Debug, Clone)]
+pub struct Election {
+    queues: Arc<Queues>,
+    pub(crate) id: LockId,
+    kind: Kind,
+}
+
+impl Election {
+    pub(crate) fn new(queues: Arc<Queues>, path: &str, dialect: Dialect) -> Result<Self, Error> {
+        // kazoo has no latch: its election is its lock.
+        let kind = if dialect == Dialect::Curator { Kind::Latch } else { dialect.mutex() };
+        Ok(Self { id: queues.lock_id(path)?, queues, kind })
+    }
+
+    /// Shares the path with Curator's `LeaderSelector` instead of its `LeaderLatch`. All candidates
+    /// must be in the same mode. In [`Dialect::Kazoo`] it changes nothing.
+    #[must_use]
+    pub fn selector_mode(self) -> Self {
+        Self { kind: if self.kind == Kind::Latch { Kind::Mutex } else { self.kind }, ..self }
+    }
+
+    /// Waits to lead for as long as it takes, through outages and session expiry. Unlocking or
+    /// dropping the guard resigns.
+    ///
+    /// # Errors
+    ///
+    /// As [`Mutex::lock`](crate::Mutex::lock). [`Error::WrongRecipe`] means that earlier candidates
+    /// are in the other mode.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future withdraws the candidate and leaves nothing behind.
+    #[doc(alias = "resign")]
+    pub async fn campaign(&self) -> Result<Guard, Error> {
+        self.acquire(Wait::Forever).await
+    }
+
+    /// Leads if nobody else does. Cancel safe.
+    ///
+    /// # Errors
+    ///
+    /// As [`Mutex::try_lock`](crate::Mutex::try_lock).
+    pub async fn try_campaign(&self) -> Result<Guard, Error> {
+        self.acquire(Wait::Never).await
+    }
+
+    /// Waits to lead for at most `timeout`. Zero means [`try_campaign`](Self::try_campaign). Cancel safe.
+    ///
+    /// # Errors
+    ///
+    /// As [`Mutex::lock_timeout`](crate::Mutex::lock_timeout).
+    pub async fn campaign_timeout(&self, timeout: Duration) -> Result<Guard, Error> {
+        self.acquire(timeout.into()).await
+    }
+
+    /// Runs `body` while leading. On loss it drops the body at its next await, stands again, and
+    /// calls `body` anew in the next term. Once a body returns while still leading, it resigns and
+    /// returns that output.
+    ///
+    /// # Errors
+    ///
+    /// As [`campaign`](Self::campaign). Closing the locker ends it with [`Error::Closed`].
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future drops the body, then resigns.
+    pub async fn lead<F: Future>(&self, mut body: impl FnMut(Hold) -> F) -> Result<F::Output, Error> {
+        loop {
+            if let Some(output) = serve_term(&self.id, self.campaign().await?, &mut body).await {
+                return Ok(output);
+            }
+        }
+    }
+
+    /// The first candidate in line, in either mode. A leader that has crashed is still reported
+    /// until its session expires, so only [`Hold::check`] tells a candidate that it leads. Cancel safe.
+    ///
+    /// # Errors
+    ///
+    /// As [`Locker::participants`](crate::Locker::participants).
+    pub async fn leader(&self) -> Result<Option<Participant>, Error> {
+        Head(self.id.path.clone()).read(&self.queues).await
+    }
+
+    /// The [`leader`](Self::leader) now, and after each change. It does not stand as a candidate.
+    ///
+    /// The stream waits through outages and session expiry, and ends when the locker closes. A slow
+    /// reader skips leaders that have come and gone. An error is reported once, and the stream
+    /// looks again every second until it clears. Waiting for an item is cancel safe.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let zk = zklock_testcontainers::ZooKeeper::start()?;
+    /// # let locker = zklock::Locker::connect(&zk.connect_string()).await?;
+    /// use futures_util::TryStreamExt;
+    ///
+    /// let election = locker.election("/scheduler")?;
+    /// let mut leaders = election.observe();
+    /// assert_eq!(leaders.try_next().await?, Some(None));
+    /// let guard = election.campaign().await?;
+    /// assert_eq!(leaders.try_next().await?.flatten().unwrap().token, guard.token());
+    /// # Ok(()) }
+    /// ```
+    pub fn observe(&self) -> impl Stream<Item = Result<Option<Participant>, Error>> + Send + Unpin + use<> {
+        Head(self.id.path.clone()).observe(&self.queues)
+    }
+
+    /// The leader, then the other candidates in order. Cancel safe.
+    ///
+    /// # Errors
+    ///
+    /// As [`Locker::participants`](crate::Locker::participants).
+    pub async fn participants(&self) -> Result<Vec<Participant>, Error> {
+        self.queues.participants(&self.id.path).await
+    }
+
+    async fn acquire(&self, wait: Wait) -> Result<Guard, Error> {
+        forbid_nested_wait(&self.id, wait)?;
+        self.queues.acquire(&self.id, self.kind, wait).await
+    }
+}
+
+/// Runs `body` and releases. `None` if the hold ended first, so that it is time to stand again.
+pub(super) async fn serve_term<F: Future>(
+    id: &LockId,
+    guard: Guard,
+    body: impl FnOnce(Hold) -> F,
+) -> Option<F::Output> {
+    let outcome = Scope::current().and(id, Access::Exclusive, &guard).run(guard, body).await;
+    outcome.inspect_err(|error| tracing::warn!(%error, "standing again")).ok()
+}
+
+/// The first in line at a path.
+#[derive(Clone)]
+struct Head(Arc<str>);
+
+impl Subject for Head {
+    type Value = Option<Participant>;
+
+    fn path(&self) -> &str {
+        &self.0
+    }
+
+    async fn look(&self, link: &Link) -> Result<Sight<Self::Value>, Error> {
+        loop {
+            let mut listing = Listing::read(link, &self.0).await?;
+            if listing.nodes.is_empty() {
+                return Ok((None, vec![(self.0.to_string(), Until::ChildrenDiffer(listing.pzxid))]));
+            }
+            // Only the leader's node is read and watched, so other candidates come and go unnoticed.
+            listing.nodes.truncate(1);
+            if let Some(leader) = describe(link, &self.0, &listing).await?.pop() {
+                let change = (leader.node_path.clone(), Until::Gone);
+                return Ok((Some(leader), vec![change]));
+            }
+        }
+    }
+}
