@@ -26,6 +26,11 @@ pub enum Error {
     #[non_exhaustive]
     Lost { path: String, reason: LossReason },
 
+    /// A transaction was refused because the term of `epoch`, on the controller node at `path`, is over.
+    #[error("the controller at {path:?} has moved on from epoch {epoch}: {reason}; nothing was written")]
+    #[non_exhaustive]
+    ControllerMoved { path: String, epoch: i32, reason: LossReason },
+
     /// The locker was closed.
     #[error("the locker is closed; connect a new one")]
     Closed,
@@ -129,6 +134,8 @@ pub enum LossReason {
     SessionExpired,
     /// Someone deleted the holder's node.
     NodeDeleted,
+    /// Someone rewrote a controller's or broker's node, or the node that counts its epochs.
+    Superseded,
     /// The locker was closed.
     Closed,
     /// The guard was unlocked or dropped.
@@ -141,6 +148,7 @@ impl fmt::Display for LossReason {
             Self::LeaseExpired => "its lease ran out",
             Self::SessionExpired => "its session expired",
             Self::NodeDeleted => "its node was deleted",
+            Self::Superseded => "its node or its epoch was rewritten",
             Self::Closed => "its locker was closed",
             Self::Released => "it was released",
         })

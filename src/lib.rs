@@ -20,6 +20,7 @@
 //! | up to N holders | [`Semaphore`] |
 //! | several locks at once | [`MultiLock`] |
 //! | one leader among several processes | [`Election`] |
+//! | Kafka's controller, epochs and broker list | [`Controller`], [`Cluster`] |
 //! | word that the lock is lost, before anyone else has it | [`Hold::check`], [`Hold::lost`] |
 //! | a paused holder's late writes refused | [`FencingToken`], [`Transaction`] |
 
@@ -45,6 +46,9 @@ pub use id::LockId;
 pub use lock::DistributedLock;
 pub use locker::{Builder, Locker};
 pub use queue::{Dialect, Participant, ParticipantKind};
-pub use recipe::{Election, MultiLock, Mutex, ReentrantMutex, RwLock, RwLockSide, Semaphore, SharedCount};
+pub use recipe::{
+    Broker, BrokerInfo, Cluster, Controller, ControllerInfo, Election, MultiLock, Mutex, ReentrantMutex, RwLock,
+    RwLockSide, Semaphore, SharedCount, Term,
+};
 pub use reentry::Owner;
 pub use session::{Acl, Permissions, SessionEvent};

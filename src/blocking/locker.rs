@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use futures_util::{Stream, StreamExt};
 
-use super::{Election, MultiLock, Mutex, ReentrantMutex, RwLock, Semaphore, SharedCount, Transaction};
+use super::{
+    Cluster, Controller, Election, MultiLock, Mutex, ReentrantMutex, RwLock, Semaphore, SharedCount, Transaction,
+};
 use crate::error::Error;
 use crate::fence::Stat;
 use crate::guard::Hold;
@@ -85,6 +87,16 @@ impl Locker {
     /// The leader election at `path`.
     pub fn election(&self, path: &str) -> Result<Election, Error> {
         self.0.election(path).map(Election)
+    }
+
+    /// The brokers and controller under `root`, which may be `/`.
+    pub fn cluster(&self, root: &str) -> Result<Cluster, Error> {
+        self.0.cluster(root).map(Cluster)
+    }
+
+    /// A candidate for controller of the cluster at `/`.
+    pub fn controller(&self, broker_id: i32) -> Result<Controller, Error> {
+        self.cluster("/")?.controller(broker_id)
     }
 
     /// Who holds and who waits at `path`, in queue order.

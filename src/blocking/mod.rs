@@ -2,6 +2,7 @@
 //!
 //! Calls park the calling thread. They work inside a runtime too, but hold up its other tasks.
 
+mod cluster;
 mod election;
 mod guard;
 mod locker;
@@ -10,6 +11,7 @@ mod reentrant;
 mod transaction;
 mod verbs;
 
+pub use cluster::{Broker, Cluster, Controller, Term};
 pub use election::Election;
 pub use guard::{Guard, ReentrantGuard};
 pub use locker::Locker;

@@ -64,7 +64,8 @@ impl Transaction {
     /// # Errors
     ///
     /// [`Error::UnknownOutcome`] if the reply was lost. After any other error nothing was written:
-    /// [`Error::Lost`] if the hold has ended, [`Error::InvalidInput`] for a bad path, too much data or
+    /// [`Error::Lost`] if the hold has ended, or [`Error::ControllerMoved`] if it is a
+    /// [`Term`](crate::Term)'s; [`Error::InvalidInput`] for a bad path, too much data or
     /// another locker's hold, [`Error::Unreachable`], or the failure of a step ([`Error::NoNode`],
     /// [`Error::NodeExists`], [`Error::NotEmpty`], [`Error::BadVersion`],
     /// [`Error::PermissionDenied`]).
@@ -73,6 +74,14 @@ impl Transaction {
     ///
     /// If the future is dropped, the outcome is unknown. The writes are fenced all the same.
     pub async fn commit(self) -> Result<(), Error> {
+        let term = self.hold.epoch().and_then(|epoch| epoch.term);
+        match (self.send().await, term) {
+            (Err(Error::Lost { path, reason }), Some(epoch)) => Err(Error::ControllerMoved { path, epoch, reason }),
+            (outcome, _) => outcome,
+        }
+    }
+
+    async fn send(self) -> Result<(), Error> {
         let Self { queues, hold, ops } = self;
         if hold.client() != queues.client {
             return Err(Error::invalid(format!("hold on {:?}", hold.path()), "it comes from another locker"));
@@ -81,7 +90,8 @@ impl Transaction {
         hold.check()?;
 
         let fences = hold.node_paths().into_iter().map(|path| Op::Check { path: path.into(), version: None });
-        let mut steps: Vec<_> = fences.collect();
+        let epoch = hold.epoch().map(|epoch| Op::Check { path: epoch.path.to_string(), version: Some(epoch.version) });
+        let mut steps: Vec<_> = fences.chain(epoch).collect();
         let fences = steps.len();
         steps.extend(ops);
         let paths: Vec<_> = steps.iter().map(|step| step.path().to_owned()).collect();
@@ -91,6 +101,9 @@ impl Transaction {
             Ok(_) => Ok(()),
             Err(MultiFault { step: Some(step), fault: Fault::NoNode }) if step < fences => {
                 Err(hold.error(hold.end(LossReason::NodeDeleted)))
+            }
+            Err(MultiFault { step: Some(step), fault: Fault::BadVersion }) if step < fences => {
+                Err(hold.error(hold.end(LossReason::Superseded)))
             }
             Err(MultiFault { step, fault }) => {
                 let path = step.and_then(|step| paths.get(step)).or(paths.last());

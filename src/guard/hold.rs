@@ -66,9 +66,18 @@ struct State {
     lease: Arc<Lease>,
     /// For a hold over several nodes, the hold on each.
     parts: Box<[Hold]>,
+    epoch: OnceLock<Box<Epoch>>,
     ended: OnceLock<LossReason>,
     revoked: AtomicBool,
     changed: Notify,
+}
+
+/// For a node whose name the next holder uses too: the counter that tells the two apart.
+pub(crate) struct Epoch {
+    pub(crate) path: Arc<str>,
+    pub(crate) version: i32,
+    /// Its value, if the hold is a controller's.
+    pub(crate) term: Option<i32>,
 }
 
 impl Hold {
@@ -83,8 +92,8 @@ impl Hold {
     }
 
     fn with_parts(lock: LockId, node: String, token: FencingToken, lease: Arc<Lease>, parts: Box<[Hold]>) -> Self {
-        let (ended, revoked, changed) = Default::default();
-        Self(Arc::new(State { lock, node_path: node.into(), token, lease, parts, ended, revoked, changed }))
+        let (epoch, ended, revoked, changed) = Default::default();
+        Self(Arc::new(State { lock, node_path: node.into(), token, lease, parts, epoch, ended, revoked, changed }))
     }
 
     /// The fencing token of this grant. Re-entry and downgrade keep it.
@@ -158,6 +167,14 @@ impl Hold {
             [] => vec![self.node_path()],
             parts => parts.iter().flat_map(Hold::node_paths).collect(),
         }
+    }
+
+    pub(crate) fn epoch(&self) -> Option<&Epoch> {
+        self.0.epoch.get().map(Box::as_ref)
+    }
+
+    pub(crate) fn set_epoch(&self, epoch: Epoch) {
+        self.0.epoch.get_or_init(|| Box::new(epoch));
     }
 
     /// The locker or store that granted it.

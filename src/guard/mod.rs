@@ -9,6 +9,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, join_all};
+pub(crate) use hold::Epoch;
 pub use hold::{FencingToken, Hold};
 pub(crate) use lease::Lease;
 

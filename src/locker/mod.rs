@@ -11,7 +11,7 @@ use futures_util::Stream;
 
 use crate::error::Error;
 use crate::queue::{Dialect, Participant, Queues};
-use crate::recipe::{Election, MultiLock, Mutex, ReentrantMutex, RwLock, Semaphore, SharedCount};
+use crate::recipe::{Cluster, Controller, Election, MultiLock, Mutex, ReentrantMutex, RwLock, Semaphore, SharedCount};
 use crate::session::SessionEvent;
 
 /// A connection to ZooKeeper that hands out locks. Make one per process, and clone it.
@@ -92,6 +92,16 @@ impl Locker {
     /// The leader election at `path`.
     pub fn election(&self, path: &str) -> Result<Election, Error> {
         Election::new(self.queues.clone(), path, self.dialect)
+    }
+
+    /// The brokers and controller under `root`, which may be `/`.
+    pub fn cluster(&self, root: &str) -> Result<Cluster, Error> {
+        Cluster::new(self.queues.clone(), root)
+    }
+
+    /// A candidate for controller of the [`cluster`](Self::cluster) at `/`. The id must not be negative.
+    pub fn controller(&self, broker_id: i32) -> Result<Controller, Error> {
+        self.cluster("/")?.controller(broker_id)
     }
 
     /// Who holds and who waits at `path`, in queue order, whichever recipe or client they use. A

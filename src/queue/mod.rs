@@ -1,6 +1,7 @@
 //! The one protocol: create an ephemeral sequential node under the locker node, wait for the nodes
 //! before it, hold, delete. A recipe only picks a [`Kind`] of node and a [`Rule`].
 
+mod claim;
 mod desk;
 mod line;
 mod listing;
@@ -10,8 +11,9 @@ mod repair;
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
+pub(crate) use claim::{Claimant, Seat, mzxid};
 pub(crate) use desk::Rule;
 use desk::{Desk, Desks, Id, Request};
 use futures_util::FutureExt;
@@ -48,13 +50,15 @@ pub(crate) struct Queues {
     desks: Arc<Desks>,
     next_id: AtomicU64,
     bytes: Arc<Semaphore>,
+    /// Lets one claim at a time bid for a seat.
+    claiming: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Queues {
     pub(crate) fn new(session: Session) -> Arc<Self> {
-        let (desks, next_id) = Default::default();
+        let (desks, next_id, claiming) = Default::default();
         let bytes = Arc::new(Semaphore::new(SESSION_BYTES));
-        Arc::new(Self { session, client: ClientId::unique(), desks, next_id, bytes })
+        Arc::new(Self { session, client: ClientId::unique(), desks, next_id, claiming, bytes })
     }
 
     /// Checks the path of a lock.
@@ -76,7 +80,12 @@ impl Queues {
     where
         F: Future<Output = Result<T, Error>>,
     {
-        let attempt = Attempt { queues: self.clone(), patient: wait != Wait::Never, at: Arc::default() };
+        let attempt = Attempt {
+            queues: self.clone(),
+            patient: wait != Wait::Never,
+            at: Arc::default(),
+            seat_taken: Arc::default(),
+        };
         let work = acquire(attempt.clone()).instrument(tracing::debug_span!("acquire", path));
         let limit = match wait {
             Wait::Forever => return work.await,
@@ -117,11 +126,13 @@ pub(crate) struct Attempt {
     pub(crate) patient: bool,
     /// Where it queued last.
     at: Arc<Mutex<Option<Arc<Desk>>>>,
+    /// For a claim, whether someone else has the seat.
+    seat_taken: Arc<AtomicBool>,
 }
 
 impl Attempt {
     fn is_blocked(&self) -> bool {
-        self.at.lock().as_ref().is_some_and(|desk| desk.is_blocked())
+        self.seat_taken.load(Ordering::Relaxed) || self.at.lock().as_ref().is_some_and(|desk| desk.is_blocked())
     }
 
     pub(crate) fn patiently(&self) -> Self {
@@ -207,15 +218,17 @@ impl Ticket {
 impl Release for Ticket {
     fn release(mut self: Box<Self>) -> Confirmation {
         let outcome = self.hand_back();
-        async move {
-            let limit = self.queues.session.config.connect_timeout;
-            match timeout(limit, outcome).await {
-                Some(Ok(failure)) => Err(failure),
-                Some(Err(_)) => Ok(()),
-                None => Err(self.queues.session.unreachable(&self.path, limit)),
-            }
-        }
-        .boxed()
+        async move { confirm(&self.queues.session, &self.path, outcome).await }.boxed()
+    }
+}
+
+/// Waits for the outcome of a release. Its sender is dropped once the node is gone.
+async fn confirm(session: &Session, path: &str, outcome: oneshot::Receiver<Error>) -> Result<(), Error> {
+    let limit = session.config.connect_timeout;
+    match timeout(limit, outcome).await {
+        Some(Ok(failure)) => Err(failure),
+        Some(Err(_)) => Ok(()),
+        None => Err(session.unreachable(path, limit)),
     }
 }
 

@@ -1,6 +1,7 @@
 //! The locks that users take. Each is a small rule over the queue.
 
 mod any;
+mod cluster;
 mod count;
 mod election;
 mod multi;
@@ -11,6 +12,7 @@ mod rwlock;
 mod semaphore;
 mod verbs;
 
+pub use cluster::{Broker, BrokerInfo, Cluster, Controller, ControllerInfo, Term};
 pub use count::SharedCount;
 pub use election::Election;
 pub use multi::MultiLock;

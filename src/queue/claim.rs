@@ -1,0 +1,295 @@
+//! Claiming an ephemeral node with a fixed name, as Kafka's controller does.
+//!
+//! One multi creates the node and adds one to a persistent counter. The name alone cannot tell one
+//! holder's node from the next, so whatever a holder writes, its own delete included, also checks
+//! the counter's version. A task on the session thread owns the node from before its create is sent
+//! until it is gone, whatever becomes of the caller.
+
+use std::cell::Cell;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use futures_util::FutureExt;
+use tokio::sync::oneshot;
+
+use super::{Attempt, Queues, confirm};
+use crate::error::{Error, LossReason};
+use crate::guard::{Confirmation, Epoch, FencingToken, Guard, Hold, Release};
+use crate::id::LockId;
+use crate::session::{Change, Fault, Link, Links, Mode, MultiFault, Op, Stat, Until, Vigil, path};
+
+/// A node with a fixed name, and the counter of its holders.
+#[derive(Debug, Clone)]
+pub(crate) struct Seat {
+    pub(crate) id: LockId,
+    pub(crate) counter: Arc<str>,
+}
+
+/// Both nodes of a seat at one moment.
+pub(crate) struct Snapshot {
+    pub(crate) node: Option<(Vec<u8>, Stat)>,
+    pub(crate) counter: Option<(Vec<u8>, Stat)>,
+}
+
+pub(crate) fn mzxid(node: &Option<(Vec<u8>, Stat)>) -> Option<i64> {
+    node.as_ref().map(|(_, stat)| stat.mzxid)
+}
+
+impl Seat {
+    pub(crate) async fn read(&self, link: &Link) -> Result<Snapshot, Error> {
+        let read = async |path| link.data(path).await.map_err(|fault| fault.at("read", path));
+        loop {
+            let connection = link.epoch();
+            let (before, node, after) =
+                tokio::join!(biased; read(&self.counter), read(self.id.path()), read(&self.counter));
+            let (node, counter) = (node?, after?);
+            if mzxid(&before?) == mzxid(&counter) && link.epoch() == connection {
+                return Ok(Snapshot { node, counter });
+            }
+        }
+    }
+
+    /// How many holders there have been.
+    pub(crate) fn count(&self, seen: &Snapshot) -> Result<i32, Error> {
+        let Some((data, _)) = &seen.counter else { return Ok(0) };
+        let count = String::from_utf8_lossy(data).trim().parse().ok().filter(|count| *count >= 0);
+        count.ok_or_else(|| self.bad_counter("it should hold a decimal number from 0 to 2147483647"))
+    }
+
+    fn bad_counter(&self, cause: &str) -> Error {
+        Error::BadData { path: self.counter.to_string(), cause: cause.into() }
+    }
+
+    /// Deletes the node that was made at `czxid`, and no later one. `version` is the counter's while
+    /// that node stands, if the caller knows it.
+    pub(crate) async fn vacate(&self, link: &Link, czxid: i64, mut version: Option<i32>) -> Result<(), Error> {
+        loop {
+            if version.is_none() {
+                let seen = self.read(link).await?;
+                if seen.node.is_none_or(|(_, stat)| stat.czxid != czxid) {
+                    return Ok(());
+                }
+                version = seen.counter.map(|(_, stat)| stat.version);
+            }
+            let fence = version.take().map(|at| Op::Check { path: self.counter.to_string(), version: Some(at) });
+            let delete = Op::Delete { path: self.id.path().into(), version: None };
+            match link.multi(&Vec::from_iter(fence.into_iter().chain([delete]))).await {
+                Ok(_) => return Ok(()),
+                Err(MultiFault { fault: Fault::Unknown, .. }) => link.barrier().await,
+                Err(MultiFault { fault: Fault::NoNode | Fault::BadVersion, .. }) => {}
+                Err(MultiFault { fault, .. }) => return Err(fault.at("delete", self.id.path())),
+            }
+        }
+    }
+}
+
+/// Someone who wants a seat.
+pub(crate) trait Claimant: Clone + Send + 'static {
+    /// Whether its holds are a controller's terms.
+    const CONTROLLER: bool;
+
+    fn seat(&self) -> &Seat;
+
+    /// The data for its node.
+    fn data(&self) -> Vec<u8>;
+
+    /// Sees the node that is in its way. An error ends the claim.
+    fn meet(&self, data: &[u8], stat: &Stat) -> Result<(), Error>;
+}
+
+impl Attempt {
+    /// Waits until the seat is free, and takes it. Returns the counter's new value too.
+    pub(crate) async fn claim(&self, claimant: &impl Claimant) -> Result<(Guard, i32), Error> {
+        loop {
+            let (reply, answer) = oneshot::channel();
+            let (wanted, want) = oneshot::channel();
+            let (failure, outcome) = oneshot::channel();
+            let task = Task {
+                claimant: claimant.clone(),
+                patient: self.patient,
+                seat_taken: self.seat_taken.clone(),
+                claiming: self.queues.claiming.clone(),
+                reply: Some(reply),
+                wanted,
+            };
+            self.queues.session.spawn(|links| task.run(links, failure));
+            let (hold, count) = answer.await.unwrap_or(Err(Error::Closed))?;
+            let path = claimant.seat().id.path.clone();
+            let guard = Guard::new(hold, Ticket { queues: self.queues.clone(), path, want, outcome });
+            // The caller may have been paused since the grant.
+            if guard.check().is_ok() {
+                return Ok((guard, count));
+            }
+        }
+    }
+}
+
+struct Ticket {
+    queues: Arc<Queues>,
+    path: Arc<str>,
+    want: oneshot::Receiver<()>,
+    outcome: oneshot::Receiver<Error>,
+}
+
+impl Release for Ticket {
+    fn release(self: Box<Self>) -> Confirmation {
+        let Self { queues, path, want, outcome } = *self;
+        drop(want);
+        async move { confirm(&queues.session, &path, outcome).await }.boxed()
+    }
+}
+
+struct Task<C> {
+    claimant: C,
+    patient: bool,
+    seat_taken: Arc<AtomicBool>,
+    claiming: Arc<tokio::sync::Mutex<()>>,
+    reply: Option<oneshot::Sender<Result<(Hold, i32), Error>>>,
+    /// Closed when the caller gives up or releases.
+    wanted: oneshot::Sender<()>,
+}
+
+/// A multi that took the seat.
+struct Win {
+    zxid: i64,
+    count: i32,
+    version: i32,
+}
+
+impl<C: Claimant> Task<C> {
+    /// Dropping `failure` tells the caller that the node is gone.
+    async fn run(mut self, mut links: Links, failure: oneshot::Sender<Error>) {
+        let error = loop {
+            tokio::select! {
+                biased;
+                () = self.wanted.closed() => return,
+                _ = links.with(|_| async {}) => {}
+            }
+            match links.with(|link| self.serve(link)).await {
+                Err(error) | Ok(Some(Err(error))) => break error,
+                // A node counts only for the session that created it.
+                Ok(None) if self.reply.is_some() => self.seat_taken.store(false, Ordering::Relaxed),
+                Ok(_) => return,
+            }
+        };
+        if let Some(reply) = self.reply {
+            let _ = reply.send(Err(error));
+        } else {
+            tracing::error!(%error, "the node stays until its session ends");
+            let _ = failure.send(error);
+        }
+    }
+
+    async fn serve(&mut self, link: Rc<Link>) -> Result<(), Error> {
+        let seat = self.claimant.seat().clone();
+        let Some(win) = self.contend(&link, &seat).await? else { return Ok(()) };
+        let _demand = link.demand();
+        let (vigil, token) = (Cell::new(Vigil::Swept), FencingToken::new(win.zxid));
+        let disturbed = async {
+            tokio::select! {
+                biased;
+                change = link.watch_own(seat.id.path(), win.zxid, &vigil) => match change {
+                    Change::Gone => LossReason::NodeDeleted,
+                    Change::Changed => LossReason::Superseded,
+                },
+                _ = link.watch(&seat.counter, Until::DataDiffers(Some(win.zxid))) => LossReason::Superseded,
+            }
+        };
+        let held = async {
+            let hold = Hold::new(seat.id.clone(), seat.id.path().into(), token, link.renewed().await);
+            let term = C::CONTROLLER.then_some(win.count);
+            hold.set_epoch(Epoch { path: seat.counter.clone(), version: win.version, term });
+            self.reply.take().map(|reply| reply.send(Ok((hold.clone(), win.count))));
+            hold.end(disturbed.await);
+            // Loss is final, and a node that is still there stays until the guard goes.
+            std::future::pending::<()>().await;
+        };
+        tokio::select! {
+            biased;
+            () = self.wanted.closed() => {}
+            () = held => {}
+        }
+        seat.vacate(&link, win.zxid, Some(win.version)).await
+    }
+
+    /// `None` if the caller gave up. It does not stop for that while a create is in doubt.
+    async fn contend(&mut self, link: &Link, seat: &Seat) -> Result<Option<Win>, Error> {
+        let mut looked_again = false;
+        loop {
+            let look = async {
+                // Held from the look until the outcome is known. So a node of this session that was not
+                // there before is ours, and not that of another claimant in this locker.
+                let turn = self.claiming.lock().await;
+                (turn, tokio::join!(biased; link.sync(), seat.read(link)).1)
+            };
+            let (turn, seen) = tokio::select! {
+                biased;
+                () = self.wanted.closed() => return Ok(None),
+                (turn, seen) = look => (turn, seen?),
+            };
+            let count = seat.count(&seen)?;
+            self.seat_taken.store(seen.node.is_some(), Ordering::Relaxed);
+            let Some((data, stat)) = seen.node else {
+                match seen.counter {
+                    None => make_counter(link, &seat.counter).await?,
+                    Some((_, stat)) => match self.bid(link, seat, count, stat.version).await? {
+                        None => {}
+                        win => return Ok(win),
+                    },
+                }
+                continue;
+            };
+            drop(turn);
+            self.claimant.meet(&data, &stat)?;
+            if self.patient {
+                tokio::select! {
+                    () = self.wanted.closed() => return Ok(None),
+                    _ = link.watch(seat.id.path(), Until::DataDiffers(Some(stat.mzxid))) => {}
+                }
+            // The look may have overtaken the delete for a guard that was dropped just before this call.
+            } else if stat.ephemeral_owner != link.session_id() || std::mem::replace(&mut looked_again, true) {
+                return Err(Error::busy(seat.id.path()));
+            }
+        }
+    }
+
+    /// `None` if it is time for another look.
+    async fn bid(&self, link: &Link, seat: &Seat, count: i32, version: i32) -> Result<Option<Win>, Error> {
+        let count = count.checked_add(1).ok_or_else(|| seat.bad_counter("its number cannot grow any further"))?;
+        let (path, acl) = (seat.id.path(), link.config.node_acl.clone());
+        let ops = [
+            Op::Create { path: path.into(), data: self.claimant.data(), mode: Mode::Ephemeral, acl },
+            Op::SetData { path: seat.counter.to_string(), data: count.to_string().into(), version: Some(version) },
+        ];
+        let zxid = match link.multi(&ops).await.map_err(|failure| (failure.step, failure.fault)) {
+            // The counter's `mzxid` is the node's `czxid`, which some servers leave out of the reply.
+            Ok(stats) if !stats.is_empty() => Some(stats[0].mzxid),
+            Ok(_) | Err((_, Fault::Unknown)) => {
+                link.barrier().await;
+                let stat = link.stat(path).await.map_err(|fault| fault.at("read", path))?;
+                stat.filter(|stat| stat.ephemeral_owner == link.session_id()).map(|stat| stat.czxid)
+            }
+            Err((Some(0), Fault::NoNode)) => make_parent(link, path).await.map(|()| None)?,
+            Err((_, Fault::NodeExists | Fault::BadVersion | Fault::NoNode)) => None,
+            Err((Some(1), fault)) => return Err(fault.at("write", &seat.counter)),
+            Err((_, fault)) => return Err(fault.at("create", path)),
+        };
+        Ok(zxid.map(|zxid| Win { zxid, count, version: version.wrapping_add(1) }))
+    }
+}
+
+/// The caller looks again afterwards, so it does not matter who made the counter, or whether anyone has.
+async fn make_counter(link: &Link, path: &str) -> Result<(), Error> {
+    let acl = link.config.parent_acl.clone();
+    let create = Op::Create { path: path.into(), data: "0".into(), mode: Mode::Persistent, acl };
+    match link.multi(&[create]).await.map_err(|failure| failure.fault) {
+        Ok(_) | Err(Fault::NodeExists | Fault::Unknown) => Ok(()),
+        Err(Fault::NoNode) => make_parent(link, path).await,
+        Err(fault) => Err(fault.at("create", path)),
+    }
+}
+
+async fn make_parent(link: &Link, path: &str) -> Result<(), Error> {
+    link.make_path(path::parent(path).unwrap_or("/"), Mode::Persistent).await
+}

@@ -1,0 +1,243 @@
+//! The controller: whoever first creates `/controller`, and with it raises `/controller_epoch`.
+
+use std::ops::Deref;
+use std::time::{Duration, SystemTime};
+
+use futures_util::Stream;
+use serde_json::Value;
+
+use super::Cluster;
+use crate::error::Error;
+use crate::guard::{FencingToken, Guard, Hold};
+use crate::id::LockId;
+use crate::lock::Wait;
+use crate::queue::{Claimant, Seat, mzxid};
+use crate::recipe::election::serve_term;
+use crate::recipe::observe::{Sight, Subject};
+use crate::reentry::forbid_nested_wait;
+use crate::session::{Link, Stat, Until};
+
+/// A candidate in Kafka's controller election. There is no queue: when the controller goes, all
+/// candidates race, and the first to commit wins the next epoch.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let zk = zklock_testcontainers::ZooKeeper::start()?;
+/// # let locker = zklock::Locker::connect(&zk.connect_string()).await?;
+/// let term = locker.controller(7)?.campaign().await?;
+/// assert_eq!(term.epoch(), 1);
+/// locker.transaction(&term).create("/assignment", "p0:7").commit().await?;
+///
+/// locker.cluster("/")?.force_election().await?;
+/// let late = locker.transaction(&term).set_data("/assignment", "p0:8").commit().await;
+/// assert!(matches!(late, Err(zklock::Error::ControllerMoved { .. })));
+/// # Ok(()) }
+/// ```
+#[derive(Debug, Clone)]
+pub struct Controller {
+    cluster: Cluster,
+    broker_id: i32,
+}
+
+impl Controller {
+    pub(super) fn new(cluster: Cluster, broker_id: i32) -> Self {
+        Self { cluster, broker_id }
+    }
+
+    /// Waits to become controller for as long as it takes, through outages and session expiry.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::BadData`] if either node is unreadable, which is then left as it is.
+    /// [`Error::Deadlock`] inside [`lead`](Self::lead), [`Error::PermissionDenied`],
+    /// [`Error::AuthFailed`] or [`Error::Closed`].
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future leaves no node behind. It may use up an epoch.
+    pub async fn campaign(&self) -> Result<Term, Error> {
+        self.acquire(Wait::Forever).await
+    }
+
+    /// Becomes controller if there is none. Cancel safe.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Busy`] if there is one, [`Error::Unreachable`] after the connect timeout, and those
+    /// of [`campaign`](Self::campaign).
+    pub async fn try_campaign(&self) -> Result<Term, Error> {
+        self.acquire(Wait::Never).await
+    }
+
+    /// Campaigns for at most `timeout`. Zero means [`try_campaign`](Self::try_campaign). Cancel safe.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Busy`] if the time ran out behind a controller, [`Error::Unreachable`] if it ran out
+    /// while waiting for a server, and those of [`campaign`](Self::campaign).
+    pub async fn campaign_timeout(&self, timeout: Duration) -> Result<Term, Error> {
+        self.acquire(timeout.into()).await
+    }
+
+    /// As [`Election::lead`](crate::Election::lead). `body` also gets each term's epoch.
+    ///
+    /// # Errors
+    ///
+    /// As [`campaign`](Self::campaign).
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future drops the body, then resigns.
+    pub async fn lead<F: Future>(&self, mut body: impl FnMut(Hold, i32) -> F) -> Result<F::Output, Error> {
+        loop {
+            let Term { guard, epoch } = self.campaign().await?;
+            if let Some(output) = serve_term(self.id(), guard, |hold| body(hold, epoch)).await {
+                return Ok(output);
+            }
+        }
+    }
+
+    /// The controller, whichever broker that is. Cancel safe.
+    ///
+    /// # Errors
+    ///
+    /// As [`Cluster::leader`].
+    pub async fn leader(&self) -> Result<Option<ControllerInfo>, Error> {
+        self.cluster.leader().await
+    }
+
+    /// As [`Cluster::observe`].
+    pub fn observe(&self) -> impl Stream<Item = Result<Option<ControllerInfo>, Error>> + Send + Unpin + use<> {
+        self.cluster.observe()
+    }
+
+    pub(crate) fn id(&self) -> &LockId {
+        &self.cluster.office.0.id
+    }
+
+    async fn acquire(&self, wait: Wait) -> Result<Term, Error> {
+        forbid_nested_wait(self.id(), wait)?;
+        let candidate = Candidate { office: self.cluster.office.clone(), broker_id: self.broker_id };
+        let claim = self.cluster.queues.within(self.id().path(), wait, async |attempt| attempt.claim(&candidate).await);
+        claim.await.map(|(guard, epoch)| Term { guard, epoch })
+    }
+}
+
+/// A [`Guard`] on the controller's node, with its epoch. It derefs to its [`Hold`], and dropping it
+/// resigns.
+#[derive(Debug)]
+#[must_use = "dropping a term resigns"]
+pub struct Term {
+    guard: Guard,
+    epoch: i32,
+}
+
+impl Term {
+    /// One more than the last controller's. Send it with every order to a broker, and have brokers
+    /// refuse one lower than the highest they have seen.
+    pub fn epoch(&self) -> i32 {
+        self.epoch
+    }
+
+    /// A view of this term that can be cloned and sent, and does not keep it.
+    pub fn hold(&self) -> Hold {
+        self.guard.hold()
+    }
+
+    /// Resigns, and waits for the server to confirm it. It never removes a successor's node.
+    ///
+    /// # Errors
+    ///
+    /// As [`Guard::unlock`].
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future is the same as dropping the term.
+    #[doc(alias = "unlock")]
+    pub async fn resign(self) -> Result<(), Error> {
+        self.guard.unlock().await
+    }
+}
+
+impl Deref for Term {
+    type Target = Hold;
+
+    fn deref(&self) -> &Hold {
+        &self.guard
+    }
+}
+
+impl From<Term> for Guard {
+    fn from(term: Term) -> Self {
+        term.guard
+    }
+}
+
+/// Who the controller is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ControllerInfo {
+    /// The id that it stood under.
+    pub broker_id: i32,
+    /// The epoch of its term.
+    pub epoch: i32,
+    /// The fencing token of its term.
+    pub token: FencingToken,
+}
+
+/// The controller's two nodes.
+#[derive(Debug, Clone)]
+pub(super) struct Office(pub(super) Seat);
+
+impl Office {
+    fn broker_id(&self, data: &[u8]) -> Result<i32, Error> {
+        let bad = |cause| Error::BadData { path: self.path().into(), cause };
+        let json: Value = serde_json::from_slice(data).map_err(|error| bad(format!("it is not JSON ({error})")))?;
+        if !matches!(json["version"].as_i64(), Some(1 | 2)) {
+            return Err(bad("its \"version\" should be 1 or 2".into()));
+        }
+        let id = json["brokerid"].as_i64().and_then(|id| id.try_into().ok());
+        id.ok_or_else(|| bad("its \"brokerid\" should be a 32-bit integer".into()))
+    }
+}
+
+impl Subject for Office {
+    type Value = Option<ControllerInfo>;
+
+    fn path(&self) -> &str {
+        self.0.id.path()
+    }
+
+    async fn look(&self, link: &Link) -> Result<Sight<Self::Value>, Error> {
+        let seen = self.0.read(link).await?;
+        let epoch = self.0.count(&seen)?;
+        let info = seen.node.as_ref().map(|(data, stat)| {
+            Ok(ControllerInfo { broker_id: self.broker_id(data)?, epoch, token: FencingToken::new(stat.czxid) })
+        });
+        let changes = [(self.path(), &seen.node), (&*self.0.counter, &seen.counter)];
+        Ok((info.transpose()?, changes.map(|(path, node)| (path.into(), Until::DataDiffers(mzxid(node)))).into()))
+    }
+}
+
+#[derive(Clone)]
+struct Candidate {
+    office: Office,
+    broker_id: i32,
+}
+
+impl Claimant for Candidate {
+    const CONTROLLER: bool = true;
+
+    fn seat(&self) -> &Seat {
+        &self.office.0
+    }
+
+    fn data(&self) -> Vec<u8> {
+        let (id, now) = (self.broker_id, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis());
+        format!(r#"{{"version":2,"brokerid":{id},"timestamp":"{now}","kraftControllerEpoch":-1}}"#).into()
+    }
+
+    fn meet(&self, data: &[u8], _: &Stat) -> Result<(), Error> {
+        self.office.broker_id(data).map(drop)
+    }
+}
