@@ -6,6 +6,8 @@ mod support;
 
 mod blocking;
 mod cleanup;
+mod controller;
+mod election;
 mod fenced_writes;
 mod loss;
 mod multi;

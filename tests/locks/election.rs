@@ -1,0 +1,239 @@
+//! The election, and what it has in common with the controller.
+
+use std::future::pending;
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+use futures_util::{Stream, StreamExt};
+use tokio::sync::mpsc;
+use zklock::{Dialect, Error, Hold, Locker, LossReason, ParticipantKind, SessionEvent};
+use zklock_testcontainers::Cut;
+
+use crate::support::*;
+
+/// Skips a stream's items until one is as `wanted`.
+pub(crate) async fn until_item<T>(
+    stream: &mut (impl Stream<Item = Result<T, Error>> + Unpin),
+    wanted: impl Fn(&T) -> bool,
+) {
+    soon(async { while !wanted(&stream.next().await.unwrap().unwrap()) {} }).await;
+}
+
+/// Leads for ever in a task, by either recipe, and reports each term.
+fn stand(locker: &Locker, as_controller: bool, terms: mpsc::UnboundedSender<Hold>) -> tokio::task::JoinHandle<Error> {
+    let (election, controller) = (locker.election("/e").unwrap(), locker.controller(1).unwrap());
+    let body = move |hold| {
+        terms.send(hold).unwrap();
+        pending::<()>()
+    };
+    tokio::spawn(async move {
+        if as_controller { controller.lead(|hold, _| body(hold)).await } else { election.lead(body).await }.unwrap_err()
+    })
+}
+
+#[tokio::test]
+async fn candidates_lead_in_the_order_they_came() {
+    let world = World::new().await;
+    let named = async |name| world.locker_with(Locker::builder().identity(name)).await.election("/e").unwrap();
+    let election = named("a").await;
+    assert_eq!(election.leader().await, Ok(None));
+    let mut leader = election.try_campaign().await.unwrap();
+    assert_err!(election.try_campaign().await, Error::Busy { .. });
+    assert_err!(election.campaign_timeout(Duration::from_secs(1)).await, Error::Busy { .. });
+    world.queue_of("/e", 1).await;
+    let mut waiters = Vec::new();
+    for name in ["b", "c"] {
+        let election = named(name).await;
+        waiters.push((name, world.enqueue("/e", async move { election.campaign().await }).await));
+    }
+    let listed = election.participants().await.unwrap();
+    assert_eq!(
+        Vec::from_iter(listed.iter().map(|one| (&*one.identity, one.holds))),
+        [("a", true), ("b", false), ("c", false)]
+    );
+    for (name, waiter) in waiters {
+        let token = leader.token();
+        leader.unlock().await.unwrap();
+        leader = granted(waiter).await;
+        assert!(leader.token() > token);
+        assert_eq!(election.leader().await.unwrap().unwrap().identity, name);
+    }
+}
+
+#[tokio::test]
+async fn each_mode_has_its_peers_names_and_refuses_the_other() {
+    let world = World::new().await;
+    let locker = world.locker().await;
+    let latch = locker.election("/e").unwrap();
+    let selector = latch.clone().selector_mode();
+    for (ours, other, kind) in
+        [(&latch, &selector, ParticipantKind::Latch), (&selector, &latch, ParticipantKind::Mutex)]
+    {
+        let guard = ours.campaign().await.unwrap();
+        assert_eq!(other.leader().await.unwrap().unwrap().kind, kind);
+        assert_err!(soon(other.campaign()).await, Error::WrongRecipe { .. });
+        guard.unlock().await.unwrap();
+    }
+    let kazoo = world.locker_with(Locker::builder().dialect(Dialect::Kazoo)).await;
+    assert!(kazoo.election("/e").unwrap().campaign().await.unwrap().node_path().contains("__lock__"));
+}
+
+#[tokio::test]
+async fn an_observer_follows_across_expiry_and_ends_with_its_locker() {
+    let world = World::new().await;
+    let (locker, proxy) = world.proxied(NORMAL).await;
+    let (election, mut leaders) =
+        (world.locker().await.election("/e").unwrap(), locker.election("/e").unwrap().observe());
+    assert_eq!(soon(leaders.next()).await, Some(Ok(None)));
+    for expire in [false, true, false] {
+        let (guard, ()) = tokio::join!(
+            async {
+                if expire {
+                    proxy.expire_sessions().unwrap();
+                }
+                election.campaign().await.unwrap()
+            },
+            until_item(&mut leaders, Option::is_some)
+        );
+        assert_eq!(world.queue("/e").await, [guard.node_path()]);
+        let (_, gone) = tokio::join!(settle_then(|| drop(guard)), soon(leaders.next()));
+        assert_eq!(gone, Some(Ok(None)));
+    }
+    locker.close().await;
+    assert_eq!(soon(leaders.next()).await, None);
+}
+
+async fn settle_then(act: impl FnOnce()) {
+    settle().await;
+    act();
+}
+
+#[tokio::test]
+async fn a_candidate_started_while_the_server_is_down_joins_when_it_returns() {
+    join_all([false, true].map(async |as_controller| {
+        let world = World::new().await;
+        let proxy = world.server.proxy().unwrap();
+        proxy.cut(Cut::Reset);
+        let locker = Locker::builder().connect_lazy(&(proxy.connect_string() + &world.root)).unwrap();
+        let (report, mut terms) = mpsc::unbounded_channel();
+        let candidate = stand(&locker, as_controller, report);
+        assert_err!(
+            locker.controller(2).unwrap().campaign_timeout(Duration::from_millis(300)).await,
+            Error::Unreachable { .. }
+        );
+        assert!(terms.is_empty());
+        proxy.heal();
+        soon(terms.recv()).await.unwrap().check().unwrap();
+        locker.close().await;
+        assert_eq!(soon(candidate).await.unwrap(), Error::Closed);
+    }))
+    .await;
+}
+
+#[tokio::test]
+async fn cutting_all_candidates_keeps_the_leader_or_ends_with_exactly_one_new_term() {
+    const T: Duration = Duration::from_secs(8);
+    let case = async |as_controller, outage| {
+        let world = World::new().await;
+        let (report, mut terms) = mpsc::unbounded_channel();
+        let candidates = join_all([T; 3].map(|timeout| world.proxied(timeout))).await;
+        candidates.iter().for_each(|(locker, _)| drop(stand(locker, as_controller, report.clone())));
+        let first = soon(terms.recv()).await.unwrap();
+        candidates.iter().for_each(|(_, proxy)| proxy.cut(Cut::Silence));
+        tokio::time::sleep(outage).await;
+        let low = first.valid_for();
+        candidates.iter().for_each(|(_, proxy)| proxy.heal());
+        let leader = if outage == T / 8 {
+            until("a renewal", async || first.check().map(|()| first.valid_for() > low).unwrap()).await;
+            first
+        } else {
+            assert_err!(first.check(), Error::Lost { reason: LossReason::LeaseExpired, .. });
+            let next = soon(terms.recv()).await.unwrap();
+            assert!(next.token() > first.token());
+            next
+        };
+        join_all(candidates.iter().map(async |(locker, _)| soon(locker.children("/")).await.unwrap())).await;
+        settle().await;
+        assert_eq!((leader.check(), terms.len()), (Ok(()), 0));
+    };
+    let outages = [T / 8, T * 7 / 10, T * 9 / 8];
+    join_all(outages.iter().flat_map(|outage| [case(false, *outage), case(true, *outage)])).await;
+}
+
+#[tokio::test]
+async fn a_leader_whose_code_is_stuck_still_gets_new_sessions_and_leads_again() {
+    join_all([false, true].map(async |as_controller| {
+        let world = World::new().await;
+        let (locker, proxy) = world.proxied(NORMAL).await;
+        let (mut events, threaded) = (locker.events(), zklock::blocking::Locker::from(locker.clone()));
+        let ((report, mut terms), (unstick, stuck)) = (mpsc::unbounded_channel(), std::sync::mpsc::channel());
+        let leader = tokio::task::spawn_blocking(move || {
+            let body = |hold: Hold| report.send(hold).map(|()| stuck.recv().unwrap()).unwrap();
+            if as_controller {
+                threaded.controller(1)?.lead(|hold, _| body(hold))
+            } else {
+                threaded.election("/e")?.lead(body)
+            }
+        });
+        let first = soon(terms.recv()).await.unwrap();
+        for _ in 0..2 {
+            proxy.expire_sessions().unwrap();
+            until_event(&mut events, SessionEvent::Expired).await;
+            lock(&locker, "/other").await.unlock().await.unwrap();
+        }
+        assert!(first.check().is_err() && terms.is_empty());
+        ["deposed", "leading"].into_iter().for_each(|output| unstick.send(output).unwrap());
+        assert!(soon(terms.recv()).await.unwrap().token() > first.token());
+        assert_eq!(soon(leader).await.unwrap(), Ok("leading"));
+    }))
+    .await;
+}
+
+#[tokio::test]
+async fn campaigning_inside_lead_is_refused_and_returning_resigns() {
+    let world = World::new().await;
+    let locker = world.locker().await;
+    let (election, controller) = (locker.election("/e").unwrap(), locker.controller(1).unwrap());
+    assert_err!(election.lead(|_| election.campaign()).await.unwrap(), Error::Deadlock { .. });
+    assert_err!(controller.lead(|_, _| controller.campaign()).await.unwrap(), Error::Deadlock { .. });
+    assert_eq!((election.leader().await, controller.leader().await), (Ok(None), Ok(None)));
+}
+
+#[tokio::test]
+async fn after_a_resignation_the_next_leader_needs_no_request() {
+    let world = World::new().await;
+    let leader = world.locker().await.election("/e").unwrap().campaign().await.unwrap();
+    let (locker, proxy) = world.proxied(QUIET).await;
+    let election = locker.election("/e").unwrap();
+    let next = world.enqueue("/e", async move { election.campaign().await }).await;
+    world.until_watched(leader.node_path()).await;
+    settle().await;
+    proxy.clear();
+    drop(leader);
+    let _next = granted(next).await;
+    assert_eq!((ops(&proxy), proxy.notifications()), (vec![], 1));
+}
+
+/// With `--nocapture` it prints the figures of docs/elections.md.
+#[tokio::test]
+async fn a_successor_takes_over_after_a_resignation_and_after_a_crash() {
+    join_all([(false, false), (false, true), (true, false), (true, true)].map(async |(as_controller, crash)| {
+        let world = World::new().await;
+        let (report, mut terms) = mpsc::unbounded_channel();
+        let (locker, proxy) = world.proxied(SHORT).await;
+        let leader = stand(&locker, as_controller, report.clone());
+        let first = soon(terms.recv()).await.unwrap();
+        stand(&world.locker().await, as_controller, report);
+        tokio::time::sleep(SHORT / 5).await;
+        let start = Instant::now();
+        if crash {
+            proxy.cut(Cut::Reset)
+        } else {
+            leader.abort()
+        }
+        let second = soon(terms.recv()).await.unwrap();
+        println!("controller: {as_controller}, crash: {crash}, take-over: {:?}", start.elapsed());
+        assert!(first.check().is_err() && second.token() > first.token());
+    }))
+    .await;
+}
