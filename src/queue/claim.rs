@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures_util::FutureExt;
-use tokio::sync::oneshot;
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use super::{Attempt, Queues, confirm};
 use crate::error::{Error, LossReason};
@@ -112,6 +112,7 @@ impl Attempt {
                 claiming: self.queues.claiming.clone(),
                 reply: Some(reply),
                 wanted,
+                _share: self.queues.share(claimant.seat().id.path())?,
             };
             self.queues.session.spawn(|links| task.run(links, failure));
             let (hold, count) = answer.await.unwrap_or(Err(Error::Closed))?;
@@ -148,6 +149,7 @@ struct Task<C> {
     reply: Option<oneshot::Sender<Result<(Hold, i32), Error>>>,
     /// Closed when the caller gives up or releases.
     wanted: oneshot::Sender<()>,
+    _share: OwnedSemaphorePermit,
 }
 
 /// A multi that took the seat.
@@ -205,10 +207,12 @@ impl<C: Claimant> Task<C> {
             // Loss is final, and a node that is still there stays until the guard goes.
             std::future::pending::<()>().await;
         };
+        // Its watches outlive the delete, which would otherwise wait behind the requests that cancel them.
+        tokio::pin!(held);
         tokio::select! {
             biased;
             () = self.wanted.closed() => {}
-            () = held => {}
+            () = &mut held => {}
         }
         seat.vacate(&link, win.zxid, Some(win.version)).await
     }

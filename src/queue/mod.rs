@@ -24,7 +24,7 @@ pub(crate) use node::Kind;
 use parking_lot::Mutex;
 pub(crate) use participants::describe;
 pub use participants::{Participant, ParticipantKind};
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tracing::Instrument;
 
 use crate::error::Error;
@@ -106,6 +106,18 @@ impl Queues {
         self.within(id.path(), wait, |attempt| async move { attempt.take_turn(&id.path, kind).await }).await
     }
 
+    /// One node's part of [`SESSION_BYTES`].
+    fn share(&self, path: &str) -> Result<OwnedSemaphorePermit, Error> {
+        let bytes = self.session.servers.chroot.len() + path.len() + NAME_BYTES;
+        self.bytes.clone().try_acquire_many_owned(bytes as u32).map_err(|_| Error::LimitExceeded {
+            path: path.to_string(),
+            cause: format!(
+                "a locker's holders and waiters may have {SESSION_BYTES} bytes of path in all, at {bytes} for this \
+                 one; release some, or spread them over more lockers"
+            ),
+        })
+    }
+
     /// Has the waiters at `path` look at their rule again, after its limit has changed.
     pub(crate) fn reconsider(&self, path: &str) {
         self.desks.ring(path);
@@ -153,14 +165,7 @@ impl Attempt {
     /// Takes a place in the queue at `path`, before this returns.
     pub(crate) fn join(&self, path: &Arc<str>, kind: Kind, rule: Rule) -> Result<Joined, Error> {
         let queues = &self.queues;
-        let bytes = queues.session.servers.chroot.len() + path.len() + NAME_BYTES;
-        let share = queues.bytes.clone().try_acquire_many_owned(bytes as u32).map_err(|_| Error::LimitExceeded {
-            path: path.to_string(),
-            cause: format!(
-                "a locker's holders and waiters may have {SESSION_BYTES} bytes of path in all, at {bytes} for this \
-                 one; release some, or spread them over more lockers"
-            ),
-        })?;
+        let share = queues.share(path)?;
         let id = queues.next_id.fetch_add(1, Ordering::Relaxed);
         let (reply, answer) = oneshot::channel();
         let request = Request { kind, rule, patient: self.patient, reply: Some(reply), _share: share };

@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use futures_util::{FutureExt, StreamExt};
 use zklock::{Error, Locker, LossReason};
-use zklock_testcontainers::{Cut, Op};
+use zklock_testcontainers::{Cut, Op, Proxy};
 use zookeeper_client::CreateMode::{Ephemeral, Persistent};
 
 use crate::cleanup::for_each_cut;
@@ -128,6 +128,23 @@ async fn a_campaign_cancelled_in_doubt_and_a_resignation_that_was_lost_leave_no_
     for epoch in 3..20 {
         assert_eq!(controller.try_campaign().await.unwrap().epoch(), epoch);
     }
+}
+
+#[tokio::test]
+async fn resigning_starts_with_the_delete_and_taking_over_takes_two_round_trips() {
+    let world = World::new().await;
+    let ((old, old_proxy), (new, proxy)) = (world.proxied(QUIET).await, world.proxied(QUIET).await);
+    let (term, controller) = (old.controller(1).unwrap().campaign().await.unwrap(), new.controller(2).unwrap());
+    let next = tokio::spawn(async move { controller.campaign().await });
+    let watches = |proxy: &Proxy| proxy.requests().iter().filter(|sent| sent.watch).count();
+    until("both to watch", async || (watches(&old_proxy), watches(&proxy)) == (2, 1)).await;
+    // Answered after the watch, so nothing is in flight when the count starts.
+    new.children("/").await.unwrap();
+    proxy.delay(Duration::from_millis(400));
+    [&old_proxy, &proxy].into_iter().for_each(Proxy::clear);
+    term.resign().await.unwrap();
+    let _term = soon(next).await.unwrap().unwrap();
+    assert_eq!((ops(&old_proxy)[0], proxy.round_trips()), (Op::Multi, 2), "{:?}", proxy.requests());
 }
 
 #[tokio::test]

@@ -50,7 +50,7 @@ impl Controller {
     ///
     /// [`Error::BadData`] if either node is unreadable, which is then left as it is.
     /// [`Error::Deadlock`] inside [`lead`](Self::lead), [`Error::PermissionDenied`],
-    /// [`Error::AuthFailed`] or [`Error::Closed`].
+    /// [`Error::LimitExceeded`], [`Error::AuthFailed`] or [`Error::Closed`].
     ///
     /// # Cancel safety
     ///
