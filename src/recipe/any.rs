@@ -17,7 +17,7 @@ impl dyn DistributedLock + '_ {
         self.run(self.lock().await?, body).await
     }
 
-    /// As [`with_lock`](Self::with_lock). `timeout` limits the wait, not the body.
+    /// As `with_lock`. `timeout` limits the wait, not the body.
     ///
     /// # Errors
     ///
