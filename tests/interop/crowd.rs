@@ -80,7 +80,9 @@ impl Crowd {
     }
 
     /// Waits for those whose turn it is, and sees that nobody else has got in.
-    async fn assert_turns(&self, queue: &mut [Queued]) {
+    async fn assert_turns(&self, world: &World<'_>, queue: &mut [Queued]) {
+        // Shown if the test fails.
+        println!("{} members, and these nodes: {:#?}", queue.len(), world.queue(&self.lock.queue()).await);
         let (holders, waiters) = queue.split_at_mut(self.holders(queue));
         for holder in holders {
             if let Some(waiter) = holder.waiter.take() {
@@ -104,17 +106,19 @@ impl Crowd {
                 member.party.enqueue(&world, lock).await
             };
             queue.push(Queued { member, lock, waiter: Some(waiter), held: None });
-            self.assert_turns(&mut queue).await;
+            self.assert_turns(&world, &mut queue).await;
         }
         // Two waiters far back, the first holder, the one after it, and whoever is then next in line.
         let deaths = [Some(8), Some(5), Some(0), Some(0), None];
         for death in deaths {
             queue.remove(death.unwrap_or(self.holders(&queue))).member.die();
-            self.assert_turns(&mut queue).await;
+            self.assert_turns(&world, &mut queue).await;
         }
         while !queue.is_empty() {
-            queue.remove(self.holders(&queue) - 1).held.take().unwrap().release().await;
-            self.assert_turns(&mut queue).await;
+            // Its link must outlive the call, since Curator's elections resign in the background.
+            let mut leaver = queue.remove(self.holders(&queue) - 1);
+            leaver.held.take().unwrap().release().await;
+            self.assert_turns(&world, &mut queue).await;
         }
     }
 

@@ -192,7 +192,7 @@ async fn null_data_from_java_reads_as_empty() {
     let waiter = rust.enqueue(&world, Mutex).await;
     assert_eq!(listed(rust.locker()).await, ["*", "rust"]);
     // Only null makes this throw, so it shows that the data is not merely empty.
-    let thrown = java.session().try_call(&format!("participants selector {PATH}")).await.unwrap_err();
+    let thrown = soon(java.session().try_call(&format!("participants selector {PATH}"))).await.unwrap_err();
     assert!(thrown.contains("NullPointerException"), "{thrown}");
     java.session().call(&format!("release null-mutex {PATH}")).await;
 

@@ -15,5 +15,6 @@ mod peer;
 
 mod curator_locks;
 mod curator_semaphores;
+mod elections;
 mod kazoo;
 mod mismatches;

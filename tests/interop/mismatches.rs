@@ -1,24 +1,10 @@
 //! What cannot share a path: what we refuse, and what nobody can prevent.
 
-use zklock::{Error, Locker};
+use zklock::Locker;
 
 use crate::party::Lock::{Multi, Mutex, Read, SemaphoreMutex, Write};
 use crate::party::*;
 use crate::support::*;
-
-/// We name `recipe`, and leave nothing under the path that was not there.
-pub async fn assert_refused(theirs: (Client, Lock), ours: (Client, Lock), recipe: &str) {
-    let world = world().await;
-    let held = theirs.0.join(&world, "theirs").await.acquire(theirs.1).await;
-    let (before, rust) = (world.queue(PATH).await, ours.0.join(&world, "ours").await);
-    let refusal = rust.take(ours.1, true).await;
-    assert_err!(refusal, Error::WrongRecipe { recipe: named, .. } if named.contains(recipe));
-    settle().await;
-    // Curator's empty containers may have been reaped meanwhile.
-    let added: Vec<_> = world.queue(PATH).await.into_iter().filter(|node| !before.contains(node)).collect();
-    assert!(added.is_empty(), "{ours:?} left {added:?} beside {theirs:?}");
-    held.release().await;
-}
 
 #[tokio::test]
 async fn another_recipe_on_javas_path_is_refused_and_leaves_nothing() {
@@ -45,8 +31,9 @@ async fn our_semaphore_on_kazoos_is_refused_and_leaves_nothing() {
 
 #[tokio::test]
 async fn another_java_recipe_does_not_wait_for_ours() {
-    for (ours, theirs) in [(Mutex, Write), (Write, Mutex), (Mutex, SemaphoreMutex), (SemaphoreMutex, Mutex)] {
-        assert_admits((RUST, ours), (CURATOR, theirs)).await;
+    for (one, other) in [(Mutex, Write), (Mutex, SemaphoreMutex), (Write, SemaphoreMutex)] {
+        assert_admits((RUST, one), (CURATOR, other)).await;
+        assert_admits((RUST, other), (CURATOR, one)).await;
     }
 }
 

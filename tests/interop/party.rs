@@ -4,10 +4,10 @@ use std::fmt;
 use std::sync::{Arc, LazyLock};
 
 use tokio::task::JoinHandle;
-use zklock::{Dialect, Error, Guard, Locker, Owner};
+use zklock::{Dialect, Election, Error, Guard, Locker, Owner};
 use zklock_testcontainers::ZooKeeper;
 
-use crate::peer::{Library, Process, Session};
+use crate::peer::{CLASSES, Library, Process, Session};
 use crate::support::*;
 
 /// Where each test's lock is.
@@ -23,6 +23,8 @@ pub async fn world() -> World<'static> {
         let builder = server_builder().property("znode.container.checkIntervalMs", 100);
         builder.start().unwrap_or_else(|error| panic!("{error}"))
     });
+    // Both block for a while, which must be over before any client on this thread has to ping.
+    LazyLock::force(&CLASSES);
     World::on(&SERVER).await
 }
 
@@ -43,6 +45,9 @@ pub enum Lock {
     Counted {
         seed: i32,
     },
+    /// For kazoo, its `Election`.
+    Latch,
+    Selector,
 }
 
 impl Lock {
@@ -75,6 +80,8 @@ impl fmt::Display for Lock {
             Self::Semaphore { limit, permits } => write!(f, "semaphore {PATH} {limit} {permits}"),
             Self::SemaphoreMutex => write!(f, "semaphore-mutex {PATH}"),
             Self::Counted { seed } => write!(f, "counted {PATH} {COUNT} {seed}"),
+            Self::Latch => write!(f, "latch {PATH}"),
+            Self::Selector => write!(f, "selector {PATH}"),
         }
     }
 }
@@ -144,10 +151,14 @@ impl Party {
     }
 
     pub async fn acquire(&self, lock: Lock) -> Held {
+        soon(self.wait_for(lock)).await
+    }
+
+    async fn wait_for(&self, lock: Lock) -> Held {
         match self {
             Self::Ours(..) => Held::Ours(self.take(lock, true).await.unwrap()),
             Self::Theirs(session) => {
-                session.call(&format!("acquire {lock}")).await;
+                session.try_call(&format!("acquire {lock}")).await.unwrap();
                 Held::Theirs(session.clone(), lock)
             }
         }
@@ -172,10 +183,15 @@ impl Party {
         let Self::Ours(locker, owner) = self else { panic!("a peer has no guards") };
         macro_rules! take {
             ($recipe:expr $(, $owner:expr)?) => {
-                if wait { soon($recipe.lock($($owner)?)).await } else { $recipe.try_lock($($owner)?).await }
+                if wait { $recipe.lock($($owner)?).await } else { $recipe.try_lock($($owner)?).await }
             };
         }
+        let stand = async |election: Election| {
+            if wait { election.campaign().await } else { election.try_campaign().await }
+        };
         match lock {
+            Lock::Latch => stand(locker.election(PATH)?).await,
+            Lock::Selector => stand(locker.election(PATH)?.selector_mode()).await,
             Lock::Mutex => take!(locker.mutex(PATH)?),
             Lock::Read => take!(locker.rwlock(PATH)?.read(), owner),
             Lock::Write => take!(locker.rwlock(PATH)?.write(), owner),
@@ -186,10 +202,10 @@ impl Party {
         }
     }
 
-    /// Starts to acquire.
+    /// Acquires with no deadline. That starts when the test expects the grant: see [`held`].
     pub fn start(&self, lock: Lock) -> impl Future<Output = Held> + Send + use<> {
         let party = self.clone();
-        async move { party.acquire(lock).await }
+        async move { party.wait_for(lock).await }
     }
 
     /// Starts to acquire a lock that is taken, and waits until the node is in the queue.
@@ -241,7 +257,9 @@ pub async fn assert_excludes(holder: (Client, Lock), waiter: (Client, Lock)) {
         holds.push(holder.0.join(&world, "holder").await.acquire(holder.1).await);
     }
     let party = waiter.0.join(&world, "waiter").await;
-    assert!(party.finds_busy(lock).await, "{waiter:?} got in beside {holder:?}");
+    // The peers' elections have no way to try.
+    let can_try = matches!(party, Party::Ours(..)) || !matches!(lock, Lock::Latch | Lock::Selector);
+    assert!(!can_try || party.finds_busy(lock).await, "{waiter:?} got in beside {holder:?}");
     let waiter = party.enqueue(&world, lock).await;
     assert_waits(&waiter).await;
     // The newest, which is not the one that a semaphore's waiter has had in view the longest.
@@ -259,6 +277,20 @@ pub async fn assert_admits(first: (Client, Lock), second: (Client, Lock)) {
     let world = world().await;
     let _held = first.0.join(&world, "first").await.acquire(first.1).await;
     second.0.join(&world, "second").await.acquire(second.1).await.release().await;
+}
+
+/// We name `recipe`, and leave nothing under the path that was not there.
+pub async fn assert_refused(theirs: (Client, Lock), ours: (Client, Lock), recipe: &str) {
+    let world = world().await;
+    let held = theirs.0.join(&world, "theirs").await.acquire(theirs.1).await;
+    let (before, rust) = (world.queue(PATH).await, ours.0.join(&world, "ours").await);
+    let refusal = soon(rust.take(ours.1, true)).await;
+    assert_err!(refusal, Error::WrongRecipe { recipe: named, .. } if named.contains(recipe));
+    settle().await;
+    // Curator's empty containers may have been reaped meanwhile.
+    let added: Vec<_> = world.queue(PATH).await.into_iter().filter(|node| !before.contains(node)).collect();
+    assert!(added.is_empty(), "{ours:?} left {added:?} beside {theirs:?}");
+    held.release().await;
 }
 
 /// A writer waits for a reader or a writer, a reader for a writer, and readers hold together.

@@ -76,22 +76,17 @@ fn jdk(tool: &str) -> Command {
     Command::new(std::env::var_os("JAVA_HOME").map_or(tool.into(), |home| Path::new(&home).join("bin").join(tool)))
 }
 
+/// Where the Java peer has been compiled to.
+pub static CLASSES: LazyLock<PathBuf> = LazyLock::new(|| {
+    let classes = Path::new(env!("CARGO_TARGET_TMPDIR")).join("curator-peer");
+    let mut javac = jdk("javac");
+    javac.args(["-J-XX:TieredStopAtLevel=1", "-Xlint:all,-path,-classfile", "-Werror", "-cp", &class_path(""), "-d"]);
+    let status = javac.arg(&classes).arg(format!("{SOURCES}/CuratorPeer.java")).status();
+    assert!(status.unwrap_or_else(|error| panic!("cannot run javac: {error}; {REMEDY}")).success());
+    classes
+});
+
 fn java(root: &str) -> Command {
-    static CLASSES: LazyLock<PathBuf> = LazyLock::new(|| {
-        let classes = Path::new(env!("CARGO_TARGET_TMPDIR")).join("curator-peer");
-        let mut javac = jdk("javac");
-        javac.args([
-            "-J-XX:TieredStopAtLevel=1",
-            "-Xlint:all,-path,-classfile",
-            "-Werror",
-            "-cp",
-            &class_path(""),
-            "-d",
-        ]);
-        let status = javac.arg(&classes).arg(format!("{SOURCES}/CuratorPeer.java")).status();
-        assert!(status.unwrap_or_else(|error| panic!("cannot run javac: {error}; {REMEDY}")).success());
-        classes
-    });
     let mut java = jdk("java");
     java.args(["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-UsePerfData", "-Xmx256m"]);
     java.args(["-Dzookeeper.sasl.client=false", "-Dfile.encoding=UTF-8", "-Dstdout.encoding=UTF-8"]);
@@ -137,7 +132,7 @@ impl Process {
         Arc::new(Self { child: Mutex::new(child), calls })
     }
 
-    /// A process that has ended shows as an answer that never comes.
+    /// If the process has ended, the caller hears of that from the reader.
     fn send(&self, call: u64, session: u64, command: &str) {
         if let Some(input) = &mut self.child.lock().stdin {
             let _ = input.write_all(format!("{call} {session} {command}\n").as_bytes());
@@ -176,14 +171,15 @@ impl Session {
 
     /// Runs a command that must succeed.
     pub async fn call(&self, command: &str) -> String {
-        self.try_call(command).await.unwrap_or_else(|error| panic!("`{command}` failed in the peer: {error}"))
+        soon(self.try_call(command)).await.unwrap_or_else(|error| panic!("`{command}` failed in the peer: {error}"))
     }
 
+    /// Runs a command, for as long as it takes.
     pub async fn try_call(&self, command: &str) -> Result<String, String> {
         let (call, (caller, answer)) = (next_id(), oneshot::channel());
         self.process.calls.lock().as_mut().map(|calls| calls.insert(call, caller));
         self.process.send(call, self.id, command);
-        let answer = soon(answer).await.map_err(|_| "its process has ended")?;
+        let answer = answer.await.map_err(|_| "its process has ended")?;
         answer.strip_prefix("ok ").map(Into::into).ok_or(answer)
     }
 }

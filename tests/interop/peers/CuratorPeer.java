@@ -15,6 +15,7 @@ import java.util.concurrent.CountDownLatch;
 import java.util.concurrent.ExecutorService;
 import java.util.concurrent.Executors;
 import java.util.concurrent.Semaphore;
+import java.util.logging.LogManager;
 import java.util.stream.Collectors;
 import org.apache.curator.framework.CuratorFramework;
 import org.apache.curator.framework.CuratorFrameworkFactory;
@@ -27,6 +28,8 @@ import org.apache.zookeeper.CreateMode;
 /** Runs Curator's recipes on command. The protocol is described in ../peer.rs. */
 public final class CuratorPeer {
     public static void main(String[] arguments) throws Exception {
+        // Closing a client under a waiting recipe makes Guava log a harmless failure.
+        LogManager.getLogManager().reset();
         var sessions = new HashMap<String, CuratorPeer>();
         var input = new BufferedReader(new InputStreamReader(System.in, UTF_8));
         for (String line; (line = input.readLine()) != null; ) {

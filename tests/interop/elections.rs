@@ -1,0 +1,94 @@
+//! `LeaderLatch`, `LeaderSelector` and kazoo's `Election`.
+
+use futures_util::{Stream, StreamExt};
+use zklock::{Error, Participant};
+
+use crate::crowd::Crowd;
+use crate::party::Lock::{Latch, Mutex, Selector};
+use crate::party::*;
+use crate::support::*;
+
+#[tokio::test]
+async fn each_side_waits_while_the_other_leads() {
+    for (curator, kazoo) in [(CURATOR, KAZOO), (NEW_CURATOR, NEW_KAZOO)] {
+        tokio::join!(
+            assert_exclusion((curator, Latch), (RUST, Latch)),
+            assert_exclusion((curator, Selector), (RUST, Selector)),
+            assert_exclusion((kazoo, Latch), (RUST_AS_KAZOO, Latch)),
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_latch_crowd_keeps_order_and_count() {
+    Crowd { ours: RUST, theirs: &CURATORS, lock: Latch, readers: false }.run().await;
+}
+
+#[tokio::test]
+async fn a_selector_crowd_keeps_order_and_count() {
+    Crowd { ours: RUST, theirs: &CURATORS, lock: Selector, readers: false }.run().await;
+}
+
+#[tokio::test]
+async fn a_kazoo_election_crowd_keeps_order_and_count() {
+    Crowd { ours: RUST_AS_KAZOO, theirs: &[KAZOO, NEW_KAZOO], lock: Latch, readers: false }.run().await;
+}
+
+#[tokio::test]
+async fn the_wrong_mode_is_refused_and_the_right_one_named() {
+    tokio::join!(
+        assert_refused((CURATOR, Latch), (RUST, Selector), "latch mode"),
+        assert_refused((CURATOR, Latch), (RUST, Mutex), "latch mode"),
+        assert_refused((CURATOR, Latch), (RUST, Lock::SemaphoreMutex), "latch mode"),
+        assert_refused((CURATOR, Selector), (RUST, Latch), "selector mode"),
+    );
+}
+
+#[tokio::test]
+async fn java_in_the_wrong_mode_leads_beside_us() {
+    assert_admits((RUST, Latch), (CURATOR, Selector)).await;
+    assert_admits((RUST, Selector), (CURATOR, Latch)).await;
+}
+
+async fn next_leader(leaders: &mut (impl Stream<Item = Result<Option<Participant>, Error>> + Unpin)) -> Option<String> {
+    soon(leaders.next()).await.unwrap().unwrap().map(|leader| leader.identity)
+}
+
+#[tokio::test]
+async fn both_sides_name_the_same_leader() {
+    for (curator, mode) in [(CURATOR, Latch), (CURATOR, Selector), (NEW_CURATOR, Latch), (NEW_CURATOR, Selector)] {
+        let world = world().await;
+        let (java, locker) = (curator.join(&world, "observer").await, world.locker().await);
+        let mut leaders = locker.election(PATH).unwrap().observe();
+        assert_eq!(next_leader(&mut leaders).await, None);
+
+        let mut candidates = Vec::new();
+        for (client, name) in [(curator, "jé"), (RUST, "rüst"), (curator, "last")] {
+            candidates.push((name, client.join(&world, name).await.enqueue(&world, mode).await));
+        }
+        while !candidates.is_empty() {
+            let mut expected: Vec<_> = candidates.iter().map(|(name, _)| name.to_string()).collect();
+            let term = held(candidates.remove(0).1).await;
+            assert_eq!(next_leader(&mut leaders).await.as_ref(), Some(&expected[0]));
+            expected[0].push('*');
+            assert_eq!(java.participants(mode).await, expected);
+            assert_eq!(listed(&locker).await, expected);
+            term.release().await;
+        }
+        assert_eq!(next_leader(&mut leaders).await, None);
+    }
+}
+
+/// A Java latch does not watch its predecessor again after a change of data.
+#[tokio::test]
+async fn a_refused_revocation_strands_no_java_latch() {
+    let world = world().await;
+    let rust = RUST.join(&world, "rust").await;
+    let term = rust.acquire(Latch).await;
+    let waiter = CURATOR.join(&world, "java").await.enqueue(&world, Latch).await;
+    assert_waits(&waiter).await;
+    let leader = &rust.locker().participants(PATH).await.unwrap()[0];
+    assert_err!(rust.locker().revoke(leader).await, Error::InvalidInput { .. });
+    term.release().await;
+    held(waiter).await.release().await;
+}
