@@ -8,6 +8,7 @@ mod blocking;
 mod cleanup;
 mod controller;
 mod election;
+mod counter;
 mod fenced_writes;
 mod loss;
 mod multi;

@@ -1,0 +1,189 @@
+//! One locker at its stated limits. These have a binary of their own, since they count its memory.
+
+#[macro_use]
+mod support;
+
+use std::alloc::System;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
+use support::*;
+use tokio::task::JoinHandle;
+use zklock::{Error, Guard, Locker, LossReason, SessionEvent};
+use zklock_testcontainers::{Cut, Proxy};
+
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+static ALONE: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+
+const MANY: usize = 10_000;
+/// A sweep comes every 5 s, and a server that is busy with these tests may be silent for 4 s.
+const PATIENT: Duration = Duration::from_secs(40);
+
+fn live_bytes() -> usize {
+    let stats = ALLOCATOR.stats();
+    stats.bytes_allocated.saturating_sub(stats.bytes_deallocated)
+}
+
+/// Waits until the memory in use, since `before`, is within `bytes` per contender.
+async fn until_memory(what: &str, before: usize, bytes: usize) {
+    let each = || live_bytes().saturating_sub(before) / MANY;
+    let within = async {
+        while each() > bytes {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    };
+    assert!(tokio::time::timeout(DEADLINE, within).await.is_ok(), "{what}: {} bytes each", each());
+    println!("{what}: {} bytes each", each());
+}
+
+const WHILE_IN_USE: usize = 4096;
+/// The ZooKeeper client keeps its buffers at the largest size that they have had.
+const AFTERWARDS: usize = 512;
+
+fn key(index: usize) -> String {
+    format!("/keys/{index}")
+}
+
+fn spawn_lock(locker: &Locker, path: &str) -> JoinHandle<Result<Guard, Error>> {
+    let mutex = locker.mutex(path).unwrap();
+    tokio::spawn(async move { mutex.lock().await })
+}
+
+async fn lock_every_key(locker: &Locker) -> Vec<Guard> {
+    join_all((0..MANY).map(|index| granted(spawn_lock(locker, &key(index))))).await
+}
+
+async fn unrecorded(world: &World<'_>) -> (Locker, Proxy) {
+    let (locker, proxy) = world.proxied(PATIENT).await;
+    proxy.record(false);
+    (locker, proxy)
+}
+
+async fn reconnect(locker: &Locker, proxy: &Proxy) {
+    let (session, mut events) = (locker.session_id(), locker.events());
+    proxy.cut(Cut::Reset);
+    until_event(&mut events, SessionEvent::Disconnected).await;
+    proxy.heal();
+    until_event(&mut events, SessionEvent::Reconnected).await;
+    soon(locker.children("/")).await.unwrap();
+    assert_eq!(locker.session_id(), session);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn ten_thousand_holds_and_waits_survive_a_reconnect_and_notice_deleted_nodes() {
+    let _alone = ALONE.lock().await;
+    let world = World::new().await;
+    let ((holder, holder_proxy), (waiter, waiter_proxy)) = (unrecorded(&world).await, unrecorded(&world).await);
+    let before = live_bytes();
+    let guards = lock_every_key(&holder).await;
+    until("the watch budget to be used", async || world.watched().len() > 500).await;
+    until_memory("holders of 10,000 locks", before, WHILE_IN_USE).await;
+
+    let holding = live_bytes();
+    let mut waiters: Vec<_> = (0..MANY).map(|index| spawn_lock(&waiter, &key(index))).collect();
+    until("every waiter", async || world.raw.count_descendants_number("/keys").await == Ok(3 * MANY)).await;
+    soon(waiter.children("/")).await.unwrap();
+    until_memory("waiters for 10,000 locks", holding, WHILE_IN_USE).await;
+
+    reconnect(&holder, &holder_proxy).await;
+    reconnect(&waiter, &waiter_proxy).await;
+    assert!(guards.iter().all(|guard| guard.check().is_ok()) && waiters.iter().all(|waiter| !waiter.is_finished()));
+
+    // One that the server watches, and one that only the sweep does.
+    let watched = world.watched();
+    for wanted in [true, false] {
+        let is_wanted = |guard: &Guard| watched.iter().any(|path| path == guard.node_path()) == wanted;
+        let index = guards.iter().position(is_wanted).unwrap();
+        world.delete(guards[index].node_path()).await;
+        assert_eq!(soon(guards[index].lost()).await, LossReason::NodeDeleted);
+        soon(&mut waiters[index]).await.unwrap().unwrap().unlock().await.unwrap();
+    }
+    let dead = world.queue(&key(MANY - 1)).await.remove(1);
+    world.delete(&dead).await;
+    world.queue_of(&key(MANY - 1), 2).await;
+
+    waiters.iter().for_each(JoinHandle::abort);
+    drop((guards, waiters, watched));
+    until("every node to go", async || world.raw.count_descendants_number("/keys").await == Ok(MANY)).await;
+    until("every watch to go", async || world.watched().is_empty()).await;
+    until_memory("after both", before, 2 * AFTERWARDS).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn ten_thousand_waiters_on_one_lock_drain_in_order() {
+    let _alone = ALONE.lock().await;
+    let world = World::new().await;
+    let lockers = [unrecorded(&world).await, unrecorded(&world).await];
+    let holder = lock(&world.locker_with(Locker::builder().session_timeout(PATIENT)).await, "/a").await;
+    let (granted, mut order) = tokio::sync::mpsc::unbounded_channel();
+    let before = live_bytes();
+    for index in 0..MANY {
+        let (mutex, granted) = (lockers[index / 500 % 2].0.mutex("/a").unwrap(), granted.clone());
+        tokio::spawn(async move {
+            let guard = mutex.lock().await.unwrap();
+            granted.send(guard.token()).unwrap();
+        });
+    }
+    let queued = async || world.raw.check_stat("/a").await.unwrap().unwrap().num_children as usize == MANY + 1;
+    until("every waiter", queued).await;
+    reconnect(&lockers[0].0, &lockers[0].1).await;
+    until_memory("10,000 waiters for one lock", before, WHILE_IN_USE).await;
+
+    let mut last = holder.token();
+    drop(holder);
+    for _ in 0..MANY {
+        let token = soon(order.recv()).await.unwrap();
+        assert!(std::mem::replace(&mut last, token) < token);
+    }
+    world.queue_of("/a", 0).await;
+    until_memory("after they have drained", before, AFTERWARDS).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn ten_thousand_keys_under_containers_leave_nothing_behind() {
+    let _alone = ALONE.lock().await;
+    let reaping = server_builder().property("znode.container.checkIntervalMs", "200");
+    let server = reaping.property("znode.container.maxPerMinute", "100000000").start().unwrap();
+    let world = World::on(&server).await;
+    let locker = world.locker_with(Locker::builder().session_timeout(PATIENT).container_parents(true)).await;
+    let (counts, before) = (server.counts().unwrap(), live_bytes());
+    let worker = async |first: usize| {
+        let mut random = fastrand::Rng::with_seed(first as u64);
+        for index in (first..MANY).step_by(100) {
+            let patience = if index % 3 == 0 { Duration::from_millis(random.u64(1..100)) } else { DEADLINE };
+            let outcome = locker.mutex(&key(index)).unwrap().lock_timeout(patience).await;
+            assert!(outcome.is_ok() || patience < DEADLINE, "{outcome:?}");
+        }
+    };
+    join_all((0..100).map(worker)).await;
+    until("the tree and the watch table to empty", async || server.counts().unwrap() == counts).await;
+    until_memory("after 10,000 keys", before, 32).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn past_its_limit_a_locker_refuses_at_once_and_the_server_can_still_end_its_session() {
+    let _alone = ALONE.lock().await;
+    let server = server_builder().start().unwrap();
+    let world = World::on(&server).await;
+    let locker = world.locker_with(Locker::builder().session_timeout(PATIENT)).await;
+    let mut guards = Vec::new();
+    let refusal = loop {
+        match locker.mutex(&format!("/{:04000}", guards.len())).unwrap().try_lock().await {
+            Ok(guard) => guards.push(guard),
+            Err(error) => break error,
+        }
+    };
+    assert!(matches!(&refusal, Error::LimitExceeded { cause, .. } if cause.contains("1800000")), "{refusal}");
+    assert_eq!(guards.len(), 1_800_000 / (world.root.len() + 4001 + 64));
+    let freed = guards[0].path().to_owned();
+    guards.swap_remove(0).unlock().await.unwrap();
+    guards.push(lock(&locker, &freed).await);
+
+    // The server has to read that one large transaction back from its log.
+    locker.close().await;
+    server.kill().unwrap();
+    server.restart().unwrap();
+    assert_eq!(server.counts().unwrap().ephemerals, 0);
+}
