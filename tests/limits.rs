@@ -4,11 +4,13 @@
 mod support;
 
 use std::alloc::System;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 use support::*;
+use tokio::sync::Semaphore;
 use tokio::task::JoinHandle;
 use zklock::{Error, Guard, Locker, LossReason, SessionEvent};
 use zklock_testcontainers::{Cut, Proxy};
@@ -46,13 +48,26 @@ fn key(index: usize) -> String {
     format!("/keys/{index}")
 }
 
-fn spawn_lock(locker: &Locker, path: &str) -> JoinHandle<Result<Guard, Error>> {
-    let mutex = locker.mutex(path).unwrap();
-    tokio::spawn(async move { mutex.lock().await })
+/// A task per key. Each locks its key once the gate lets it through.
+fn spawn_behind(gate: &Arc<Semaphore>, locker: &Locker) -> Vec<JoinHandle<Result<Guard, Error>>> {
+    let spawn = |index| {
+        let (gate, mutex) = (gate.clone(), locker.mutex(&key(index)).unwrap());
+        tokio::spawn(async move {
+            gate.acquire().await.unwrap().forget();
+            mutex.lock().await
+        })
+    };
+    (0..MANY).map(spawn).collect()
 }
 
-async fn lock_every_key(locker: &Locker) -> Vec<Guard> {
-    join_all((0..MANY).map(|index| granted(spawn_lock(locker, &key(index))))).await
+/// Lets the tasks queue a batch at a time, since the client's buffers grow with the largest burst.
+async fn admit(world: &World<'_>, gate: &Semaphore) {
+    let nodes = async || world.raw.count_descendants_number("/keys").await.unwrap();
+    let before = nodes().await;
+    for batch in 1..=MANY / 500 {
+        gate.add_permits(500);
+        until("a batch to queue", async || nodes().await == before + 500 * batch).await;
+    }
 }
 
 async fn unrecorded(world: &World<'_>) -> (Locker, Proxy) {
@@ -76,16 +91,26 @@ async fn ten_thousand_holds_and_waits_survive_a_reconnect_and_notice_deleted_nod
     let _alone = ALONE.lock().await;
     let world = World::new().await;
     let ((holder, holder_proxy), (waiter, waiter_proxy)) = (unrecorded(&world).await, unrecorded(&world).await);
-    let before = live_bytes();
-    let guards = lock_every_key(&holder).await;
+    let persistent = open(zookeeper_client::CreateMode::Persistent);
+    world.raw.mkdir("/keys", &persistent).await.unwrap();
+    for batch in Vec::from_iter(0..MANY).chunks(1000) {
+        let mut keys = world.raw.new_multi_writer();
+        batch.iter().for_each(|index| keys.add_create(&key(*index), &[], &persistent).unwrap());
+        keys.commit().await.unwrap();
+    }
+
+    let (before, gate) = (live_bytes(), Arc::new(Semaphore::new(0)));
+    let holders = spawn_behind(&gate, &holder);
+    admit(&world, &gate).await;
+    let guards = join_all(holders.into_iter().map(granted)).await;
     until("the watch budget to be used", async || world.watched().len() > 500).await;
     until_memory("holders of 10,000 locks", before, WHILE_IN_USE).await;
 
-    let holding = live_bytes();
-    let mut waiters: Vec<_> = (0..MANY).map(|index| spawn_lock(&waiter, &key(index))).collect();
-    until("every waiter", async || world.raw.count_descendants_number("/keys").await == Ok(3 * MANY)).await;
+    let mut waiters = spawn_behind(&gate, &waiter);
+    let with_their_tasks = live_bytes();
+    admit(&world, &gate).await;
     soon(waiter.children("/")).await.unwrap();
-    until_memory("waiters for 10,000 locks", holding, WHILE_IN_USE).await;
+    until_memory("waiters for 10,000 locks, besides their own tasks", with_their_tasks, WHILE_IN_USE).await;
 
     reconnect(&holder, &holder_proxy).await;
     reconnect(&waiter, &waiter_proxy).await;

@@ -28,7 +28,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tracing::Instrument;
 
 use crate::error::Error;
-use crate::guard::{Confirmation, Guard, Hold, Release};
+use crate::guard::{BRIEFLY, Confirmation, Guard, Hold, Release};
 use crate::id::{ClientId, LockId};
 use crate::lock::Wait;
 use crate::session::{Session, path};
@@ -93,7 +93,7 @@ impl Queues {
             Wait::For(limit) => limit,
         };
         tokio::pin!(work);
-        match timeout(limit, &mut work).await {
+        match Box::pin(timeout(limit, &mut work)).await {
             Some(Err(Error::Busy { .. })) => Err(Error::busy(path)),
             Some(outcome) => outcome,
             None if attempt.is_blocked() && self.session.status().connected => Err(Error::busy(path)),
@@ -154,7 +154,8 @@ impl Attempt {
     /// Waits until no earlier node conflicts with ours.
     pub(crate) async fn take_turn(&self, path: &Arc<str>, kind: Kind) -> Result<Guard, Error> {
         loop {
-            let guard = self.join(path, kind, Rule::Turn)?.granted().await?;
+            let place = self.join(path, kind, Rule::Turn)?;
+            let guard = place.granted().await?;
             // The caller may have been paused since the grant.
             if guard.check().is_ok() {
                 return Ok(guard);
@@ -195,8 +196,7 @@ impl Joined {
             Ok(hold) => Ok(Guard::new(hold, ticket)),
             Err(error) => {
                 // Or else the node of this failed try could make the caller's next one fail.
-                let _ = timeout(crate::guard::BRIEFLY, ticket.hand_back()).await;
-                Err(error)
+                Box::pin(timeout(BRIEFLY, ticket.hand_back()).map(|_| Err(error))).await
             }
         }
     }

@@ -8,7 +8,8 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
-use tokio::sync::{Semaphore, oneshot};
+use futures_util::FutureExt;
+use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
 use zookeeper_client as zk;
 
 use super::requests::optional;
@@ -87,61 +88,98 @@ impl Default for Watches {
 }
 
 impl Watches {
-    async fn by_sweep(&self, path: &Rc<str>, until: Until) -> Change {
+    fn by_sweep(&self, path: Rc<str>, until: Until) -> impl Future<Output = Change> {
         let id = self.next_id.replace(self.next_id.get() + 1);
         let (tell, told) = oneshot::channel();
-        self.swept.borrow_mut().insert(id, Swept { path: path.clone(), until, tell });
-        let _entry = scopeguard::guard((), |()| drop(self.swept.borrow_mut().remove(&id)));
-        told.await.unwrap_or(Change::Changed)
+        self.swept.borrow_mut().insert(id, Swept { path, until, tell });
+        let entry = scopeguard::guard((), move |()| drop(self.swept.borrow_mut().remove(&id)));
+        told.map(move |change| {
+            drop(entry);
+            change.unwrap_or(Change::Changed)
+        })
     }
 }
 
+// A session can have tens of thousands of these futures. So they keep no copy of their arguments, as
+// an `async fn` would, and what only some of them get to is boxed.
 impl Link {
     /// Waits for a change to someone else's node.
     ///
     /// Data and child watches on one path can make the client use freed memory. So a path whose
     /// children are watched never gets the other kind, not even while it is missing.
-    pub(crate) async fn watch(&self, path: &str, until: Until) -> Change {
-        if let Until::ChildrenDiffer(None) = until {
-            while self.stat(path).await == Ok(None) {
-                tokio::time::sleep(MISSING_PARENT_PAUSE).await;
-            }
-            return Change::Changed;
+    pub(crate) fn watch<'a>(&'a self, path: &str, until: Until) -> impl Future<Output = Change> + use<'a> {
+        match until {
+            Until::ChildrenDiffer(None) => Box::pin(self.until_created(path.into())).left_future(),
+            _ => self.follow(path, until, None).right_future(),
         }
-        self.follow(&self.watches.others, path, until, &Cell::new(Vigil::Swept)).await
     }
 
     /// Waits until a node of this session is deleted or no longer has that `mzxid`.
-    pub(crate) async fn watch_own(&self, path: &str, mzxid: i64, vigil: &Cell<Vigil>) -> Change {
-        self.follow(&self.watches.own, path, Until::DataDiffers(Some(mzxid)), vigil).await
+    pub(crate) fn watch_own<'a>(
+        &'a self,
+        path: &str,
+        mzxid: i64,
+        vigil: &'a Cell<Vigil>,
+    ) -> impl Future<Output = Change> + use<'a> {
+        vigil.set(Vigil::Swept);
+        self.follow(path, Until::DataDiffers(Some(mzxid)), Some(vigil))
     }
 
-    async fn follow(&self, budget: &Semaphore, path: &str, until: Until, vigil: &Cell<Vigil>) -> Change {
+    async fn until_created(&self, path: String) -> Change {
+        while self.stat(&path).await == Ok(None) {
+            tokio::time::sleep(MISSING_PARENT_PAUSE).await;
+        }
+        Change::Changed
+    }
+
+    fn follow<'a>(
+        &'a self,
+        path: &str,
+        until: Until,
+        own: Option<&'a Cell<Vigil>>,
+    ) -> impl Future<Output = Change> + use<'a> {
         let path: Rc<str> = self.absolute(path).into();
-        vigil.set(Vigil::Swept);
-        let share = tokio::select! {
-            biased;
-            share = budget.acquire_many(path.len() as u32) => share,
-            change = self.watches.by_sweep(&path, until) => return change,
-        };
-        loop {
-            vigil.set(Vigil::Asked);
-            // Boxed, as this lasts a round trip and the rest lasts as long as the hold.
-            let Ok((stat, watcher)) = Box::pin(self.arm(&path, until)).await else { break };
-            let Some(watcher) = watcher.filter(|_| !until.met(stat.as_ref())) else { return Change::of(stat.as_ref()) };
-            vigil.set(Vigil::Armed);
-            let event = watcher.changed().await.event_type;
-            vigil.set(Vigil::Asked);
-            match (event, until) {
-                (zk::EventType::NodeDeleted, _) => return Change::Gone,
-                (zk::EventType::Session, _) | (_, Until::Gone) => {}
-                _ => return Change::Changed,
+        async move {
+            let budget = if own.is_some() { &self.watches.own } else { &self.watches.others };
+            let share = tokio::select! {
+                biased;
+                share = budget.acquire_many(path.len() as u32) => share.ok(),
+                change = self.watches.by_sweep(path.clone(), until) => return change,
+            };
+            match Box::pin(self.by_server(&path, until, own, share)).await {
+                Some(change) => change,
+                // Newer servers watch nothing that we may not read. A sweep still sees it go.
+                None => self.watches.by_sweep(path, until).await,
             }
         }
-        // Newer servers watch nothing that we may not read. A sweep still sees it go.
-        drop(share);
-        vigil.set(Vigil::Swept);
-        self.watches.by_sweep(&path, until).await
+    }
+
+    async fn by_server(
+        &self,
+        path: &str,
+        until: Until,
+        own: Option<&Cell<Vigil>>,
+        _share: Option<SemaphorePermit<'_>>,
+    ) -> Option<Change> {
+        let report = |vigil| own.into_iter().for_each(|own| own.set(vigil));
+        loop {
+            report(Vigil::Asked);
+            let Ok((stat, watcher)) = Box::pin(self.arm(path, until)).await else {
+                report(Vigil::Swept);
+                return None;
+            };
+            let Some(watcher) = watcher.filter(|_| !until.met(stat.as_ref())) else {
+                return Some(Change::of(stat.as_ref()));
+            };
+            report(Vigil::Armed);
+            let event = watcher.changed().await.event_type;
+            report(Vigil::Asked);
+            match (event, until) {
+                (zk::EventType::NodeDeleted, _) => return Some(Change::Gone),
+                (zk::EventType::Session, _) | (_, Until::Gone) => {}
+                _ => return Some(Change::Changed),
+            }
+        }
     }
 
     async fn arm(&self, path: &str, until: Until) -> Result<(Option<Stat>, Option<zk::OneshotWatcher>), Fault> {

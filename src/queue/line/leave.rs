@@ -9,7 +9,7 @@ use super::{Errand, Line};
 use crate::error::{Error, LossReason};
 use crate::queue::REVOKE;
 use crate::queue::desk::Id;
-use crate::session::{Change, Link, Vigil};
+use crate::session::{Change, Link, Vigil, path};
 
 /// A node that is released within this time is never watched. That saves a request, and keeps the
 /// delete from waiting behind it: the client leaves Nagle's algorithm on.
@@ -115,11 +115,12 @@ impl Line {
         if self.leaving.contains(&node) {
             return;
         }
-        let (session, path) = (link.clone(), self.node_path(&node));
+        let (session, parent) = (link.clone(), self.path().clone());
         let work = async move {
-            match session.watch_own(&path, mzxid, &vigil).await {
+            let change = session.watch_own(&path::join(&parent, &node.name), mzxid, &vigil);
+            match change.await {
                 Change::Gone => None,
-                Change::Changed => Box::pin(read_rewritten(&session, &path, mzxid)).await,
+                Change::Changed => Box::pin(read_rewritten(&session, path::join(&parent, &node.name), mzxid)).await,
             }
         };
         let watch = self.errand(link, work, move |line, link, rewritten| {
@@ -137,9 +138,9 @@ impl Line {
 }
 
 /// Whether the node now asks its holder to let go, and its new `mzxid`. `None` if it is gone.
-async fn read_rewritten(link: &Link, path: &str, known: i64) -> Option<(bool, i64)> {
-    match link.data(path).await {
+async fn read_rewritten(link: &Link, path: String, known: i64) -> Option<(bool, i64)> {
+    match link.data(&path).await {
         Ok(node) => node.map(|(data, stat)| (data == REVOKE, stat.mzxid)),
-        Err(_) => link.stat(path).await.map_or(Some((false, known)), |stat| stat.map(|stat| (false, stat.mzxid))),
+        Err(_) => link.stat(&path).await.map_or(Some((false, known)), |stat| stat.map(|stat| (false, stat.mzxid))),
     }
 }

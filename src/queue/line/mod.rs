@@ -85,38 +85,39 @@ impl Line {
     /// Returns when the last member has gone.
     pub(super) async fn run(&mut self, mut links: Links) {
         let desk = self.post.desk.clone();
-        let mut link = links.current();
         loop {
-            for command in desk.take() {
-                match command {
-                    Command::Join(id, request) => self.join(id, request),
-                    Command::Leave(id, failure) => self.leave(link.as_ref().ok().and_then(Option::as_ref), id, failure),
-                }
-            }
-            while let Some(Some(step)) = self.pending.next().now_or_never() {
-                step.into_iter().for_each(|step| step(self));
-            }
-            match &link {
-                Ok(Some(link)) => {
-                    self.advance(link);
-                    let created = self.send_creates(link);
-                    self.send_list(link, created);
-                }
-                Ok(None) => {}
-                Err(error) => self.refuse_unsent(error),
-            }
+            self.turn(links.current());
             if self.members.is_empty() && self.post.retire() {
                 return;
             }
+            // A change of session comes first, so that no turn applies one session's link to another's nodes.
             tokio::select! {
                 biased;
-                () = links.changed() => {
-                    link = links.current();
-                    self.forget_session();
-                }
+                () = links.changed() => self.forget_session(),
                 Some(step) = self.pending.next() => step.into_iter().for_each(|step| step(self)),
                 () = desk.bell.notified() => {}
             }
+        }
+    }
+
+    fn turn(&mut self, link: Result<Option<Rc<Link>>, Error>) {
+        for command in self.post.desk.take() {
+            match command {
+                Command::Join(id, request) => self.join(id, request),
+                Command::Leave(id, failure) => self.leave(link.as_ref().ok().and_then(Option::as_ref), id, failure),
+            }
+        }
+        while let Some(Some(step)) = self.pending.next().now_or_never() {
+            step.into_iter().for_each(|step| step(self));
+        }
+        match &link {
+            Ok(Some(link)) => {
+                self.advance(link);
+                let created = self.send_creates(link);
+                self.send_list(link, created);
+            }
+            Ok(None) => {}
+            Err(error) => self.refuse_unsent(error),
         }
     }
 

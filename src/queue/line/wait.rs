@@ -45,7 +45,8 @@ pub(super) struct State {
 /// What the line knows of other sessions' nodes.
 #[derive(Default)]
 pub(super) struct View {
-    foreign: BTreeSet<Node>,
+    /// In queue order, up to the last waiter.
+    foreign: Vec<Node>,
     serial: u64,
     pzxid: Option<i64>,
     /// The connection on which it was read. After a reconnect, watches replay in any order.
@@ -57,6 +58,16 @@ pub(super) struct View {
     pub(super) hearsay: bool,
     /// Whether one of the watched nodes has just gone. Those before it probably have too.
     moved: bool,
+}
+
+impl View {
+    fn before(&self, node: &Node) -> &[Node] {
+        &self.foreign[..self.foreign.partition_point(|other| other < node)]
+    }
+
+    fn remove(&mut self, node: &Node) -> bool {
+        self.foreign.binary_search(node).map(|index| self.foreign.remove(index)).is_ok()
+    }
 }
 
 /// Why the first waiter is still waiting.
@@ -71,7 +82,7 @@ impl Line {
     pub(super) fn enqueue(&mut self, link: &Rc<Link>, id: Id, node: Node) {
         let Some(member) = self.members.get(&id) else { return };
         // A listing may have shown it while its reply was lost.
-        self.waits.view.foreign.remove(&node);
+        self.waits.view.remove(&node);
         if let Rule::Beside(writer) = member.request.rule.clone() {
             let writer_node = writer.node_path();
             let stands = self.held.keys().any(|node| writer_node.ends_with(&*node.name));
@@ -94,7 +105,7 @@ impl Line {
         self.held.remove(node);
         self.waits.unlisted.remove(node);
         self.waits.impatient.remove(node);
-        self.waits.view.foreign.remove(node);
+        self.waits.view.remove(node);
     }
 
     /// Grants what can be granted, and sees to it that the line hears when that changes.
@@ -128,6 +139,13 @@ impl Line {
             self.start_grace(link);
         }
         (self.waits.view.fresh, self.waits.view.moved) = (false, false);
+        // An emptied B-tree keeps its root, and a line with one member is the common case.
+        if self.waits.unlisted.is_empty() {
+            self.waits.unlisted.clear();
+        }
+        if self.waiting.is_empty() {
+            self.waiting.clear();
+        }
     }
 
     /// Grants the first waiter, or says what it waits for.
@@ -164,8 +182,7 @@ impl Line {
 
     fn await_turn(&mut self, link: &Rc<Link>, node: &Node) -> Option<Obstacle> {
         let conflicts = |other: &&Node| node.kind.waits_for(other.kind);
-        let nearest: Vec<Node> =
-            self.waits.view.foreign.range(..node).rev().filter(conflicts).take(2).cloned().collect();
+        let nearest: Vec<Node> = self.waits.view.before(node).iter().rev().filter(conflicts).take(2).cloned().collect();
         // Among holders, a writer sorts first.
         let local = self.held.keys().next().filter(conflicts).is_some();
         self.waits.ahead.retain(|(watched, _)| nearest.contains(watched));
@@ -196,20 +213,26 @@ impl Line {
             tracing::warn!(node = path, "waiting behind an unknown ephemeral node, since it has an earlier number");
         }
         let watched = node.clone();
-        let watch = self.errand(link, async move { session.watch(&path, Until::Gone).await }, move |line, _, _| {
+        let work = async move {
+            let gone = session.watch(&path, Until::Gone);
+            drop(path);
+            gone.await
+        };
+        let watch = self.errand(link, work, move |line, _, _| {
             let view = &mut line.waits.view;
             line.waits.ahead.retain(|(watched, _)| *watched != node);
-            if view.foreign.remove(&node) {
+            if view.remove(&node) {
                 (view.hearsay, view.moved) = (true, true);
                 view.epoch = view.epoch.filter(|_| !node.kind.may_downgrade());
             }
         });
+        self.waits.ahead.reserve_exact(1);
         self.waits.ahead.push((watched, watch));
     }
 
     /// Any of the earlier nodes may be the one to go, so this watches their parent.
     fn await_room(&mut self, link: &Rc<Link>, node: &Node, room: i64) -> Option<Obstacle> {
-        if ((self.waits.view.foreign.range(..node).count() + self.held.len()) as i64) < room {
+        if ((self.waits.view.before(node).len() + self.held.len()) as i64) < room {
             return None;
         }
         let pzxid = self.waits.view.pzxid;
@@ -297,7 +320,9 @@ impl Line {
         }
         let last = self.waiting.keys().next_back();
         let ahead = nodes.into_iter().take_while(|node| Some(node) < last);
-        let foreign = ahead.filter(|node| !self.waiting.contains_key(node) && !self.held.contains_key(node)).collect();
+        let mut foreign: Vec<_> =
+            ahead.filter(|node| !self.waiting.contains_key(node) && !self.held.contains_key(node)).collect();
+        foreign.shrink_to_fit();
         self.waits.view =
             View { foreign, serial, pzxid, epoch: Some(epoch), fresh: true, hearsay: false, moved: false };
         for (id, recipe) in misplaced {
