@@ -115,12 +115,28 @@ impl Locker {
         self.queues.participants(&self.queues.lock_id(path)?.path).await
     }
 
+    /// The [`participants`](Self::participants) now, and again whenever they differ. Changes in quick
+    /// succession may show as one. It goes on after an error item or a new session, and ends when
+    /// the locker closes. Waiting for an item is cancel safe.
+    ///
+    /// Every change reads the whole queue again, so this is for a display, not for every waiter.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InvalidInput`] for a bad path. An item can be [`Error::PermissionDenied`].
+    pub fn observe_participants(
+        &self,
+        path: &str,
+    ) -> Result<impl Stream<Item = Result<Vec<Participant>, Error>> + Send + Unpin + use<>, Error> {
+        crate::recipe::observe_participants(&self.queues, path)
+    }
+
     /// Asks a participant to let go, as Curator's `Revoker` does. It hears of that through
     /// [`Hold::revoked`](crate::Hold::revoked), and may ignore it. False if it has gone already.
     ///
     /// # Errors
     ///
-    /// [`Error::InvalidInput`] for a latch's node, and those of [`participants`](Self::participants).
+    /// [`Error::InvalidInput`] for a latch's or a controller's node, and those of [`participants`](Self::participants).
     ///
     /// # Cancel safety
     ///

@@ -22,8 +22,8 @@ pub(crate) use listing::{LEASES, Listing, TURNSTILE};
 pub use node::Dialect;
 pub(crate) use node::Kind;
 use parking_lot::Mutex;
-pub(crate) use participants::describe;
 pub use participants::{Participant, ParticipantKind};
+pub(crate) use participants::{describe, everyone};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tracing::Instrument;
 

@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 use super::{Kind, LEASES, Listing, Queues, REVOKE, TURNSTILE};
 use crate::error::Error;
 use crate::guard::FencingToken;
-use crate::session::{Fault, Link, MultiFault, Op, path};
+use crate::session::{Fault, Link, MultiFault, Op, Stat, path};
 
 /// A holder of a lock or a waiter for it, in any process and any language.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -31,6 +31,20 @@ pub struct Participant {
     pub node_path: String,
 }
 
+impl Participant {
+    fn new(node_path: String, kind: ParticipantKind, data: &[u8], stat: &Stat) -> Self {
+        Self {
+            identity: String::from_utf8_lossy(data).into_owned(),
+            kind,
+            holds: false,
+            token: FencingToken::new(stat.czxid),
+            since: SystemTime::UNIX_EPOCH + Duration::from_millis(stat.ctime.try_into().unwrap_or(0)),
+            session_id: stat.ephemeral_owner,
+            node_path,
+        }
+    }
+}
+
 /// What a [`Participant`] asked for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -45,6 +59,9 @@ pub enum ParticipantKind {
     Permit,
     /// The lead in latch mode.
     Latch,
+    /// The office of controller, at a path that ends in `/controller`. Its identity is `broker N`.
+    /// Those who stand by have no node, and are not listed.
+    Controller,
     /// An ephemeral sequential node of a client that we do not know. We wait behind it.
     Unknown,
 }
@@ -68,15 +85,7 @@ impl Queues {
         let lock = path.clone();
         let read = move |link: std::rc::Rc<Link>| {
             let path = lock.clone();
-            async move {
-                let (_, listing) = tokio::join!(biased; link.sync(), Listing::read(&link, &path));
-                let listing = listing?;
-                if listing.semaphore {
-                    of_semaphore(&link, &path).await
-                } else {
-                    describe(&link, &path, &listing).await
-                }
-            }
+            async move { tokio::join!(biased; link.sync(), everyone(&link, &path)).1 }
         };
         self.session.ask(path, read).await
     }
@@ -88,11 +97,19 @@ impl Queues {
             let cause = "it is a latch's, and rewriting that strands Curator's next candidate; evict it instead";
             return Err(Error::invalid(format!("node to revoke {path:?}"), cause));
         }
+        if participant.kind == ParticipantKind::Controller {
+            let cause = "it is a controller's, whose data the brokers read; evict it instead";
+            return Err(Error::invalid(format!("node to revoke {path:?}"), cause));
+        }
         self.alter(Op::SetData { path, data: REVOKE.into(), version: None }, "revoke").await
     }
 
     /// Deletes a participant's node. False if it has gone already.
     pub(crate) async fn evict(&self, participant: &Participant) -> Result<bool, Error> {
+        if participant.kind == ParticipantKind::Controller {
+            let controller = participant.clone();
+            return self.session.ask(&participant.node_path, move |link| depose(link, controller.clone())).await;
+        }
         self.alter(Op::Delete { path: participant.node_path.clone(), version: None }, "delete").await
     }
 
@@ -118,20 +135,50 @@ impl Queues {
     }
 }
 
+/// The participants at `path`, as this session's server knows them.
+pub(crate) async fn everyone(link: &Link, path: &str) -> Result<Vec<Participant>, Error> {
+    if path.ends_with("/controller")
+        && let Some((data, stat)) = link.data(path).await.map_err(|fault| fault.at("read", path))?
+        && stat.ephemeral_owner != 0
+    {
+        let json: serde_json::Value = serde_json::from_slice(&data).unwrap_or_default();
+        let who = json["brokerid"].as_i64().map_or(data, |id| format!("broker {id}").into());
+        return Ok(vec![Participant {
+            holds: true,
+            ..Participant::new(path.into(), ParticipantKind::Controller, &who, &stat)
+        }]);
+    }
+    let listing = Listing::read(link, path).await?;
+    if listing.semaphore { of_semaphore(link, path).await } else { describe(link, path, &listing).await }
+}
+
+/// Every controller has the same node name, so the epoch's version keeps this from deleting the next one's.
+async fn depose(link: std::rc::Rc<Link>, controller: Participant) -> Result<bool, Error> {
+    let (path, epoch) = (&controller.node_path, format!("{}_epoch", controller.node_path));
+    let mut maybe_done = false;
+    loop {
+        let counter = link.stat(&epoch).await.map_err(|fault| fault.at("read", &epoch))?;
+        let node = link.stat(path).await.map_err(|fault| fault.at("read", path))?;
+        if node.is_none_or(|node| node.czxid != controller.token.get()) {
+            return Ok(maybe_done);
+        }
+        let check = counter.map(|counter| Op::Check { path: epoch.clone(), version: Some(counter.version) });
+        let ops = Vec::from_iter(check.into_iter().chain([Op::Delete { path: path.clone(), version: None }]));
+        match link.multi(&ops).await.map_err(|failure| failure.fault) {
+            Ok(_) => return Ok(true),
+            Err(Fault::NoNode | Fault::BadVersion) => {}
+            Err(Fault::Unknown) => maybe_done = true,
+            Err(fault) => return Err(fault.at("delete", path)),
+        }
+    }
+}
+
 /// Reads the nodes of a listing. Those that have gone meanwhile are left out.
 pub(crate) async fn describe(link: &Link, path: &str, listing: &Listing) -> Result<Vec<Participant>, Error> {
     let reads = listing.nodes.iter().map(|node| async {
         let node_path = path::join(path, &node.name);
         let found = link.data(&node_path).await.map_err(|fault| fault.at("read", &node_path))?;
-        Ok(found.map(|(data, stat)| Participant {
-            identity: String::from_utf8_lossy(&data).into_owned(),
-            kind: node.kind.into(),
-            holds: false,
-            token: FencingToken::new(stat.czxid),
-            since: SystemTime::UNIX_EPOCH + Duration::from_millis(stat.ctime.try_into().unwrap_or(0)),
-            session_id: stat.ephemeral_owner,
-            node_path,
-        }))
+        Ok(found.map(|(data, stat)| Participant::new(node_path, node.kind.into(), &data, &stat)))
     });
     let found: Vec<Option<Participant>> = join_all(reads).await.into_iter().collect::<Result<_, Error>>()?;
     let mut participants = Vec::new();

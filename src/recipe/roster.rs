@@ -1,0 +1,56 @@
+//! Following everyone at a path, whichever recipe they use.
+
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use futures_util::stream::BoxStream;
+
+use super::observe::{Sight, Subject};
+use crate::error::Error;
+use crate::queue::{LEASES, Participant, Queues, TURNSTILE, everyone};
+use crate::session::{Link, Until, path};
+
+#[derive(Clone)]
+struct Roster(Arc<str>);
+
+pub(crate) fn observe_participants(
+    queues: &Arc<Queues>,
+    path: &str,
+) -> Result<BoxStream<'static, Result<Vec<Participant>, Error>>, Error> {
+    Ok(Roster(queues.lock_id(path)?.path).observe(queues))
+}
+
+impl Subject for Roster {
+    type Value = Vec<Participant>;
+
+    fn path(&self) -> &str {
+        &self.0
+    }
+
+    async fn look(&self, link: &Link) -> Result<Sight<Self::Value>, Error> {
+        // The versions are read first, so that no change falls between the look and the watch.
+        let parents = [self.0.to_string(), path::join(&self.0, LEASES), path::join(&self.0, TURNSTILE)];
+        let stats = join_all(parents.iter().map(|parent| link.stat(parent))).await;
+        let participants = everyone(link, &self.0).await?;
+
+        let mut changes = Vec::new();
+        for (parent, stat) in parents.into_iter().zip(stats) {
+            match stat.ok().flatten() {
+                // It can have no children, and a recipe may have the other kind of watch on it.
+                Some(stat) if stat.ephemeral_owner != 0 => changes.push((parent, Until::Gone)),
+                Some(stat) => changes.push((parent, Until::ChildrenDiffer(Some(stat.pzxid)))),
+                // When a semaphore's children appear, the watch on the path tells us.
+                None if *parent == *self.0 => changes.push((parent, Until::ChildrenDiffer(None))),
+                None => {}
+            }
+        }
+        // A revocation shows in the holder's data.
+        let revocations = participants.iter().filter(|participant| participant.holds).map(|holder| async {
+            let (data, stat) = link.data(&holder.node_path).await.ok()??;
+            let seen = stat.mzxid == holder.token.get() || String::from_utf8_lossy(&data) == holder.identity;
+            Some((holder.node_path.clone(), Until::DataDiffers(seen.then_some(stat.mzxid))))
+        });
+        changes.extend(join_all(revocations).await.into_iter().flatten());
+        Ok((participants, changes))
+    }
+}
