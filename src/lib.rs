@@ -51,4 +51,6 @@ pub use recipe::{
     RwLockSide, Semaphore, SharedCount, Term,
 };
 pub use reentry::Owner;
+#[cfg(feature = "tls")]
+pub use session::Tls;
 pub use session::{Acl, Permissions, SessionEvent};

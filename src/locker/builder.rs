@@ -62,6 +62,38 @@ impl Builder {
         self
     }
 
+    /// Authenticates with SASL DIGEST-MD5, as a user in the `Server` section of the servers' JAAS
+    /// file. A wrong password is [`Error::AuthFailed`]. It replaces any earlier SASL setting, and
+    /// does not encrypt. Needs the feature `sasl`.
+    #[cfg(feature = "sasl")]
+    pub fn sasl(mut self, user: impl Into<String>, password: impl Into<String>) -> Self {
+        let login = Digest { user: user.into(), password: password.into() };
+        self.config.sasl = Some(crate::session::Sasl::DigestMd5(login));
+        self
+    }
+
+    /// Authenticates with SASL GSSAPI, as whoever the process's Kerberos credentials name. Without a
+    /// ticket, that is [`Error::AuthFailed`]. It replaces any earlier SASL setting, and does not
+    /// encrypt. Needs the feature `kerberos`.
+    ///
+    /// `service` names the servers' principal. It is usually `zookeeper`, to which each server's host
+    /// is added. If they all share one principal, write `zookeeper/host`.
+    #[cfg(feature = "kerberos")]
+    pub fn kerberos(mut self, service: impl Into<String>) -> Self {
+        self.config.sasl = Some(crate::session::Sasl::Kerberos(crate::session::Principal(service.into())));
+        self
+    }
+
+    /// Connects to every server over TLS, so the connect string must give their secure ports. A
+    /// certificate that either side refuses is [`Error::AuthFailed`]. Needs the feature `tls`.
+    ///
+    /// If the process has no default rustls provider when the locker connects, aws-lc-rs becomes it.
+    #[cfg(feature = "tls")]
+    pub fn tls(mut self, tls: crate::Tls) -> Self {
+        self.config.tls = Some(tls);
+        self
+    }
+
     /// The ACL of every node that this locker makes. Default: everything for anyone.
     pub fn acl(mut self, acl: impl IntoIterator<Item = Acl>) -> Self {
         self.config.node_acl = acl.into_iter().collect();

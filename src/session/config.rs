@@ -17,6 +17,10 @@ pub(crate) struct Config {
     pub(crate) connect_timeout: Duration,
     pub(crate) identity: String,
     pub(crate) digests: Vec<Digest>,
+    #[cfg(feature = "sasl")]
+    pub(crate) sasl: Option<Sasl>,
+    #[cfg(feature = "tls")]
+    pub(crate) tls: Option<super::Tls>,
     pub(crate) node_acl: Vec<Acl>,
     pub(crate) parent_acl: Vec<Acl>,
     pub(crate) container_parents: bool,
@@ -34,6 +38,27 @@ impl fmt::Debug for Digest {
     }
 }
 
+#[cfg(feature = "sasl")]
+#[derive(Debug, Clone)]
+pub(crate) enum Sasl {
+    DigestMd5(Digest),
+    #[cfg(feature = "kerberos")]
+    Kerberos(super::Principal),
+}
+
+#[cfg(feature = "sasl")]
+impl Sasl {
+    pub(super) fn options(&self) -> zookeeper_client::SaslOptions {
+        match self.clone() {
+            Self::DigestMd5(Digest { user, password }) => {
+                zookeeper_client::SaslOptions::digest_md5(user, password).into()
+            }
+            #[cfg(feature = "kerberos")]
+            Self::Kerberos(service) => service.options(),
+        }
+    }
+}
+
 impl Default for Config {
     fn default() -> Self {
         Self {
@@ -41,6 +66,10 @@ impl Default for Config {
             connect_timeout: Duration::from_secs(10),
             identity: format!("{}:{}", gethostname::gethostname().to_string_lossy(), std::process::id()),
             digests: Vec::new(),
+            #[cfg(feature = "sasl")]
+            sasl: None,
+            #[cfg(feature = "tls")]
+            tls: None,
             node_acl: vec![Acl::anyone(Permissions::ALL)],
             parent_acl: vec![Acl::anyone(Permissions::ALL)],
             container_parents: false,
@@ -62,6 +91,18 @@ impl Config {
         for Digest { user, password } in &self.digests {
             require(!user.is_empty() && !user.contains(':'), "digest user", "it must be a name without ':'")?;
             fits("digest credentials", user.len() + password.len(), LONGEST_SETTING)?;
+        }
+        #[cfg(feature = "sasl")]
+        match &self.sasl {
+            Some(Sasl::DigestMd5(Digest { user, .. })) => {
+                // The client puts the name between quotes as it is.
+                let plain = !user.is_empty() && !user.contains(['"', '\\']);
+                require(plain, "SASL user", "it must be a name without quotes or backslashes")?;
+                fits("SASL user", user.len(), 1024)?;
+            }
+            #[cfg(feature = "kerberos")]
+            Some(Sasl::Kerberos(service)) => service.validate()?,
+            None => {}
         }
         for acl in [&self.node_acl, &self.parent_acl] {
             require(!acl.is_empty(), "ACL", "it needs at least one entry")?;

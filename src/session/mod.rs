@@ -7,11 +7,15 @@ mod acl;
 mod config;
 mod connect;
 mod keeper;
+#[cfg(feature = "kerberos")]
+mod kerberos;
 mod ledger;
 mod link;
 pub(crate) mod path;
 mod requests;
 mod servers;
+#[cfg(feature = "tls")]
+mod tls;
 mod watch;
 
 use std::rc::Rc;
@@ -20,14 +24,20 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 pub use acl::{Acl, Permissions};
+#[cfg(feature = "sasl")]
+pub(crate) use config::Sasl;
 pub(crate) use config::{Config, Digest};
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, StreamExt};
 pub(crate) use keeper::Links;
 use keeper::{Keeper, Status, Task};
+#[cfg(feature = "kerberos")]
+pub(crate) use kerberos::Principal;
 pub(crate) use link::{Demand, Link};
 pub(crate) use requests::{Fault, Mode, MultiFault, Op, Stat};
 pub(crate) use servers::Servers;
+#[cfg(feature = "tls")]
+pub use tls::Tls;
 use tokio::sync::{broadcast, mpsc, oneshot};
 pub(crate) use watch::{Change, Until, Vigil};
 
@@ -74,6 +84,7 @@ impl Session {
     /// Starts the session thread, and returns without waiting for a server.
     pub(crate) fn start(config: Config, servers: Servers) -> Result<Self, Error> {
         config.validate()?;
+        connect::Security::load(&config, &servers)?;
         let config = Arc::new(config);
         let (tasks, inbox) = mpsc::unbounded_channel();
         let (status_sender, status) = tokio::sync::watch::channel(Status::default());

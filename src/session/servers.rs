@@ -49,6 +49,12 @@ impl Servers {
         Ok(Self { hosts, chroot: chroot.into() })
     }
 
+    /// Each host, without brackets, and its port.
+    pub(super) fn endpoints(&self) -> impl Iterator<Item = (&str, u16)> {
+        let split = self.hosts.iter().filter_map(|host| host.rsplit_once(':'));
+        split.filter_map(|(host, port)| Some((host.trim_matches(['[', ']']), port.parse().ok()?)))
+    }
+
     /// The list to give the client, with each host repeated.
     ///
     /// The client doubles its pause after each pass over the list, without a cap, and would sleep

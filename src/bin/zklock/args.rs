@@ -1,0 +1,242 @@
+//! The command line. The doc comments here are the text of `--help`.
+
+use std::ffi::OsString;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+
+const EXAMPLES: &str = "\
+Examples:
+  export ZKLOCK_CONNECT=zk1:2181,zk2:2181,zk3:2181
+  zklock run /jobs/migrate -- ./migrate --all     wait for the lock, run, release
+  zklock run --try /jobs/backup -- ./backup       for cron: exit 75 if it is running elsewhere
+  zklock run --permits 3 /jobs/export -- ./export at most three at a time
+  zklock elect /scheduler -- ./scheduler          one runs, the others stand by
+  zklock status --recursive /jobs                 who holds and who waits
+
+Credentials, as user:password in the variable or in the file that it names:
+  ZKLOCK_DIGEST, ZKLOCK_DIGEST_FILE    ZooKeeper's digest scheme
+  ZKLOCK_SASL, ZKLOCK_SASL_FILE        SASL DIGEST-MD5";
+
+const JOB_HELP: &str = "\
+CMD starts without a shell, and gets ZKLOCK_TOKEN, ZKLOCK_PATH and, as a controller, ZKLOCK_EPOCH.
+If the lock is about to be lost, CMD's process group gets TERM and then KILL.
+
+Exit code: CMD's own (128+n for signal n, 126 cannot run, 127 not found), or
+  2 bad usage, 69 ZooKeeper unreachable, 70 other failure, 75 busy, 76 lock lost, 77 permission denied";
+
+/// Run commands under a ZooKeeper lock, and see who holds and who waits.
+#[derive(Debug, Parser)]
+#[command(name = "zklock", version, after_help = EXAMPLES)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    pub(crate) action: Action,
+    #[command(flatten)]
+    pub(crate) connection: Connection,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Connection")]
+pub(crate) struct Connection {
+    /// The servers, as host:port,host:port/chroot
+    #[arg(long, global = true, value_name = "HOSTS", default_value = "localhost:2181")]
+    #[arg(env = "ZKLOCK_CONNECT", hide_env_values = true)]
+    pub(crate) connect: String,
+    /// How long the lock of a crashed machine stays taken
+    #[arg(long, global = true, value_name = "TIME", default_value = "20s", value_parser = duration)]
+    pub(crate) session_timeout: Duration,
+    /// How long to wait for a server before exiting with 69
+    #[arg(long, global = true, value_name = "TIME", default_value = "10s", value_parser = duration)]
+    pub(crate) connect_timeout: Duration,
+    /// Use TLS, and trust the authorities in this PEM file
+    #[arg(long, global = true, value_name = "FILE", env = "ZKLOCK_TLS_CA", hide_env_values = true)]
+    pub(crate) tls_ca: Option<PathBuf>,
+    /// The client certificate, in PEM
+    #[arg(long, global = true, value_name = "FILE", env = "ZKLOCK_TLS_CERT", hide_env_values = true)]
+    pub(crate) tls_cert: Option<PathBuf>,
+    /// Its key, unless that is in the same file
+    #[arg(long, global = true, value_name = "FILE", env = "ZKLOCK_TLS_KEY", hide_env_values = true)]
+    pub(crate) tls_key: Option<PathBuf>,
+    /// Use the Kerberos ticket cache, with servers of this service name (usually zookeeper)
+    #[arg(long, global = true, value_name = "SERVICE", env = "ZKLOCK_KERBEROS", hide = !cfg!(feature = "kerberos"))]
+    pub(crate) kerberos: Option<String>,
+    /// Who may use the nodes that this makes; creator-read lets anyone look
+    #[arg(long, global = true, value_name = "WHO", env = "ZKLOCK_ACL", default_value = "anyone")]
+    pub(crate) acl: Access,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
+pub(crate) enum Access {
+    Anyone,
+    Creator,
+    CreatorRead,
+}
+
+#[derive(Debug, Subcommand)]
+pub(crate) enum Action {
+    #[command(flatten)]
+    Job(Job),
+    #[command(flatten)]
+    Inspect(Inspect),
+    /// Print a shell's completion script
+    #[command(after_help = "Example:\n  source <(zklock completions bash)")]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+}
+
+#[derive(Debug, Subcommand)]
+pub(crate) enum Job {
+    /// Wait for a lock, run a command, and release the lock
+    #[command(after_help = job_help("run --wait 30s /jobs/migrate -- ./migrate --all"))]
+    Run {
+        /// Take the read side of a read/write lock
+        #[arg(long, group = "recipe")]
+        read: bool,
+        /// Take the write side of a read/write lock
+        #[arg(long, group = "recipe")]
+        write: bool,
+        /// Take one of a semaphore's N permits; everyone must give the same N
+        #[arg(long, group = "recipe", value_name = "N", conflicts_with = "dialect")]
+        permits: Option<NonZeroUsize>,
+        /// Whose node names to use, so as to share the lock with that client
+        #[arg(long, default_value = "curator")]
+        dialect: Dialect,
+        /// The lock's node, such as /jobs/backup
+        path: String,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Stand for leader, and run a command once elected
+    #[command(after_help = job_help("elect /scheduler -- ./scheduler"))]
+    Elect {
+        /// Share the path with Curator's LeaderSelector, not its LeaderLatch
+        #[arg(long)]
+        selector: bool,
+        /// Whose node names to use, so as to share the election with that client
+        #[arg(long, default_value = "curator")]
+        dialect: Dialect,
+        /// The election's node, such as /scheduler
+        path: String,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Stand for controller as a Kafka broker does, and run a command once elected
+    #[command(after_help = job_help("--connect zk1/cluster controller --broker-id 1 -- ./control"))]
+    #[command(mut_arg("id", |id| id.hide(true).conflicts_with("broker_id")))]
+    Controller {
+        /// The id to write into /controller
+        #[arg(long, value_name = "N", value_parser = clap::value_parser!(i32).range(0..))]
+        broker_id: i32,
+        #[command(flatten)]
+        common: Common,
+    },
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Common {
+    /// Exit with 75 instead of waiting
+    #[arg(long = "try", conflicts_with = "wait")]
+    at_once: bool,
+    /// Exit with 75 after waiting this long, such as 30s or 2h
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    wait: Option<Duration>,
+    /// The time from TERM to KILL, at most 1/4 of the session timeout [default: 1/8 of it]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    pub(crate) grace: Option<Duration>,
+    /// What others see as the holder or waiter [default: host:pid]
+    #[arg(long, value_name = "TEXT")]
+    pub(crate) id: Option<String>,
+    /// The command and its arguments
+    #[arg(last = true, required = true, value_name = "CMD")]
+    pub(crate) command: Vec<OsString>,
+}
+
+#[derive(Debug, Clone, Copy, ValueEnum)]
+pub(crate) enum Dialect {
+    Curator,
+    Kazoo,
+}
+
+#[derive(Debug, Subcommand)]
+pub(crate) enum Inspect {
+    /// Show who holds a lock, since when, and who is waiting
+    #[command(after_help = "Examples:\n  zklock status /jobs/backup\n  zklock status --json --recursive /")]
+    Status {
+        /// Print one JSON object per lock, each on its own line
+        #[arg(long)]
+        json: bool,
+        /// Show every lock in use at or under PATH
+        #[arg(long, short)]
+        recursive: bool,
+        /// The lock's node
+        path: String,
+    },
+    /// Show the status, and again whenever it changes
+    #[command(after_help = "Example:\n  zklock watch --json /scheduler")]
+    Watch {
+        /// Print one JSON object per change, each on its own line
+        #[arg(long)]
+        json: bool,
+        /// The lock's node
+        path: String,
+    },
+    /// Ask the holders to let go; `zklock run` passes that on as TERM
+    #[command(after_help = "Example:\n  zklock revoke /jobs/backup")]
+    Revoke {
+        /// The lock's node
+        path: String,
+    },
+    /// Delete the holders' nodes; the next in line starts whether or not they have stopped
+    #[command(after_help = "Example:\n  zklock break /jobs/backup")]
+    Break {
+        /// Do not ask for confirmation
+        #[arg(long, short)]
+        yes: bool,
+        /// The lock's node
+        path: String,
+    },
+}
+
+impl Job {
+    pub(crate) fn common(&self) -> &Common {
+        let (Self::Run { common, .. } | Self::Elect { common, .. } | Self::Controller { common, .. }) = self;
+        common
+    }
+
+    pub(crate) fn path(&self) -> &str {
+        match self {
+            Self::Run { path, .. } | Self::Elect { path, .. } => path,
+            Self::Controller { .. } => "/controller",
+        }
+    }
+
+    pub(crate) fn dialect(&self) -> zklock::Dialect {
+        match self {
+            Self::Run { dialect: Dialect::Kazoo, .. } | Self::Elect { dialect: Dialect::Kazoo, .. } => {
+                zklock::Dialect::Kazoo
+            }
+            _ => zklock::Dialect::Curator,
+        }
+    }
+}
+
+impl Common {
+    /// Zero for a try, and `Duration::MAX` for no limit.
+    pub(crate) fn patience(&self) -> Duration {
+        if self.at_once { Duration::ZERO } else { self.wait.unwrap_or(Duration::MAX) }
+    }
+}
+
+fn job_help(example: &str) -> String {
+    format!("Example:\n  zklock {example}\n\n{JOB_HELP}")
+}
+
+/// A bare number is seconds, as for `flock` and `sleep`.
+fn duration(text: &str) -> Result<Duration, String> {
+    let unit = if text.parse::<f64>().is_ok() { "s" } else { "" };
+    humantime::parse_duration(&format!("{text}{unit}")).map_err(|error| format!("{error}; write 500ms, 30s or 1h30m"))
+}

@@ -1,0 +1,85 @@
+//! From flags and the environment to a locker's settings.
+
+use std::env;
+use std::fs::File;
+use std::io::{self, Read};
+use std::time::Duration;
+
+use zklock::{Acl, Builder, Locker, Permissions, Tls};
+
+use crate::args::{Access, Connection};
+use crate::failure::{Failure, USAGE};
+
+/// How long to wait for a session to close when that is only a courtesy.
+pub(crate) const BRIEFLY: Duration = Duration::from_secs(2);
+/// Bytes.
+const LONGEST_LOGIN: usize = 64 * 1024;
+
+impl Connection {
+    pub(crate) fn builder(&self) -> Result<Builder, Failure> {
+        let mut builder = Locker::builder().session_timeout(self.session_timeout).connect_timeout(self.connect_timeout);
+        let (digest, sasl) = (login("ZKLOCK_DIGEST")?, login("ZKLOCK_SASL")?);
+        let known = digest.is_some() || sasl.is_some() || self.kerberos.is_some() || self.tls_cert.is_some();
+        if let Some((user, password)) = digest {
+            builder = builder.digest(user, password);
+        }
+        builder = match (sasl, &self.kerberos) {
+            (None, None) => builder,
+            (Some((user, password)), None) => builder.sasl(user, password),
+            (Some(_), Some(_)) => return Err(usage("use either --kerberos or ZKLOCK_SASL")),
+            #[cfg(feature = "kerberos")]
+            (None, Some(service)) => builder.kerberos(service),
+            #[cfg(not(feature = "kerberos"))]
+            (None, Some(_)) => {
+                return Err(usage("this build has no Kerberos; install it with --features cli,kerberos"));
+            }
+        };
+        builder = match (&self.tls_ca, &self.tls_cert, &self.tls_key) {
+            (None, None, None) => builder,
+            (None, ..) => return Err(usage("a client certificate or key also needs --tls-ca or ZKLOCK_TLS_CA")),
+            (Some(_), None, Some(_)) => return Err(usage("a client key also needs --tls-cert or ZKLOCK_TLS_CERT")),
+            (Some(ca), None, None) => builder.tls(Tls::from_ca_file(ca)),
+            (Some(ca), Some(cert), key) => {
+                builder.tls(Tls::from_ca_file(ca).client_files(cert, key.as_ref().unwrap_or(cert)))
+            }
+        };
+        Ok(match self.acl {
+            Access::Anyone => builder,
+            _ if !known => return Err(usage("that --acl needs credentials or a client certificate; see --help")),
+            Access::Creator => builder.acl([Acl::creator(Permissions::ALL)]),
+            Access::CreatorRead => builder.acl([Acl::creator(Permissions::ALL), Acl::anyone(Permissions::READ)]),
+        })
+    }
+}
+
+/// Ends the session, which frees whatever it has. False if no server confirmed that within `limit`.
+pub(crate) async fn close(locker: &Locker, limit: Duration) -> bool {
+    let start = tokio::time::Instant::now();
+    tokio::time::timeout(limit, locker.close()).await.is_ok() && start.elapsed() < limit
+}
+
+/// The user and password in the variable `name`, or in the file that `{name}_FILE` names. No error
+/// repeats either variable, since it may hold the password.
+fn login(name: &str) -> Result<Option<(String, String)>, Failure> {
+    let file_name = format!("{name}_FILE");
+    let variable = |name| env::var_os(name).filter(|value| !value.is_empty());
+    let text = match (variable(name), variable(&file_name)) {
+        (None, None) => return Ok(None),
+        (Some(_), Some(_)) => return Err(usage(format!("set either {name} or {file_name}"))),
+        (Some(text), None) => text.into_string().map_err(|_| usage(format!("{name} is not UTF-8")))?,
+        (None, Some(path)) => File::open(path)
+            .and_then(|file| io::read_to_string(file.take(LONGEST_LOGIN as u64 + 1)))
+            .map_err(|error| usage(format!("cannot read the file that {file_name} names: {error}")))?,
+    };
+    match text.trim_end_matches(['\r', '\n']).split_once(':') {
+        _ if text.len() > LONGEST_LOGIN => Err(usage(format!("the credentials of {name} are longer than 64 KiB"))),
+        Some((user, password)) if !user.contains('\n') && !password.contains('\n') => {
+            Ok(Some((user.into(), password.into())))
+        }
+        _ => Err(usage(format!("{name}, or the file that {file_name} names, must be one line of user:password"))),
+    }
+}
+
+fn usage(message: impl ToString) -> Failure {
+    Failure::new(USAGE, message)
+}

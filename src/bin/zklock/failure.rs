@@ -1,0 +1,55 @@
+//! Why the command gives up, and the exit code that says so.
+
+use zklock::Error;
+
+use crate::text::say;
+
+pub(crate) const DECLINED: u8 = 1;
+pub(crate) const USAGE: u8 = 2;
+pub(crate) const UNREACHABLE: u8 = 69;
+pub(crate) const OTHER: u8 = 70;
+pub(crate) const BUSY: u8 = 75;
+pub(crate) const LOST: u8 = 76;
+pub(crate) const DENIED: u8 = 77;
+
+#[derive(Debug)]
+pub(crate) struct Failure {
+    code: u8,
+    message: Option<String>,
+}
+
+impl Failure {
+    pub(crate) fn new(code: u8, message: impl ToString) -> Self {
+        Self { code, message: Some(message.to_string()) }
+    }
+
+    /// For what has been said already, or needs no saying.
+    pub(crate) fn silent(code: u8) -> Self {
+        Self { code, message: None }
+    }
+
+    pub(crate) fn report(self) -> u8 {
+        self.message.into_iter().for_each(say);
+        self.code
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let code = match error {
+            Error::Busy { .. } => BUSY,
+            Error::Unreachable { .. } | Error::UnknownOutcome { .. } => UNREACHABLE,
+            Error::Lost { .. } => LOST,
+            Error::PermissionDenied { .. } | Error::AuthFailed { .. } => DENIED,
+            Error::InvalidInput { .. } | Error::WrongRecipe { .. } | Error::LimitExceeded { .. } => USAGE,
+            _ => OTHER,
+        };
+        Self::new(code, error)
+    }
+}
+
+impl From<std::io::Error> for Failure {
+    fn from(error: std::io::Error) -> Self {
+        Self::new(OTHER, error)
+    }
+}

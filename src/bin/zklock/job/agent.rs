@@ -1,0 +1,187 @@
+//! The process that holds the lock, and stops the command before the lock can move on.
+
+use std::collections::BTreeMap;
+use std::io::{self, IsTerminal};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use async_io::Async;
+use futures_util::{AsyncReadExt, AsyncWriteExt};
+use nix::sys::signal::Signal;
+use nix::unistd::{Pid, getppid};
+use tokio::time::{sleep, timeout};
+use zklock::{Error, Hold, Locker, LossReason, Owner};
+
+use super::group::Group;
+use super::waiting;
+use crate::args::{Connection, Job};
+use crate::connect::{BRIEFLY, close};
+use crate::failure::{BUSY, Failure, LOST, UNREACHABLE, USAGE};
+use crate::text::{say, span};
+
+/// Timers stand still while the system is suspended and the lease does not, so none is trusted for long.
+const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+
+/// The socket to the front process.
+type Front = Async<UnixStream>;
+
+struct Grant {
+    hold: Hold,
+    epoch: Option<String>,
+    _guard: Box<dyn Send>,
+}
+
+pub(crate) async fn serve(connection: &Connection, job: &Job) -> Result<(), Failure> {
+    let front = Async::new(UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?))?;
+    let (common, start) = (job.common(), Instant::now());
+    let default_id = || format!("{}:{}", gethostname::gethostname().to_string_lossy(), getppid());
+    let builder = connection.builder()?.dialect(job.dialect()).identity(common.id.clone().unwrap_or_else(default_id));
+    let patience = common.patience();
+    let locker = tokio::select! {
+        biased;
+        locker = builder.connect(&connection.connect) => locker?,
+        () = hang_up(&front) => return Ok(()),
+        () = sleep(patience), if !patience.is_zero() => {
+            return Err(Failure::new(UNREACHABLE, format!("no answer from {} within {patience:?}", connection.connect)));
+        }
+    };
+
+    let session_timeout = locker.session_timeout().unwrap_or(connection.session_timeout);
+    let work = async {
+        let grace = grace(common.grace, session_timeout)?;
+        let acquire = async {
+            let grant = acquire(&locker, job, patience.saturating_sub(start.elapsed())).await?;
+            ripen(&grant.hold, grace + session_timeout / 8, session_timeout / 2).await;
+            Ok::<_, Error>(grant)
+        };
+        let grant = tokio::select! {
+            biased;
+            () = hang_up(&front) => return Ok(false),
+            grant = acquire => match grant {
+                // Cron mails whatever a job prints, and for a try a busy lock is the normal case.
+                Err(Error::Busy { .. }) if patience.is_zero() && !io::stderr().is_terminal() => return Err(Failure::silent(BUSY)),
+                grant => grant?,
+            },
+            never = waiting::show(&locker, job.path(), start) => match never {},
+        };
+        oversee(&front, &grant, grace).await.map(|()| true)
+    };
+    let outcome = work.await;
+    let held = matches!(outcome, Ok(true));
+    let closed = close(&locker, if held { connection.connect_timeout } else { BRIEFLY }).await;
+    if held && !closed {
+        say(format!("no server confirmed the release; the lock may stay taken for {}", span(session_timeout)));
+    }
+    outcome.map(drop)
+}
+
+/// A healthy lease never has less than 3/8 of the session timeout left, and the grace comes out of that.
+fn grace(asked: Option<Duration>, session_timeout: Duration) -> Result<Duration, Failure> {
+    let (grace, most) = (asked.unwrap_or(session_timeout / 8), session_timeout / 4);
+    if grace <= most {
+        return Ok(grace);
+    }
+    let message = format!(
+        "--grace {grace:?} is too long: the server granted a session timeout of {session_timeout:?}, which allows \
+         {most:?}; shorten it, or raise --session-timeout"
+    );
+    Err(Failure::new(USAGE, message))
+}
+
+async fn acquire(locker: &Locker, job: &Job, limit: Duration) -> Result<Grant, Error> {
+    let owner = Owner::new();
+    let guard = match job {
+        Job::Run { path, read: true, .. } => locker.rwlock(path)?.read().lock_timeout(&owner, limit).await?,
+        Job::Run { path, write: true, .. } => locker.rwlock(path)?.write().lock_timeout(&owner, limit).await?,
+        Job::Run { path, permits: Some(n), .. } => locker.semaphore(path, n.get())?.lock_timeout(limit).await?,
+        Job::Run { path, .. } => locker.mutex(path)?.lock_timeout(limit).await?,
+        Job::Elect { path, selector: true, .. } => {
+            locker.election(path)?.selector_mode().campaign_timeout(limit).await?
+        }
+        Job::Elect { path, .. } => locker.election(path)?.campaign_timeout(limit).await?,
+        Job::Controller { broker_id, .. } => {
+            let term = locker.controller(*broker_id)?.campaign_timeout(limit).await?;
+            return Ok(Grant { hold: term.hold(), epoch: Some(term.epoch().to_string()), _guard: Box::new(term) });
+        }
+    };
+    Ok(Grant { hold: guard.hold(), epoch: None, _guard: Box::new(guard) })
+}
+
+/// A fresh grant can have so little lease that the command would be stopped before the next renewal.
+async fn ripen(hold: &Hold, needed: Duration, limit: Duration) {
+    let renewed = async {
+        while hold.check().is_ok() && hold.valid_for() < needed {
+            sleep(Duration::from_millis(10)).await;
+        }
+    };
+    let _ = timeout(limit, renewed).await;
+}
+
+/// Lets the command start, and returns when its whole group has ended.
+async fn oversee(mut front: &Front, grant: &Grant, grace: Duration) -> Result<(), Failure> {
+    let hold = &grant.hold;
+    let lost = |cause: String, result: &str| format!("lock {:?} is lost: {cause}; {result}", hold.path());
+    let group = tokio::select! {
+        biased;
+        cause = doom(hold, grace) => return Err(Failure::new(LOST, lost(cause, "the command was not started"))),
+        group = announce(front, grant) => match group {
+            Some(group) => group,
+            None => return Ok(()),
+        },
+    };
+    let _ = front.write_all(&[0]).await;
+
+    let pass_on_revocation = async {
+        hold.revoked().await;
+        if hold.check().is_ok() {
+            group.interrupt(Signal::SIGTERM);
+            // On a thread, since a write to stderr can block and the lease has to be watched.
+            let message = format!("asked to let go of {:?}; sent TERM to the command", hold.path());
+            tokio::task::spawn_blocking(|| say(message));
+        }
+        std::future::pending::<()>().await
+    };
+    let cause = tokio::select! {
+        biased;
+        cause = doom(hold, grace) => Some(cause),
+        () = hang_up(front) => None,
+        () = pass_on_revocation => None,
+    };
+    // After a deletion the rival may be running already, and a clean stop is all that is left to gain.
+    group.stop(grace, || {
+        matches!(
+            hold.check(),
+            Ok(()) | Err(Error::Lost { reason: LossReason::NodeDeleted | LossReason::SessionExpired, .. })
+        )
+    });
+    // Only now, since a write to stderr can block.
+    cause.map_or(Ok(()), |cause| Err(Failure::new(LOST, lost(cause, "the command was stopped"))))
+}
+
+/// Tells the front to start the command, and learns its group. `None` if the front has hung up.
+async fn announce(mut front: &Front, Grant { hold, epoch, .. }: &Grant) -> Option<Group> {
+    let mut variables =
+        BTreeMap::from([("ZKLOCK_TOKEN", hold.token().to_string()), ("ZKLOCK_PATH", hold.path().into())]);
+    variables.extend(epoch.clone().map(|epoch| ("ZKLOCK_EPOCH", epoch)));
+    front.write_all(format!("{}\n", serde_json::json!(variables)).as_bytes()).await.ok()?;
+    let mut id = [0; 4];
+    front.read_exact(&mut id).await.ok()?;
+    Some(i32::from_ne_bytes(id)).filter(|id| *id > 1).map(|id| Group(Pid::from_raw(id)))
+}
+
+/// Returns, with the cause, when the hold has ended or has only `grace` left.
+async fn doom(hold: &Hold, grace: Duration) -> String {
+    loop {
+        let slack = hold.valid_for().saturating_sub(grace);
+        match timeout(slack.min(LONGEST_SLEEP), hold.lost()).await {
+            Ok(reason) => return reason.to_string(),
+            Err(_) if slack.is_zero() => return "no server confirmed its lease in time".into(),
+            Err(_) => {}
+        }
+    }
+}
+
+async fn hang_up(mut front: &Front) {
+    let _ = front.read(&mut [0]).await;
+}

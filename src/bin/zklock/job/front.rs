@@ -1,0 +1,267 @@
+//! The process that the user started: it stands in for the command toward the shell.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::io::{self, BufRead, BufReader};
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus, Stdio};
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::time::Duration;
+use std::{env, thread};
+
+use nix::sys::signal::Signal::{self, *};
+use nix::sys::signal::{SigSet, SigmaskHow, raise};
+use nix::unistd::getpgrp;
+use rustix::process::{WaitOptions, waitpid};
+
+use super::group::Group;
+use super::terminal::Terminal;
+use super::{AGENT, os};
+use crate::failure::{Failure, LOST};
+use crate::text::say;
+
+/// These go to the command. While there is none, they end the wait.
+const FORWARDED: [Signal; 6] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2];
+/// How long the command's helpers, such as a `tee` of its output, get to finish after it.
+const LINGER: Duration = Duration::from_millis(250);
+
+enum Event {
+    Signal(Signal),
+    Granted(BTreeMap<String, String>),
+    AgentEnded(Option<i32>),
+    CommandStopped(Option<Signal>),
+    CommandEnded(ExitStatus),
+}
+
+struct Front {
+    events: Receiver<Event>,
+    sender: Sender<Event>,
+    /// The signal mask that we were started with.
+    mask: SigSet,
+    terminal: Option<Terminal>,
+}
+
+/// Runs `command` under the lock that this process's arguments name, and returns the exit code.
+pub(crate) fn run(command: &[OsString]) -> Result<u8, Failure> {
+    let mut front = Front::new()?;
+    loop {
+        let agent = front.start_agent()?;
+        let signal = loop {
+            match front.next() {
+                Event::Granted(variables) => return front.supervise(command, variables, &agent),
+                Event::AgentEnded(code) => return Err(agent_failure(code)),
+                Event::Signal(signal) if signal != SIGWINCH => break signal,
+                _ => {}
+            }
+        };
+        // Even for Ctrl-Z: a suspended waiter would take the lock and sit on it.
+        let _ = front.dismiss(&agent);
+        if signal != SIGTSTP {
+            return Ok(front.exit_by(signal));
+        }
+        raise_here(SIGTSTP);
+    }
+}
+
+impl Front {
+    /// Must come before any thread, since threads and the agent inherit the blocked signals.
+    fn new() -> io::Result<Self> {
+        let job_control = [SIGTSTP, SIGWINCH];
+        let blocked = SigSet::from_iter(FORWARDED.into_iter().chain(job_control).chain([SIGTTIN, SIGTTOU]));
+        let mask = blocked.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+        let heeded =
+            SigSet::from_iter(FORWARDED.into_iter().filter(|signal| !os::is_ignored(*signal)).chain(job_control));
+        os::keep_exit_codes();
+        let (sender, events) = channel();
+        let signals = sender.clone();
+        thread::Builder::new()
+            .spawn(move || while heeded.wait().is_ok_and(|s| signals.send(Event::Signal(s)).is_ok()) {})?;
+        Ok(Self { events, sender, mask, terminal: Terminal::open() })
+    }
+
+    fn next(&self) -> Event {
+        self.events.recv().expect("we hold a sender ourselves")
+    }
+
+    fn start_agent(&self) -> io::Result<UnixStream> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let mut agent = Command::new(env::current_exe()?);
+        agent.arg0("zklock-agent").args(env::args_os().skip(1)).env(AGENT, "1").process_group(0);
+        let mut agent = agent.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).spawn()?;
+        let (mut socket, sender) = (BufReader::new(ours.try_clone()?), self.sender.clone());
+        thread::Builder::new().spawn(move || {
+            let mut line = String::new();
+            if let (Ok(_), Ok(variables)) = (socket.read_line(&mut line), serde_json::from_str(&line)) {
+                let _ = sender.send(Event::Granted(variables));
+            }
+            sender.send(Event::AgentEnded(agent.wait().ok().and_then(|status| status.code())))
+        })?;
+        Ok(ours)
+    }
+
+    /// Has the agent release the lock or leave the queue, and waits until it has.
+    fn dismiss(&self, agent: &UnixStream) -> Result<(), Failure> {
+        let _ = agent.shutdown(Shutdown::Write);
+        let mut signals = Vec::new();
+        let code = loop {
+            match self.next() {
+                Event::AgentEnded(code) => break code,
+                Event::Signal(signal) if signal != SIGTSTP => signals.push(signal),
+                _ => {}
+            }
+        };
+        // A suspended waiter still has to act on these.
+        signals.into_iter().for_each(|signal| drop(self.sender.send(Event::Signal(signal))));
+        if code == Some(0) { Ok(()) } else { Err(agent_failure(code)) }
+    }
+
+    fn supervise(
+        &mut self,
+        argv: &[OsString],
+        variables: BTreeMap<String, String>,
+        agent: &UnixStream,
+    ) -> Result<u8, Failure> {
+        let mut command = Command::new(&argv[0]);
+        command.args(&argv[1..]).env_remove("ZKLOCK_EPOCH").envs(variables);
+        os::prepare(&mut command, agent.try_clone()?, self.terminal.as_mut().and_then(Terminal::offer), self.mask);
+        let group = match command.spawn() {
+            Ok(child) => self.follow(&child)?,
+            Err(error) => {
+                self.reclaim(None, false);
+                self.dismiss(agent)?;
+                let code = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
+                return Err(Failure::new(code, format!("cannot run {:?}: {error}", argv[0])));
+            }
+        };
+
+        let Ending { status, failure, interrupted } = self.relay(group);
+        let signal = status.signal();
+        let had_terminal = self.terminal.as_ref().is_some_and(Terminal::is_lent);
+        self.reclaim(Some(group), signal.is_some());
+        if let Some(failure) = failure {
+            return Err(failure);
+        }
+        group.ends_within(LINGER, || true);
+        self.dismiss(agent)?;
+        if signal == Some(SIGINT as i32) && (had_terminal || interrupted) {
+            if !interrupted {
+                // Ctrl-C went to the command alone. The script that runs us should have it too.
+                Group(getpgrp()).signal(SIGINT);
+            }
+            return Ok(self.exit_by(SIGINT));
+        }
+        Ok(status.code().or(signal.map(|signal| 128 + signal)).unwrap_or(255) as u8)
+    }
+
+    /// Turns what happens to the command into events.
+    fn follow(&self, child: &std::process::Child) -> io::Result<Group> {
+        let (pid, sender) = (rustix::process::Pid::from_child(child), self.sender.clone());
+        thread::Builder::new().spawn(move || {
+            while let Ok(Some((_, status))) = rustix::io::retry_on_intr(|| waitpid(Some(pid), WaitOptions::UNTRACED)) {
+                let Some(signal) = status.stopping_signal() else {
+                    return drop(sender.send(Event::CommandEnded(ExitStatus::from_raw(status.as_raw()))));
+                };
+                let _ = sender.send(Event::CommandStopped(signal.try_into().ok()));
+            }
+        })?;
+        Ok(Group(nix::unistd::Pid::from_raw(pid.as_raw_nonzero().get())))
+    }
+
+    /// Passes signals down and stops up, until the command ends.
+    fn relay(&mut self, group: Group) -> Ending {
+        let (mut failure, mut interrupted) = (None, false);
+        // We suspend when both the command has stopped and TSTP has come, whichever caused the other.
+        let (mut stopped, mut asked) = (false, false);
+        loop {
+            match self.next() {
+                Event::CommandEnded(status) => return Ending { status, failure, interrupted },
+                Event::AgentEnded(code) => {
+                    group.kill();
+                    failure = Some(agent_failure(code));
+                }
+                Event::CommandStopped(signal) => {
+                    let needs_terminal = matches!(signal, Some(SIGTTIN | SIGTTOU));
+                    if let Some(terminal) = &mut self.terminal {
+                        terminal.wanted |= needs_terminal;
+                        if needs_terminal && terminal.lend(group) {
+                            group.signal(SIGCONT);
+                            continue;
+                        }
+                        // Without the terminal, a plain STOP is a debugger's or a throttler's business.
+                        if !asked && (terminal.is_lent() || signal != Some(SIGSTOP)) {
+                            stopped = true;
+                            Group(getpgrp()).signal(SIGTSTP);
+                        }
+                    }
+                    stopped |= asked;
+                }
+                Event::Signal(SIGTSTP) => {
+                    asked = true;
+                    if !stopped {
+                        group.signal(SIGTSTP);
+                    }
+                }
+                Event::Signal(signal @ (SIGWINCH | SIGUSR1 | SIGUSR2)) => group.signal(signal),
+                Event::Signal(signal) => {
+                    interrupted |= signal == SIGINT;
+                    group.interrupt(signal);
+                }
+                Event::Granted(_) => {}
+            }
+            if stopped && asked {
+                self.suspend(group);
+                (stopped, asked) = (false, false);
+            }
+        }
+    }
+
+    fn suspend(&mut self, group: Group) {
+        if self.terminal.as_ref().is_some_and(|terminal| terminal.is_lent() || terminal.is_ours()) {
+            self.reclaim(Some(group), false);
+            say("the lock stays held while the command is suspended");
+        }
+        raise_here(SIGTSTP);
+        if self.terminal.as_mut().is_some_and(|terminal| terminal.wanted && !terminal.lend(group)) {
+            // In the background it may stop again at once, and we may be an orphan, which cannot stop.
+            thread::sleep(Duration::from_millis(100));
+        }
+        group.signal(SIGCONT);
+    }
+
+    fn reclaim(&mut self, from: Option<Group>, repair: bool) {
+        self.terminal.iter_mut().for_each(|terminal| terminal.reclaim(from, repair));
+    }
+
+    /// A shell leaves a loop after Ctrl-C only if its child died of it. It shows the same code.
+    fn exit_by(&self, signal: Signal) -> u8 {
+        if signal == SIGINT && self.terminal.as_ref().is_some_and(Terminal::is_ours) {
+            raise_here(SIGINT);
+        }
+        128 + signal as u8
+    }
+}
+
+struct Ending {
+    status: ExitStatus,
+    /// If the agent ended first.
+    failure: Option<Failure>,
+    /// Whether we passed on an INT.
+    interrupted: bool,
+}
+
+/// An agent that exits by itself has said why.
+fn agent_failure(code: Option<i32>) -> Failure {
+    match code {
+        Some(code @ 1..) => Failure::silent(code as u8),
+        _ => Failure::new(LOST, "the process that kept the lock (zklock-agent) was killed"),
+    }
+}
+
+/// Lets a blocked signal take its default action.
+fn raise_here(signal: Signal) {
+    let set = SigSet::from(signal);
+    let _ = raise(signal).and_then(|()| set.thread_unblock()).and_then(|()| set.thread_block());
+}

@@ -1,0 +1,35 @@
+//! `run`, `elect` and `controller`: a command under a lock.
+//!
+//! That takes two processes, so that each can stop the command if the other is killed, and so that
+//! Ctrl-Z does not stop the session.
+//!
+//! - The *front* is the one that the user started. It is the command's parent, and passes on
+//!   signals, the terminal and the exit code.
+//! - The *agent* is a second copy of this program, in a process group of its own and deaf to signals.
+//!   It holds the lock, and stops the command's process group before the lock can move on.
+//!
+//! They talk over a socket, which is the agent's stdin:
+//!
+//! 1. When it has the lock, the agent sends the command's variables as a line of JSON.
+//! 2. The command's process, before its `exec`, sends its id.
+//! 3. If the lock still stands, the agent answers with one byte, and the `exec` goes ahead.
+//!
+//! At any point the front may hang up, or die. Then the agent stops what is left of the group,
+//! closes its session and exits. Its exit code is 0, or the one that the front is to use.
+
+mod agent;
+mod front;
+mod group;
+mod os;
+mod terminal;
+mod waiting;
+
+pub(crate) use agent::serve;
+pub(crate) use front::run;
+
+/// Set in the agent's environment, and in no other.
+const AGENT: &str = "ZKLOCK_INTERNAL_AGENT";
+
+pub(crate) fn is_agent() -> bool {
+    std::env::var_os(AGENT).is_some()
+}

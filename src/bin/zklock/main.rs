@@ -1,0 +1,52 @@
+//! The `zklock` command: flock across machines, and an operator's view. docs/cli.md is its manual.
+
+#![deny(unsafe_code)]
+
+#[cfg(not(unix))]
+compile_error!("the zklock command needs Unix; build without the feature `cli`");
+
+mod args;
+mod connect;
+mod failure;
+mod job;
+mod operate;
+mod status;
+mod text;
+
+use std::process::ExitCode;
+
+use args::{Action, Cli, Inspect};
+use clap::{CommandFactory, Parser};
+use failure::Failure;
+
+fn main() -> ExitCode {
+    let Cli { connection, action } = Cli::parse();
+    let outcome = match action {
+        Action::Job(job) if job::is_agent() => block_on(job::serve(&connection, &job)).map(|()| 0),
+        Action::Job(job) => job::run(&job.common().command),
+        Action::Inspect(inspect) => block_on(inspect_with(&connection, inspect)).map(|()| 0),
+        Action::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "zklock", &mut script);
+            text::print(&String::from_utf8_lossy(&script)).map(|()| 0)
+        }
+    };
+    outcome.unwrap_or_else(Failure::report).into()
+}
+
+async fn inspect_with(connection: &args::Connection, inspect: Inspect) -> Result<(), Failure> {
+    let locker = connection.builder()?.connect(&connection.connect).await?;
+    let outcome = match inspect {
+        Inspect::Status { json, recursive: false, path } => status::one(&locker, &path, json).await,
+        Inspect::Status { json, recursive: true, path } => status::tree(&locker, &path, json).await,
+        Inspect::Watch { json, path } => status::watch(&locker, &path, json).await,
+        Inspect::Revoke { path } => operate::revoke(&locker, &path).await,
+        Inspect::Break { yes, path } => operate::break_lock(&locker, &path, yes).await,
+    };
+    connect::close(&locker, connect::BRIEFLY).await;
+    outcome
+}
+
+fn block_on(work: impl Future<Output = Result<(), Failure>>) -> Result<(), Failure> {
+    tokio::runtime::Builder::new_current_thread().enable_time().build()?.block_on(work)
+}

@@ -1,0 +1,50 @@
+//! Writing to the user. Node names and data come from other processes, so none of it goes out raw.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::time::Duration;
+
+use zklock::Participant;
+
+use crate::failure::Failure;
+
+/// Characters of an identity that are shown. JSON has all of it.
+const LONGEST_NAME: usize = 200;
+
+/// One of our own messages. It does not fail, even after the terminal has hung up.
+pub(crate) fn say(message: impl Display) {
+    let line = message.to_string().replace(char::is_control, " ");
+    let _ = io::stderr().write_all(format!("zklock: {line}\n").as_bytes());
+}
+
+/// Writes to stdout. A reader that has seen enough, as `head` does, ends the command quietly.
+pub(crate) fn print(text: &str) -> Result<(), Failure> {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(Failure::silent(0)),
+        outcome => Ok(outcome?),
+    }
+}
+
+pub(crate) fn escape(text: &str) -> String {
+    text.escape_debug().to_string().replace("\\\"", "\"").replace("\\'", "'")
+}
+
+pub(crate) fn is_revoked(participant: &Participant) -> bool {
+    participant.identity == "__REVOKE__"
+}
+
+/// Who a participant is, safe for a terminal.
+pub(crate) fn name(participant: &Participant) -> String {
+    let identity = &participant.identity;
+    match identity.char_indices().nth(LONGEST_NAME) {
+        _ if is_revoked(participant) => "(asked to let go)".into(),
+        _ if identity.is_empty() => "(no identity)".into(),
+        Some((end, _)) => escape(&identity[..end]) + "...",
+        None => escape(identity),
+    }
+}
+
+/// In whole seconds, such as `1h2m3s`.
+pub(crate) fn span(span: Duration) -> String {
+    humantime::format_duration(Duration::from_secs(span.as_secs())).to_string().replace(' ', "")
+}

@@ -1,0 +1,168 @@
+//! `status`, `watch`, `revoke` and `break`.
+
+use serde_json::Value;
+use zklock::{Acl, Locker, LossReason, Permissions};
+use zookeeper_client::CreateMode::{EphemeralSequential, Persistent};
+
+use crate::harness::{Running, Site, WORK, start};
+use crate::support::{granted, lock, soon, until};
+
+/// Each line as its path, followed by `kind:identity` with a star for holders.
+fn summary(json: &str) -> Vec<String> {
+    let line = |line| {
+        let lock: Value = serde_json::from_str(line).unwrap();
+        let text = |value: &Value| value.as_str().unwrap().to_owned();
+        let entry = |p: &Value| {
+            format!(" {}{}:{}", if p["holds"] == true { "*" } else { "" }, text(&p["kind"]), text(&p["identity"]))
+        };
+        text(&lock["path"]) + &lock["participants"].as_array().unwrap().iter().map(entry).collect::<String>()
+    };
+    json.split_inclusive('\n').filter(|line| line.ends_with('\n')).map(line).collect()
+}
+
+async fn shows(watch: &Running, state: &str) {
+    until(state, async || summary(&watch.out()).last().is_some_and(|last| last == state)).await;
+}
+
+#[tokio::test]
+async fn status_shows_curators_kazoos_and_gos_nodes_in_order() {
+    let site = Site::new().await;
+    assert_eq!(site.call("status /a").await.is(0, ""), "/a: free\n");
+    let hex = "0123456789abcdef0123456789abcdef";
+    for (name, who) in [
+        ("_c_0b1c2d3e-aaaa-4bbb-8ccc-012345678901-__READ__".into(), "java"),
+        (format!("{hex}__rlock__"), "python"),
+        (format!("_c_{hex}-lock-"), "go"),
+    ] {
+        site.create(&format!("/a/{name}"), who.as_bytes(), EphemeralSequential).await;
+    }
+    assert_eq!(summary(&site.call("status --json /a").await.is(0, "")), ["/a *read:java *read:python mutex:go"]);
+
+    let table = site.call("status /a").await.is(0, "");
+    let rows: Vec<Vec<_>> = table.lines().map(|line| line.split_whitespace().collect()).collect();
+    let go = &site.locker().await.participants("/a").await.unwrap()[2];
+    assert!(table.starts_with("/a: 2 holding, 1 waiting\n"), "{table}");
+    let since = humantime::format_rfc3339_seconds(go.since).to_string();
+    assert_eq!(rows[4][..3], ["waits", "mutex", &since]);
+    assert_eq!(rows[4][4..], [&go.token.to_string(), &format!("{:#x}", go.session_id), "go"]);
+}
+
+#[tokio::test]
+async fn node_data_cannot_drive_the_terminal() {
+    let site = Site::new().await;
+    let data = "a\x1b[2J\n\t\x7f\u{9b}\u{202e}\"é";
+    site.create("/a/lock-", data.as_bytes(), EphemeralSequential).await;
+    site.create("/a/lock-", &[0xff; 5000], EphemeralSequential).await;
+    let table = site.call("status /a").await.is(0, "");
+    assert!(table.contains(r#"a\u{1b}[2J\n\t\u{7f}\u{9b}\u{202e}"é"#) && table.len() < 2000, "{table}");
+    let json = site.call("status --json /a").await.is(0, "");
+    assert!(!json.trim_end().contains(char::is_control) && summary(&json)[0].contains(data));
+}
+
+#[tokio::test]
+async fn a_recursive_status_lists_each_lock_once_and_goes_on_past_a_private_one() {
+    let site = Site::new().await;
+    let locker = site.locker_with(Locker::builder().identity("me")).await;
+    site.create("/idle/x", b"", Persistent).await;
+    let _held = (lock(&locker, "/a").await, lock(&locker, "/a/b/c").await);
+    let _permit = locker.semaphore("/s", 2).unwrap().lock().await.unwrap();
+    let _lead = locker.election("/e").unwrap().campaign().await.unwrap();
+    site.queue_of("/s/locks", 0).await;
+    let all = ["/a *mutex:me", "/a/b/c *mutex:me", "/e *latch:me", "/s *permit:me"];
+    assert_eq!(summary(&site.call("status --json --recursive /").await.is(0, "")), all);
+    assert!(site.call("status -r /idle").await.is(0, "").contains("no lock in use"));
+
+    let owner = site.locker_with(Locker::builder().digest("ann", "pw").acl([Acl::creator(Permissions::ALL)])).await;
+    let _private = lock(&owner, "/b").await;
+    assert_eq!(summary(&site.call("status --json -r /").await.is(77, "\"/b\"")), all);
+}
+
+#[tokio::test]
+async fn watch_follows_a_path_from_before_it_exists_and_across_sessions() {
+    let site = Site::new().await;
+    let (locker, proxy) = (site.locker_with(Locker::builder().identity("me")).await, site.server.proxy().unwrap());
+    let watch = start(&mut site.zklock(&format!("watch --json /a --connect {}{}", proxy.connect_string(), site.root)));
+    shows(&watch, "/a").await;
+    let guard = lock(&locker, "/a").await;
+    shows(&watch, "/a *mutex:me").await;
+    proxy.expire_sessions().unwrap();
+    let waiter = site.waiter(&locker, "/a").await;
+    shows(&watch, "/a *mutex:me mutex:me").await;
+    site.call("revoke /a").await.is(0, "me was asked to let go");
+    shows(&watch, "/a *mutex:__REVOKE__ mutex:me").await;
+    drop(guard);
+    drop(granted(waiter).await);
+    shows(&watch, "/a").await;
+}
+
+#[tokio::test]
+async fn watch_follows_a_semaphore() {
+    let site = Site::new().await;
+    let semaphore = site.locker_with(Locker::builder().identity("me")).await.semaphore("/s", 1).unwrap();
+    let watch = start(&mut site.zklock("watch --json /s"));
+    shows(&watch, "/s").await;
+    let permit = semaphore.lock().await.unwrap();
+    shows(&watch, "/s *permit:me").await;
+    let waiter = tokio::spawn(async move { semaphore.lock().await });
+    shows(&watch, "/s *permit:me permit:me").await;
+    drop(permit);
+    let _permit = granted(waiter).await;
+    shows(&watch, "/s *permit:me").await;
+}
+
+#[tokio::test]
+async fn a_revoked_job_gets_term_and_keeps_the_lock_until_it_ends() {
+    let site = Site::new().await;
+    let job = site
+        .holding("run --grace 0 --id nightly /a", &format!("exec 2>/dev/null; trap 'echo >heard' TERM; {WORK}"))
+        .await;
+    site.call("revoke /a").await.is(0, "nightly was asked to let go");
+    site.line("heard").await;
+    site.call("run --try /a -- true").await.is(75, "");
+    site.write("finish", "");
+    job.end().await.is(0, "asked to let go");
+    site.call("revoke /a").await.is(0, "nobody holds");
+}
+
+#[tokio::test]
+async fn break_needs_consent_and_deletes_only_the_holder() {
+    let site = Site::new().await;
+    let locker = site.locker().await;
+    let (guard, waiter) = (lock(&locker, "/a").await, site.waiter(&locker, "/a").await);
+    let queue = site.queue("/a").await;
+    site.call("break /a").await.is(2, "--yes");
+    assert_eq!(site.queue("/a").await, queue);
+    site.call("break --yes /a").await.is(0, "no longer holds");
+    assert_eq!(soon(guard.lost()).await, LossReason::NodeDeleted);
+    assert_eq!(granted(waiter).await.node_path(), queue[1]);
+}
+
+#[tokio::test]
+async fn a_leader_and_a_controller_are_shown_and_can_be_broken_but_not_revoked() {
+    for (words, path, shown) in
+        [("elect --id me /e", "/e", "*latch:me"), ("controller --broker-id 4", "/controller", "*controller:broker 4")]
+    {
+        let site = Site::new().await;
+        let watch = start(&mut site.zklock(&format!("watch --json {path}")));
+        shows(&watch, path).await;
+        let job = site.holding(words, &format!("exec 2>/dev/null; {WORK}")).await;
+        shows(&watch, &format!("{path} {shown}")).await;
+        assert_eq!(summary(&site.call("status --json -r /").await.is(0, "")), [format!("{path} {shown}")]);
+        site.call(&format!("revoke {path}")).await.is(2, "zklock break");
+        site.call(&format!("break --yes {path}")).await.is(0, "no longer holds");
+        job.end().await.is(76, "its node was deleted");
+        shows(&watch, path).await;
+    }
+}
+
+#[tokio::test]
+async fn evicting_a_former_controller_spares_its_successor() {
+    let locker = Site::new().await.locker().await;
+    let first = locker.controller(1).unwrap().campaign().await.unwrap();
+    let former = locker.participants("/controller").await.unwrap().remove(0);
+    first.resign().await.unwrap();
+    let _second = locker.controller(2).unwrap().campaign().await.unwrap();
+    assert!(!locker.evict(&former).await.unwrap());
+    assert_err!(locker.revoke(&former).await, zklock::Error::InvalidInput { .. });
+    assert_eq!(locker.participants("/controller").await.unwrap()[0].identity, "broker 2");
+}

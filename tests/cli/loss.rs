@@ -1,0 +1,101 @@
+//! The command never outlasts its lock.
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use zklock_testcontainers::{Cut, Proxy};
+
+use crate::harness::{Running, STUBBORN, Site, WORK, start};
+use crate::support::until;
+
+async fn behind_proxy(site: &Site, flags: &str, script: &str) -> (Running, Proxy) {
+    let proxy = site.server.proxy().unwrap();
+    (site.holding(&format!("--connect {}{} {flags}", proxy.connect_string(), site.root), script).await, proxy)
+}
+
+/// Exits with 0 only if no process of `STUBBORN` is left when it starts.
+async fn rival(site: &Site) -> Running {
+    let rival = start(&mut site.zklock("run /a -- flock -n alive true"));
+    site.queue_of("/a", 2).await;
+    assert!(site.alive());
+    rival
+}
+
+#[tokio::test]
+async fn on_a_silent_link_the_whole_group_is_dead_before_a_rival_starts() {
+    let site = Site::new().await;
+    let (job, proxy) = behind_proxy(&site, "--session-timeout 8s run /a", STUBBORN).await;
+    let rival = rival(&site).await;
+    proxy.cut(Cut::Silence);
+    rival.end().await.is(0, "");
+    job.end().await.is(76, "no server confirmed its lease in time; the command was stopped");
+    assert!(site.has("termed"), "TERM comes before KILL");
+}
+
+#[tokio::test]
+async fn a_stopped_zklock_still_has_its_command_killed_in_time() {
+    let site = Site::new().await;
+    let (job, proxy) = behind_proxy(&site, "--session-timeout 8s run /a", STUBBORN).await;
+    let rival = rival(&site).await;
+    job.signal(Signal::SIGSTOP);
+    proxy.cut(Cut::Silence);
+    rival.end().await.is(0, "");
+    job.signal(Signal::SIGCONT);
+    job.end().await.is(76, "is lost");
+}
+
+#[tokio::test]
+async fn a_command_outlasts_many_leases_and_a_reconnect_with_the_longest_grace() {
+    let site = Site::new().await;
+    let (job, proxy) = behind_proxy(&site, "--session-timeout 8s run --grace 2s /a", WORK).await;
+    proxy.cut(Cut::Reset);
+    proxy.heal();
+    tokio::time::sleep(std::time::Duration::from_secs(9)).await;
+    site.write("finish", "");
+    job.end().await.is(0, "");
+}
+
+#[tokio::test]
+async fn a_deleted_node_or_an_expired_session_stops_the_command() {
+    for expire in [false, true] {
+        let site = Site::new().await;
+        let (job, proxy) = behind_proxy(&site, "run --grace 1s /a", STUBBORN).await;
+        if expire {
+            proxy.expire_sessions().unwrap();
+        } else {
+            site.delete(&site.queue("/a").await[0]).await;
+        }
+        job.end().await.is(76, "the command was stopped");
+        assert!(site.has("termed") && !site.alive());
+    }
+}
+
+#[tokio::test]
+async fn killing_zklock_leaves_no_command_running_and_frees_the_lock() {
+    let site = Site::new().await;
+    let job = site.holding("--session-timeout 10m run --grace 200ms /a", STUBBORN).await;
+    let rival = rival(&site).await;
+    job.signal(Signal::SIGKILL);
+    rival.end().await.is(0, "");
+}
+
+#[tokio::test]
+async fn killing_the_agent_leaves_no_command_running() {
+    let site = Site::new().await;
+    let job = site.holding("run /a", STUBBORN).await;
+    let command = site.line("started").await;
+    let children = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", job.pid())).unwrap();
+    let agent = children.split_whitespace().find(|child| *child != command).unwrap();
+    kill(Pid::from_raw(agent.parse().unwrap()), Signal::SIGKILL).unwrap();
+    job.end().await.is(76, "was killed");
+    until("the group to die", async || !site.alive()).await;
+}
+
+#[tokio::test]
+async fn an_unconfirmed_release_is_reported_and_keeps_the_commands_code() {
+    let site = Site::new().await;
+    let (job, proxy) =
+        behind_proxy(&site, "--session-timeout 60s --connect-timeout 4s run /a", &format!("{WORK}; exit 5")).await;
+    proxy.cut(Cut::Silence);
+    site.write("finish", "");
+    job.end().await.is(5, "no server confirmed the release");
+}

@@ -1,0 +1,13 @@
+//! The built `zklock` binary, against a real server.
+
+#[macro_use]
+#[path = "../support/mod.rs"]
+mod support;
+
+mod harness;
+mod inspect;
+mod loss;
+mod run;
+mod signals;
+mod terminal;
+mod usage;

@@ -1,0 +1,77 @@
+//! Signals to zklock, while it waits and while it holds.
+
+use nix::sys::signal::Signal::{self, *};
+
+use crate::harness::{Site, WORK, ZKLOCK, start};
+use crate::support::{lock, settle};
+
+const ENDING: [Signal; 4] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT];
+
+/// With every signal's default action, whatever the test runner was started with.
+fn job(site: &Site, script: &str) -> crate::harness::Running {
+    let words = ["--default-signal", ZKLOCK, "--session-timeout=10m", "run", "/a", "--", "sh", "-c", script];
+    start(site.program("env").args(words))
+}
+
+#[tokio::test]
+async fn a_waiter_withdraws_and_exits() {
+    let site = Site::new().await;
+    let guard = lock(&site.locker().await, "/a").await;
+    for signal in ENDING {
+        let job = job(&site, "touch ran");
+        site.queue_of("/a", 2).await;
+        job.signal(signal);
+        job.end().await.is(128 + signal as i32, "");
+        assert_eq!(site.queue("/a").await, [guard.node_path()], "{signal}");
+    }
+    let job = job(&site, "touch ran");
+    site.queue_of("/a", 2).await;
+    job.signal(SIGKILL);
+    site.queue_of("/a", 1).await;
+    assert!(!site.has("ran"));
+}
+
+#[tokio::test]
+async fn a_holder_forwards_waits_and_then_releases() {
+    for signal in ENDING.into_iter().chain([SIGUSR1]) {
+        let site = Site::new().await;
+        let mut job =
+            job(&site, &format!("exec 2>/dev/null; ulimit -c 0; trap 'echo >heard' {}; {WORK}; exit 7", signal as i32));
+        site.line("started").await;
+        job.signal(signal);
+        site.line("heard").await;
+        settle().await;
+        assert!(job.is_running() && site.queue("/a").await.len() == 1, "{signal}");
+        site.write("finish", "");
+        job.end().await.is(7, "");
+        assert!(site.queue("/a").await.is_empty(), "{signal}");
+    }
+}
+
+#[tokio::test]
+async fn a_command_that_dies_of_the_signal_gives_128_more() {
+    let site = Site::new().await;
+    let job = job(&site, "echo >started; exec sleep 100");
+    site.line("started").await;
+    job.signal(SIGTERM);
+    job.end().await.is(143, "");
+}
+
+#[tokio::test]
+async fn under_nohup_a_hangup_reaches_neither_waiter_nor_command() {
+    let site = Site::new().await;
+    let guard = lock(&site.locker().await, "/a").await;
+    let job = start(site.program("nohup").args([ZKLOCK, "run", "/a", "--", "sh", "-c", "kill -HUP $$; echo alive"]));
+    site.queue_of("/a", 2).await;
+    job.signal(SIGHUP);
+    settle().await;
+    drop(guard);
+    assert_eq!(job.end().await.is(0, ""), "alive\n");
+}
+
+#[tokio::test]
+async fn a_parent_that_ignores_children_does_not_lose_the_exit_code() {
+    let site = Site::new().await;
+    let words = ["--ignore-signal=CHLD", ZKLOCK, "run", "/a", "--", "sh", "-c", "exit 4"];
+    start(site.program("env").args(words)).end().await.is(4, "");
+}

@@ -1,0 +1,88 @@
+//! Bad input, absent servers, credentials and help.
+
+use zklock_testcontainers::Cut;
+
+use crate::harness::{Site, WORK, start};
+use crate::support::lock;
+
+#[tokio::test]
+async fn bad_input_is_2_and_names_the_cause() {
+    let site = Site::new().await;
+    let _guard = lock(&site.locker().await, "/mutex").await;
+    for (words, cause) in [
+        ("run /a", "<CMD>"),
+        ("run /a touch ran", "-- <CMD>"),
+        ("run a -- touch ran", "invalid path \"a\""),
+        ("run / -- touch ran", "a node of its own"),
+        ("run --try --wait 1s /a -- touch ran", "cannot be used with"),
+        ("run --read --permits 2 /a -- touch ran", "cannot be used with"),
+        ("run --permits 2 --dialect kazoo /a -- touch ran", "cannot be used with"),
+        ("run --permits 0 /a -- touch ran", "zero"),
+        ("run --wait soon /a -- touch ran", "30s"),
+        ("run --grace 5001ms /a -- touch ran", "allows 5s"),
+        ("run --session-timeout 1h --grace 3m /a -- touch ran", "granted a session timeout of 600s"),
+        ("run --session-timeout 0 /a -- touch ran", "session timeout"),
+        ("run --permits 2 /mutex -- touch ran", "use a mutex"),
+        ("run --acl creator /a -- touch ran", "needs credentials"),
+        ("controller --broker-id=-1 -- touch ran", "not in 0.."),
+        ("status --connect 127.0.0.1:0 /a", "port"),
+        ("status --tls-ca missing.pem /a", "\"missing.pem\""),
+        ("status --tls-cert me.pem /a", "--tls-ca"),
+        ("watch a", "invalid path"),
+        ("stats /a", "status"),
+    ] {
+        assert_eq!(site.call(words).await.is(2, cause), "", "{words}");
+    }
+    assert!(!site.has("ran"));
+}
+
+#[tokio::test]
+async fn no_server_is_69_and_not_busy() {
+    let site = Site::new().await;
+    let proxy = site.server.proxy().unwrap();
+    proxy.cut(Cut::Silence);
+    for words in [
+        "--connect-timeout 300ms run /a -- true",
+        "--connect-timeout 300ms run --try /a -- true",
+        "--connect-timeout 1h run --wait 300ms /a -- true",
+        "--connect-timeout 300ms status /a",
+    ] {
+        site.call(&format!("--connect {} {words}", proxy.connect_string())).await.is(69, &proxy.connect_string());
+    }
+}
+
+#[tokio::test]
+async fn a_private_lock_is_77_for_strangers_and_no_message_has_the_password() {
+    let site = Site::new().await;
+    site.write("login", "ann:hunter2:x\n");
+    let job = start(site.job("--acl creator run /a", WORK).env("ZKLOCK_DIGEST_FILE", "login"));
+    site.line("started").await;
+    let call = async |words, name, value| {
+        let outcome = start(site.zklock(words).env(name, value)).end().await;
+        assert!(!format!("{outcome:?}").contains("hunter2"), "{outcome:?}");
+        outcome
+    };
+    for words in ["run /a -- true", "status /a", "watch /a", "revoke /a", "break --yes /a"] {
+        call(words, "ZKLOCK_DIGEST", "ann:hunter2").await.is(77, "no permission");
+    }
+    call("status /a", "ZKLOCK_DIGEST", "ann:hunter2:x").await.is(0, "");
+    call("status /a", "ZKLOCK_SASL", "hunter2").await.is(2, "user:password");
+    call("status /a", "ZKLOCK_SASL_FILE", "ann:hunter2").await.is(2, "cannot read");
+    call("status /a", "ZKLOCK_SASL_FILE", "/dev/zero").await.is(2, "64 KiB");
+    call("status /a", "ZKLOCK_TLS_CA", "-----BEGIN PRIVATE KEY-----\nhunter2").await.is(2, "as a file");
+    call("--help", "ZKLOCK_CONNECT", "ann:hunter2@127.0.0.1").await.is(0, "");
+    site.write("finish", "");
+    job.end().await.is(0, "");
+}
+
+#[tokio::test]
+async fn help_has_examples_and_completions_load() {
+    let site = Site::new().await;
+    for command in ["", "run", "elect", "controller", "status", "watch", "revoke", "break", "completions"] {
+        assert!(site.call(&format!("{command} --help")).await.is(0, "").contains("Example"), "{command}");
+    }
+    assert_eq!(site.call("--version").await.is(0, ""), concat!("zklock ", env!("CARGO_PKG_VERSION"), "\n"));
+    site.write("script", &site.call("completions bash").await.is(0, ""));
+    let complete = "source ./script; COMP_WORDS=(zklock sta); COMP_CWORD=1; _zklock zklock sta zklock; echo $COMPREPLY";
+    assert_eq!(start(site.program("bash").args(["-c", complete])).end().await.is(0, ""), "status\n");
+}

@@ -1,0 +1,12 @@
+//! TLS, SASL and ACLs, against real secured servers.
+
+#[macro_use]
+#[path = "../support/mod.rs"]
+mod support;
+
+mod acl;
+#[cfg(all(feature = "cli", feature = "kerberos"))]
+mod kerberos;
+mod rig;
+mod sasl;
+mod tls;
