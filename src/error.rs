@@ -31,6 +31,11 @@ pub enum Error {
     #[non_exhaustive]
     ControllerMoved { path: String, epoch: i32, reason: LossReason },
 
+    /// `resource` refused `token`, because it has seen `highest` from a later holder.
+    #[error("{resource:?} has seen fencing token {highest}, so it refuses {token}; the lock has a newer holder")]
+    #[non_exhaustive]
+    StaleToken { resource: String, token: i64, highest: i64 },
+
     /// The locker was closed.
     #[error("the locker is closed; connect a new one")]
     Closed,
@@ -98,8 +103,8 @@ pub enum Error {
     #[non_exhaustive]
     NotEmpty { path: String },
 
-    /// The node at `path` is not at the expected version.
-    #[error("node {path:?} has changed since it was read")]
+    /// The node at `path`, or a row of that table, is not at the expected version.
+    #[error("{path:?} has changed since it was read")]
     #[non_exhaustive]
     BadVersion { path: String },
 
@@ -122,6 +127,12 @@ impl Error {
     pub(crate) fn invalid(what: impl Into<String>, cause: impl Into<String>) -> Self {
         Self::InvalidInput { what: what.into(), cause: cause.into() }
     }
+}
+
+/// The innermost message of a client's error. The outer ones say no more than "transport error".
+#[cfg(any(feature = "etcd", feature = "postgres"))]
+pub(crate) fn root_cause(error: &dyn std::error::Error) -> String {
+    error.source().map_or_else(|| error.to_string(), root_cause)
 }
 
 /// Why a [`Hold`](crate::Hold) ended.

@@ -22,13 +22,14 @@
 //! | one leader among several processes | [`Election`] |
 //! | Kafka's controller, epochs and broker list | [`Controller`], [`Cluster`] |
 //! | word that the lock is lost, before anyone else has it | [`Hold::check`], [`Hold::lost`] |
-//! | a paused holder's late writes refused | [`FencingToken`], [`Transaction`] |
+//! | a paused holder's late writes refused | [`FencingToken`], [`Transaction`], [`fence`] |
+//! | the same lock on etcd, Redis or PostgreSQL, or in a unit test | [`store`] |
 
 #![forbid(unsafe_code)]
 
 pub mod blocking;
 mod error;
-mod fence;
+pub mod fence;
 mod guard;
 mod id;
 mod lock;
@@ -37,10 +38,13 @@ mod queue;
 mod recipe;
 mod reentry;
 mod session;
+pub mod store;
 mod time;
+mod verbs;
 
 pub use error::{Error, LossReason};
-pub use fence::{Stat, Transaction};
+pub use fence::transaction::Transaction;
+pub use fence::znode::Stat;
 pub use guard::{FencingToken, Guard, Hold};
 pub use id::LockId;
 pub use lock::DistributedLock;

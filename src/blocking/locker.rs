@@ -9,7 +9,7 @@ use super::{
     Cluster, Controller, Election, MultiLock, Mutex, ReentrantMutex, RwLock, Semaphore, SharedCount, Transaction,
 };
 use crate::error::Error;
-use crate::fence::Stat;
+use crate::fence::znode::Stat;
 use crate::guard::Hold;
 use crate::locker::Builder;
 use crate::queue::Participant;

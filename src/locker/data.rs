@@ -2,7 +2,8 @@
 
 use super::Locker;
 use crate::error::Error;
-use crate::fence::{Stat, Transaction, Znode};
+use crate::fence::transaction::Transaction;
+use crate::fence::znode::{Stat, Znode};
 use crate::guard::Hold;
 
 impl Locker {

@@ -11,7 +11,6 @@ mod reentrant;
 mod roster;
 mod rwlock;
 mod semaphore;
-mod verbs;
 
 pub use cluster::{Broker, BrokerInfo, Cluster, Controller, ControllerInfo, Term};
 pub use count::SharedCount;
@@ -22,4 +21,5 @@ pub use reentrant::ReentrantMutex;
 pub(crate) use roster::observe_participants;
 pub use rwlock::{RwLock, RwLockSide};
 pub use semaphore::Semaphore;
-use verbs::{reentrant_verbs, verbs};
+
+use crate::verbs::{exclusive, reentrant_verbs, verbs};

@@ -1,17 +1,14 @@
 //! The exclusive lock: the lowest number holds.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use async_trait::async_trait;
-
-use super::verbs;
+use super::{exclusive, verbs};
 use crate::error::Error;
 use crate::guard::Guard;
 use crate::id::LockId;
-use crate::lock::{DistributedLock, Wait};
+use crate::lock::Wait;
 use crate::queue::{Dialect, Kind, Participant, Queues};
-use crate::reentry::{Access, Scope, forbid_nested_wait};
+use crate::reentry::forbid_nested_wait;
 
 /// A fair, fenced lock that is not reentrant. It shares a path with Curator's `InterProcessMutex`.
 ///
@@ -40,6 +37,7 @@ pub struct Mutex {
 }
 
 verbs!(Mutex);
+exclusive!(Mutex);
 
 impl Mutex {
     pub(crate) fn new(queues: Arc<Queues>, path: &str, dialect: Dialect) -> Result<Self, Error> {
@@ -58,24 +56,5 @@ impl Mutex {
     pub(crate) async fn acquire(&self, wait: Wait) -> Result<Guard, Error> {
         forbid_nested_wait(&self.id, wait)?;
         self.queues.acquire(&self.id, self.kind, wait).await
-    }
-
-    pub(crate) fn scope(&self, guard: &Guard) -> Scope {
-        Scope::current().and(&self.id, Access::Exclusive, guard)
-    }
-}
-
-#[async_trait]
-impl DistributedLock for Mutex {
-    fn id(&self) -> &LockId {
-        &self.id
-    }
-
-    async fn lock(&self) -> Result<Guard, Error> {
-        self.acquire(Wait::Forever).await
-    }
-
-    async fn lock_timeout(&self, timeout: Duration) -> Result<Guard, Error> {
-        self.acquire(timeout.into()).await
     }
 }

@@ -180,4 +180,30 @@ macro_rules! reentrant_verbs {
     };
 }
 
-pub(crate) use {reentrant_verbs, verbs};
+/// Makes a plain exclusive lock of a type with the field `id` and `acquire(&self, Wait)`.
+macro_rules! exclusive {
+    ($recipe:ty) => {
+        impl $recipe {
+            pub(crate) fn scope(&self, guard: &Guard) -> $crate::reentry::Scope {
+                $crate::reentry::Scope::current().and(&self.id, $crate::reentry::Access::Exclusive, guard)
+            }
+        }
+
+        #[async_trait::async_trait]
+        impl $crate::lock::DistributedLock for $recipe {
+            fn id(&self) -> &LockId {
+                &self.id
+            }
+
+            async fn lock(&self) -> Result<Guard, Error> {
+                self.acquire(Wait::Forever).await
+            }
+
+            async fn lock_timeout(&self, timeout: std::time::Duration) -> Result<Guard, Error> {
+                self.acquire(timeout.into()).await
+            }
+        }
+    };
+}
+
+pub(crate) use {exclusive, reentrant_verbs, verbs};

@@ -1,0 +1,265 @@
+//! The life of one `lock` call on any store: wait, hold and renew, leave.
+//!
+//! It runs as a task on the store's thread, and so goes on when the caller does not.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::future::pending;
+use std::pin::pin;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tokio::sync::{oneshot, watch};
+use tokio::time::{sleep, timeout};
+
+use super::backend::{Backend, Claim, Fault, Grant, Renewal};
+use super::worker::Context;
+use crate::error::{Error, LossReason};
+use crate::guard::{BRIEFLY, Confirmation, FencingToken, Guard, Hold, Lease, Release};
+use crate::id::LockId;
+use crate::lock::Wait;
+use crate::time::Moment;
+
+type Reply = oneshot::Sender<Result<Guard, Error>>;
+
+pub(super) struct Request {
+    pub(super) id: LockId,
+    pub(super) wait: Wait,
+    /// When the call was made. Its deadline counts from here.
+    pub(super) start: Moment,
+    pub(super) reply: Reply,
+}
+
+pub(super) type Turns = RefCell<HashMap<Arc<str>, Rc<Turn>>>;
+
+/// The right to ask the servers about one path, and the latest that they have said about it.
+#[derive(Default)]
+pub(super) struct Turn {
+    right: tokio::sync::Mutex<()>,
+    news: watch::Sender<News>,
+}
+
+#[derive(Default)]
+enum News {
+    #[default]
+    None,
+    HeldHere(Hold),
+    HeldElsewhere,
+    Down(String),
+}
+
+impl News {
+    fn is_busy(&self) -> bool {
+        matches!(self, Self::HeldElsewhere) || matches!(self, Self::HeldHere(hold) if hold.check().is_ok())
+    }
+}
+
+pub(super) async fn contend<B: Backend>(backend: Rc<B>, context: Arc<Context>, turns: Rc<Turns>, request: Request) {
+    let Request { id, wait, start, reply } = request;
+    let turn = if B::QUEUES { Rc::default() } else { turns.borrow_mut().entry(id.path.clone()).or_default().clone() };
+    Contender { context: &context, turn: &turn, id: &id, wait, start }.run(backend.claim(id.path()), reply).await;
+    // The map's and ours.
+    if Rc::strong_count(&turn) == 2 {
+        turns.borrow_mut().remove(id.path());
+    }
+}
+
+struct Contender<'a> {
+    context: &'a Context,
+    turn: &'a Turn,
+    id: &'a LockId,
+    wait: Wait,
+    start: Moment,
+}
+
+impl Contender<'_> {
+    async fn run(&self, mut claim: impl Claim, mut reply: Reply) {
+        let mut right = None;
+        let outcome = tokio::select! {
+            biased;
+            () = reply.closed() => Err(Error::Closed),
+            () = self.context.until_closed() => Err(Error::Closed),
+            outcome = async {
+                right = Some(self.turn.right.lock().await);
+                self.acquire(&mut claim).await
+            } => outcome,
+            error = self.deadline() => Err(error),
+        };
+        match outcome {
+            Ok(grant) => self.hold(&mut claim, grant, reply).await,
+            Err(error) if right.is_none() => drop(reply.send(Err(error))),
+            Err(error) => {
+                let mut leaving = pin!(self.leave(&mut claim));
+                // What a failed `try_lock` put in the queue must not make the next one fail.
+                let tidy = self.wait == Wait::Never && matches!(error, Error::Busy { .. });
+                let left = tidy && timeout(BRIEFLY, &mut leaving).await.is_ok();
+                let _ = reply.send(Err(error));
+                if !left {
+                    let _ = leaving.await;
+                }
+            }
+        }
+    }
+
+    async fn acquire(&self, claim: &mut impl Claim) -> Result<Grant, Error> {
+        let mut failures = 0;
+        loop {
+            let attempt = claim.attempt().await;
+            if attempt.is_ok() {
+                self.context.reached.store(true, Relaxed);
+                failures = 0;
+            }
+            let step = match attempt {
+                Ok(Some(grant)) if self.lease_end(grant.since) > Moment::now() => return Ok(grant),
+                // The answer took so long that the lease is used up.
+                Ok(Some(_)) => Err(Fault::silence()),
+                Ok(None) if self.wait == Wait::Never => return Err(Error::busy(self.id.path())),
+                Ok(None) => {
+                    self.turn.news.send_replace(News::HeldElsewhere);
+                    claim.wait().await
+                }
+                Err(fault) => Err(fault),
+            };
+            if let Err(fault) = step {
+                self.recover(fault, &mut failures).await?;
+            }
+        }
+    }
+
+    /// Returns when the call has to give up, with the reason.
+    async fn deadline(&self) -> Error {
+        let limit = if let Wait::For(limit) = self.wait { limit } else { self.context.timing.connect_timeout };
+        let left = || (self.start + limit).since(Moment::now());
+        let mut news = self.turn.news.subscribe();
+        let busy = timeout(left(), news.wait_for(News::is_busy)).await.is_ok();
+        match self.wait {
+            Wait::Forever if self.context.reached.load(Relaxed) => pending().await,
+            Wait::For(_) => sleep(left()).await,
+            _ => {}
+        }
+        match &*news.borrow() {
+            News::Down(cause) => self.context.unreachable(self.id.path(), limit, Some(cause)),
+            _ if busy => Error::busy(self.id.path()),
+            _ => self.context.unreachable(self.id.path(), limit, None),
+        }
+    }
+
+    /// Hands out the guard, keeps its lease going until the hold ends, and leaves.
+    async fn hold(&self, claim: &mut impl Claim, grant: Grant, reply: Reply) {
+        let Context { timing, holds, .. } = self.context;
+        let lease = Arc::new(Lease::new(self.lease_end(grant.since)));
+        let hold = Hold::new(self.id.clone(), grant.node, FencingToken::new(grant.token), lease.clone());
+        holds.lock().insert(self.id.path.clone(), hold.clone());
+        self.turn.news.send_replace(News::HeldHere(hold.clone()));
+        let (confirm, confirmed) = oneshot::channel();
+        let (alive, dropped) = oneshot::channel();
+        let unanswered = self.context.unreachable(self.id.path(), timing.connect_timeout, None);
+        let unlock = Unlock { _alive: alive, confirmed, limit: timing.connect_timeout, unanswered };
+        let _ = reply.send(Ok(Guard::new(hold.clone(), unlock)));
+
+        let reason = hold.end(tokio::select! {
+            biased;
+            reason = hold.lost() => reason,
+            () = self.context.until_closed() => LossReason::Closed,
+            reason = self.renew(claim, &lease, grant.since) => reason,
+            () = lease.run_out() => LossReason::LeaseExpired,
+        });
+        // On etcd a successor from this store may have taken the entry over.
+        let successor = holds.lock().remove_entry(self.id.path()).filter(|(_, other)| other.check().is_ok());
+        holds.lock().extend(successor);
+        if reason == LossReason::LeaseExpired {
+            self.turn.news.send_replace(News::Down("a lease ran out".into()));
+            // The margin is the holder's time to stop, even if the servers are back.
+            let _ = timeout(timing.margin(), dropped).await;
+        }
+        let _ = confirm.send(self.leave(claim).await);
+    }
+
+    /// Returns only if the servers say that the lock is gone.
+    async fn renew(&self, claim: &mut impl Claim, lease: &Lease, since: Moment) -> LossReason {
+        let mut due = since + self.context.timing.beat();
+        let mut failures = 0;
+        loop {
+            if let Ok(reason) = timeout(due.since(Moment::now()), claim.broken()).await {
+                return reason;
+            }
+            let sent = Moment::now();
+            due = match claim.renew().await {
+                Ok(Renewal::Gone(reason)) => return reason,
+                Ok(Renewal::Kept) => {
+                    lease.extend(self.lease_end(sent));
+                    failures = 0;
+                    sent + self.context.timing.beat()
+                }
+                Err(fault) => Moment::now() + self.back_off(&fault, &mut failures),
+            };
+        }
+    }
+
+    /// Releases, and keeps trying until the servers would have forgotten the claim anyway.
+    async fn leave(&self, claim: &mut impl Claim) -> Result<(), Error> {
+        self.turn.news.send_modify(|news| {
+            if !matches!(news, News::Down(_)) {
+                *news = News::None;
+            }
+        });
+        let release = async {
+            let mut failures = 0;
+            while let Err(fault) = claim.release().await {
+                self.recover(fault, &mut failures).await?;
+            }
+            self.turn.news.send_replace(News::None);
+            Ok(())
+        };
+        let ttl = self.context.timing.ttl;
+        timeout(ttl, release).await.unwrap_or_else(|_| Err(self.context.unreachable(self.id.path(), ttl, None)))
+    }
+
+    /// Waits before the next try, or fails if trying again cannot help.
+    async fn recover(&self, fault: Fault, failures: &mut u32) -> Result<(), Error> {
+        let pause = self.back_off(&fault, failures);
+        let cause = match fault {
+            Fault::Login(cause) => return Err(Error::AuthFailed { servers: self.context.servers.clone(), cause }),
+            Fault::Refused(cause) => return Err(Error::Other { path: self.id.path().into(), action: "use", cause }),
+            Fault::Down(cause) => cause,
+            Fault::Starting(cause) => {
+                self.context.reached.store(true, Relaxed);
+                cause
+            }
+        };
+        self.turn.news.send_replace(News::Down(cause));
+        sleep(pause).await;
+        Ok(())
+    }
+
+    fn back_off(&self, fault: &Fault, failures: &mut u32) -> Duration {
+        if *failures == 0 {
+            tracing::warn!(path = self.id.path(), servers = self.context.servers, ?fault, "a request failed");
+        }
+        *failures = (*failures + 1).min(7);
+        Duration::from_millis(5 << *failures).min(self.context.timing.ttl / 16)
+    }
+
+    fn lease_end(&self, since: Moment) -> Moment {
+        since + (self.context.timing.ttl - self.context.timing.margin())
+    }
+}
+
+/// The end of the hold is what starts the release. This only waits for the outcome.
+struct Unlock {
+    _alive: oneshot::Sender<()>,
+    confirmed: oneshot::Receiver<Result<(), Error>>,
+    limit: Duration,
+    unanswered: Error,
+}
+
+impl Release for Unlock {
+    fn release(self: Box<Self>) -> Confirmation {
+        let Self { confirmed, limit, unanswered, .. } = *self;
+        Box::pin(
+            async move { crate::time::timeout(limit, confirmed).await.and_then(Result::ok).unwrap_or(Err(unanswered)) },
+        )
+    }
+}

@@ -1,0 +1,280 @@
+//! Redis and Redlock: a key with a random value on a majority of the servers, of which there may be one.
+
+use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use redis::aio::MultiplexedConnection;
+use redis::io::tcp::TcpSettings;
+use redis::{
+    AsyncConnectionConfig, Client, ErrorKind, IntoConnectionInfo, Msg, ProtocolVersion, PushInfo, PushKind, RedisError,
+};
+use tokio::sync::Notify;
+
+use super::backend::{Backend, Claim, Fault, Grant, Renewal, Shared, Timing};
+use crate::error::{Error, LossReason};
+use crate::time::Moment;
+
+/// Sent whole each time. With `EVALSHA`, a step that had to load it first could be overtaken.
+const SCRIPT: &str = include_str!("redis.lua");
+const COUNTER: &str = "zklock-token";
+
+/// The clients, and their addresses without credentials.
+pub(super) fn parse(
+    urls: &[impl AsRef<str>],
+    credentials: Option<&(String, String)>,
+) -> Result<(Vec<Client>, String), Error> {
+    let open = |url: &str| {
+        let info = if url.contains(":/") { url.into() } else { format!("redis://{url}") }.into_connection_info()?;
+        // RESP3 carries replies and wake-ups on one connection.
+        let mut settings = info.redis_settings().clone().set_protocol(ProtocolVersion::RESP3);
+        if let Some((user, password)) = credentials {
+            settings = settings.set_username(user).set_password(password);
+        }
+        Client::open(info.set_redis_settings(settings).set_tcp_settings(TcpSettings::default().set_nodelay(true)))
+    };
+    // The client's own message may quote the URL.
+    let invalid = |_| Error::invalid("Redis URL", "it must be redis://[user:password@]host[:port][/db], without TLS");
+    let clients: Vec<_> =
+        urls.iter().map(|url| open(url.as_ref().trim()).map_err(invalid)).collect::<Result<_, _>>()?;
+    let names: Vec<_> = clients.iter().map(|client| client.get_connection_info().addr().to_string()).collect();
+    if names.iter().collect::<HashSet<_>>().len() < names.len() {
+        return Err(Error::invalid("Redlock servers", "one is named twice"));
+    }
+    Ok((clients, names.join(",")))
+}
+
+/// Whom to wake, by key.
+type Waiters = Arc<parking_lot::Mutex<HashMap<String, Arc<Notify>>>>;
+
+pub(super) struct Redis {
+    servers: Vec<(Client, Shared<MultiplexedConnection>)>,
+    config: AsyncConnectionConfig,
+    waiters: Waiters,
+    restart_delay: Duration,
+    timing: Timing,
+}
+
+impl Redis {
+    pub(super) fn new(clients: Vec<Client>, restart_delay: Duration, timing: Timing) -> Self {
+        let waiters = Waiters::default();
+        let to_wake = waiters.clone();
+        let wake = move |push: PushInfo| {
+            let waiters = to_wake.lock();
+            if push.kind == PushKind::Disconnection {
+                waiters.values().for_each(|waiter| waiter.notify_one());
+            } else if let Some(waiter) = Msg::from_push_info(push).and_then(|msg| waiters.get(msg.get_channel_name())) {
+                waiter.notify_one();
+            }
+            Ok::<_, ()>(())
+        };
+        let config = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
+        let servers = clients.into_iter().map(|client| (client, Shared::new(timing))).collect();
+        Self { servers, config: config.set_push_sender(wake), waiters, restart_delay, timing }
+    }
+
+    async fn ask(&self, server: usize, step: &Step) -> Result<(i64, i64), Fault> {
+        let (client, connection) = &self.servers[server];
+        let connect = async |_| client.get_multiplexed_async_connection_with_config(&self.config).await.map_err(login);
+        let request = async |mut connection: MultiplexedConnection| {
+            let mut other = connection.clone();
+            let listen = async {
+                match step.listen {
+                    Some(true) => other.subscribe(&step.key).await,
+                    Some(false) => other.unsubscribe(&step.key).await,
+                    None => Ok(()),
+                }
+            };
+            let (listened, reply) = tokio::join!(biased; listen, step.eval.query_async(&mut connection));
+            listened.and(reply).map_err(fault)
+        };
+        connection.ask(connect, request).await
+    }
+}
+
+impl Backend for Redis {
+    fn claim(self: Rc<Self>, path: &str) -> impl Claim {
+        let (key, owner) = (format!("zklock:{path}"), format!("{}:", uuid::Uuid::new_v4().simple()));
+        RedisClaim { redis: self, key, owner, round: 0, token: 0, woken: None, pause: Duration::ZERO, splits: 0 }
+    }
+}
+
+struct Step {
+    eval: redis::Cmd,
+    key: String,
+    /// Whether to subscribe or unsubscribe first.
+    listen: Option<bool>,
+}
+
+/// The servers' answers to one step, with the number that came with each.
+#[derive(Default)]
+struct Votes {
+    yes: Vec<i64>,
+    no: Vec<i64>,
+    faults: Vec<Fault>,
+}
+
+impl Votes {
+    /// A refusal ends the call only if so many servers refuse that no majority is left.
+    fn fault(self, spare: usize) -> Fault {
+        let (passing, lasting): (Vec<_>, Vec<_>) =
+            self.faults.into_iter().partition(|fault| matches!(fault, Fault::Down(_) | Fault::Starting(_)));
+        let faults = if lasting.len() > spare { lasting } else { passing };
+        faults.into_iter().next().unwrap_or_else(|| Fault::Down("no majority".into()))
+    }
+}
+
+struct RedisClaim {
+    redis: Rc<Redis>,
+    key: String,
+    owner: String,
+    round: u64,
+    token: i64,
+    /// Set once the claim has had to wait.
+    woken: Option<Arc<Notify>>,
+    /// The longest that the next wait may be. Zero while an attempt has no answer.
+    pause: Duration,
+    /// How many rounds won some servers but not enough.
+    splits: u32,
+}
+
+impl RedisClaim {
+    fn majority(&self) -> usize {
+        self.redis.servers.len() / 2 + 1
+    }
+
+    /// How many servers a majority can do without.
+    fn spare(&self) -> usize {
+        self.redis.servers.len() - self.majority()
+    }
+
+    /// Sends a step to every server. The requests go on when the result is dropped.
+    fn send(&self, name: &str, extra: i64, listen: Option<bool>) -> impl StreamExt<Item = Reply> + Unpin + use<> {
+        let mut eval = redis::cmd("EVAL");
+        eval.arg(SCRIPT).arg(2).arg(&self.key).arg(COUNTER).arg(name).arg(&self.owner).arg(self.round);
+        eval.arg(millis(self.redis.timing.ttl)).arg(extra);
+        let step = Rc::new(Step { eval, key: self.key.clone(), listen: listen.filter(|_| self.woken.is_some()) });
+        let ask = |server| {
+            let (redis, step) = (self.redis.clone(), step.clone());
+            tokio::task::spawn_local(async move { redis.ask(server, &step).await })
+        };
+        let replies: FuturesUnordered<_> = (0..self.redis.servers.len()).map(ask).collect();
+        replies.map(|reply| reply.unwrap_or_else(|error| Err(Fault::Down(error.to_string()))))
+    }
+
+    /// Counts answers until a majority has said the same, so that a silent minority costs no time.
+    async fn vote(&self, name: &str, extra: i64, listen: Option<bool>) -> Votes {
+        let mut replies = self.send(name, extra, listen);
+        let mut votes = Votes::default();
+        while votes.yes.len() < self.majority()
+            && votes.no.len() < self.majority()
+            && let Some(reply) = replies.next().await
+        {
+            match reply {
+                Ok((1, token)) => votes.yes.push(token),
+                Ok((0, left)) => votes.no.push(left),
+                Ok(_) => votes.faults.push(Fault::Starting(format!("up for less than {:?}", self.redis.restart_delay))),
+                Err(fault) => votes.faults.push(fault),
+            }
+        }
+        votes
+    }
+}
+
+type Reply = Result<(i64, i64), Fault>;
+
+impl Claim for RedisClaim {
+    async fn attempt(&mut self) -> Result<Option<Grant>, Fault> {
+        self.round += 1;
+        self.pause = Duration::ZERO;
+        let since = Moment::now();
+        let mut votes = self.vote("take", millis(self.redis.restart_delay), Some(true)).await;
+        let won = votes.yes.len();
+        if won >= self.majority() {
+            self.token = votes.yes.iter().copied().max().unwrap_or_default();
+            // A majority must know the token, so that the next holder's majority has a server that does.
+            if self.redis.servers.len() > 1 {
+                votes = self.vote("renew", self.token, None).await;
+            }
+            if votes.yes.len() >= self.majority() {
+                return Ok(Some(Grant { token: self.token, node: self.key.clone(), since }));
+            }
+        }
+        let expiry = votes.no.iter().filter_map(|left| u64::try_from(*left).ok()).min();
+        self.pause = expiry.map_or(Duration::MAX, |left| Duration::from_millis(left + 1));
+        if self.redis.servers.len() > 1 {
+            // Servers that have not answered may have said yes too. Waking others here would have
+            // waiters wake each other for ever, over the servers that the holder lacks.
+            drop(self.send("release", 0, None));
+        }
+        if won > 0 {
+            self.splits = (self.splits + 1).min(20);
+            self.pause = self.pause.min(Duration::from_millis(fastrand::u64(1..4 << self.splits)));
+        }
+        if votes.yes.len() + votes.no.len() < self.majority() {
+            self.pause = Duration::ZERO;
+            return Err(votes.fault(self.spare()));
+        }
+        Ok(None)
+    }
+
+    async fn wait(&mut self) -> Result<(), Fault> {
+        if let Some(woken) = &self.woken {
+            let _ = tokio::time::timeout(self.pause.min(self.redis.timing.beat()), woken.notified()).await;
+        } else {
+            // From now on each attempt subscribes first, so no release falls between it and the wait.
+            self.redis.waiters.lock().insert(self.key.clone(), self.woken.insert(Arc::default()).clone());
+        }
+        Ok(())
+    }
+
+    async fn renew(&mut self) -> Result<Renewal, Fault> {
+        let votes = self.vote("renew", self.token, None).await;
+        if votes.no.len() > self.spare() {
+            return Ok(Renewal::Gone(LossReason::NodeDeleted));
+        }
+        if votes.yes.len() < self.majority() {
+            return Err(votes.fault(self.spare()));
+        }
+        if self.redis.servers.len() > 1 {
+            // Spreads to the servers that lack the key, so that a hold outlives a rolling restart.
+            drop(self.send("take", millis(self.redis.restart_delay), None));
+        }
+        Ok(Renewal::Kept)
+    }
+
+    async fn release(&mut self) -> Result<(), Fault> {
+        self.redis.waiters.lock().remove(&self.key);
+        // A claim that others cannot have been waiting for wakes nobody. One without an answer may have won.
+        let wake = self.token != 0 || self.splits > 0 || self.pause.is_zero();
+        let votes = self.vote("release", wake.into(), Some(false)).await;
+        if votes.yes.len() < self.majority() { Err(votes.fault(self.spare())) } else { Ok(()) }
+    }
+}
+
+fn millis(span: Duration) -> i64 {
+    span.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(i64::MAX)
+}
+
+fn fault(error: RedisError) -> Fault {
+    match error.code() {
+        Some("NOAUTH" | "WRONGPASS") => Fault::Login(error.to_string()),
+        None | Some("LOADING" | "BUSY" | "READONLY" | "MASTERDOWN" | "NOREPLICAS") => Fault::Down(error.to_string()),
+        Some(_) => Fault::Refused(error.to_string()),
+    }
+}
+
+/// A server that does not understand the greeting quotes it, password and all.
+fn login(error: RedisError) -> Fault {
+    match (error.kind(), error.code()) {
+        (ErrorKind::Io, _) => fault(error),
+        (ErrorKind::AuthenticationFailed, _) | (_, Some("NOAUTH" | "WRONGPASS")) => {
+            Fault::Login("the user or password is wrong or missing".into())
+        }
+        (ErrorKind::RESP3NotSupported, _) => Fault::Refused("it takes Redis 6 or later".into()),
+        _ => Fault::Down(format!("{} on connecting; check the port and the database number", error.category())),
+    }
+}

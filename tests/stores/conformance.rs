@@ -1,0 +1,250 @@
+//! What every store must do. Under the `QUIET` TTL nothing expires or is retried within a test, so
+//! those tests pass only if releases and wake-ups work.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use rustix::process::Signal;
+use tokio::time::{sleep, timeout};
+use zklock::{Error, LossReason, Owner, ReentrantMutex};
+
+use crate::child::{self, Twin};
+use crate::site::{Kind, Site};
+use crate::support::{DEADLINE, QUIET, SHORT, granted, settle, soon};
+
+const MOMENT: Duration = Duration::from_millis(300);
+
+/// The in-process store has no link to cut and no other process to crash.
+macro_rules! conformance {
+    ($kind:ident without a link) => {
+        conformance!($kind:
+            contenders_exclude_each_other_and_tokens_grow,
+            a_timeout_behind_a_holder_is_busy,
+            a_call_cancelled_at_any_point_leaves_the_lock_free,
+            a_hold_and_a_wait_outlast_the_ttl_on_a_blocked_runtime,
+            a_longer_path_is_another_lock,
+            reentry_keeps_the_token_and_the_lock,
+            threads_reenter_without_a_runtime
+        );
+    };
+    ($kind:ident) => {
+        conformance!($kind without a link);
+        conformance!($kind:
+            a_grant_whose_reply_came_too_late_is_given_back,
+            a_release_during_an_outage_is_seen_through,
+            a_crashed_holder_frees_the_lock,
+            a_silent_link_tells_the_holder_before_anyone_else_gets_in,
+            closing_ends_holds_and_waits_and_frees_the_lock
+        );
+    };
+    ($kind:ident: $($test:ident),*) => {$(
+        #[tokio::test]
+        async fn $test() {
+            crate::conformance::$test(crate::site::Kind::$kind).await;
+        }
+    )*};
+}
+
+pub(crate) async fn contenders_exclude_each_other_and_tokens_grow(kind: Kind) {
+    let site = Site::new(kind).await;
+    let clients = join_all((0..3).map(|_| site.client(QUIET))).await;
+    let (inside, tokens) = (&AtomicUsize::new(0), &Mutex::new(Vec::new()));
+    let contenders = clients.iter().chain(&clients).map(async |client| {
+        for _ in 0..10 {
+            let work = |hold: zklock::Hold| async move {
+                assert_eq!(inside.fetch_add(1, SeqCst), 0, "two holders at once");
+                tokens.lock().push(hold.token());
+                sleep(Duration::from_millis(2)).await;
+                inside.fetch_sub(1, SeqCst);
+            };
+            client.mutex.with_lock(work).await.unwrap();
+        }
+    });
+    soon(join_all(contenders)).await;
+    let tokens = tokens.lock();
+    assert_eq!(tokens.len(), 60);
+    assert!(tokens.is_sorted_by(|a, b| a < b), "{tokens:?}");
+}
+
+pub(crate) async fn a_timeout_behind_a_holder_is_busy(kind: Kind) {
+    let site = Site::new(kind).await;
+    let (holder, rival) = (site.client(QUIET).await, site.client(QUIET).await);
+    let guard = holder.mutex.try_lock().await.unwrap();
+    for client in [&holder, &rival] {
+        assert_err!(client.mutex.try_lock().await, Error::Busy { path, .. } if *path == site.path);
+        let (start, limit) = (Instant::now(), Duration::from_secs(1));
+        assert_err!(soon(client.mutex.lock_timeout(limit)).await, Error::Busy { .. });
+        assert!(start.elapsed() >= limit);
+    }
+    guard.unlock().await.unwrap();
+    soon(rival.mutex.lock_timeout(Duration::MAX)).await.unwrap().unlock().await.unwrap();
+    holder.lock().await.check().unwrap();
+}
+
+pub(crate) async fn a_call_cancelled_at_any_point_leaves_the_lock_free(kind: Kind) {
+    let site = Site::new(kind).await;
+    let (quitter, other) = (site.client(QUIET).await, site.client(QUIET).await);
+    for step in 0..24 {
+        let holder = if step % 2 == 0 { Some(other.lock().await) } else { None };
+        let mut call = quitter.mutex.lock();
+        let first_poll = futures_util::future::poll_immediate(&mut call).await;
+        std::thread::sleep(Duration::from_micros(step * step * 40));
+        drop((call, first_poll, holder));
+        other.lock().await.unlock().await.unwrap();
+    }
+    quitter.lock().await.check().unwrap();
+}
+
+pub(crate) async fn a_hold_and_a_wait_outlast_the_ttl_on_a_blocked_runtime(kind: Kind) {
+    let site = Site::new(kind).await;
+    let guard = site.client(SHORT).await.lock().await;
+    let waiter = site.client(SHORT).await.waiter();
+    settle().await;
+    std::thread::sleep(SHORT + Duration::from_secs(1));
+    settle().await;
+    assert!(!waiter.is_finished());
+    assert!(guard.valid_for() < SHORT);
+    let first = guard.token();
+    guard.unlock().await.unwrap();
+    assert!(granted(waiter).await.token() > first);
+}
+
+pub(crate) async fn a_longer_path_is_another_lock(kind: Kind) {
+    let site = Site::new(kind).await;
+    let (one, other) = (site.client(QUIET).await, site.client(QUIET).await);
+    let outer = one.lock().await;
+    let mut inner = Vec::new();
+    for n in 0..10 {
+        inner.push(one.mutex_at(&format!("{}/it's \"ü\" {n}", site.path)).try_lock().await.unwrap());
+    }
+    assert_err!(other.mutex.try_lock().await, Error::Busy { .. });
+    outer.unlock().await.unwrap();
+    other.lock().await.check().unwrap();
+}
+
+pub(crate) async fn reentry_keeps_the_token_and_the_lock(kind: Kind) {
+    let site = Site::new(kind).await;
+    let (client, rival) = (site.client(QUIET).await, site.client(QUIET).await);
+    let [mutex, twin] = [(); 2].map(|()| ReentrantMutex::from(client.mutex_at(&site.path)));
+    let owner = Owner::new();
+    let (outer, inner) = (mutex.lock(&owner).await.unwrap(), soon(twin.lock(&owner)).await.unwrap());
+    assert_eq!(outer.token(), inner.token());
+    outer.unlock().await.unwrap();
+    assert_err!(rival.mutex.try_lock().await, Error::Busy { .. });
+    assert_err!(mutex.try_lock(&Owner::new()).await, Error::Busy { .. });
+    inner.unlock().await.unwrap();
+
+    let nested = async |hold: zklock::Hold| {
+        assert_eq!(twin.with_lock(async |again| again.token()).await, Ok(hold.token()));
+        assert_err!(client.mutex.lock().await, Error::Deadlock { .. });
+    };
+    soon(mutex.with_lock(nested)).await.unwrap();
+    rival.lock().await.check().unwrap();
+}
+
+pub(crate) async fn threads_reenter_without_a_runtime(kind: Kind) {
+    let mutex = Site::new(kind).await.client(QUIET).await.blocking();
+    let thread = std::thread::spawn(move || {
+        let (outer, inner) = (mutex.lock().unwrap(), mutex.try_lock().unwrap());
+        assert_eq!(outer.token(), inner.token());
+        let elsewhere = || std::thread::scope(|scope| scope.spawn(|| mutex.try_lock().map(drop)).join().unwrap());
+        assert_err!(elsewhere(), Error::Busy { .. });
+        inner.unlock().and(outer.unlock()).unwrap();
+        std::thread::spawn(move || mutex.lock_timeout(DEADLINE).map(drop)).join().unwrap().unwrap();
+    });
+    thread.join().unwrap();
+}
+
+pub(crate) async fn a_grant_whose_reply_came_too_late_is_given_back(kind: Kind) {
+    let site = Site::new(kind).await;
+    let (quitter, relay) = site.relayed(QUIET).await;
+    relay.hold_replies();
+    assert_err!(soon(quitter.mutex.lock_timeout(MOMENT)).await, Error::Unreachable { .. });
+    let waiter = site.client(QUIET).await.waiter();
+    relay.heal();
+    granted(waiter).await.unlock().await.unwrap();
+    quitter.lock().await.check().unwrap();
+}
+
+pub(crate) async fn a_release_during_an_outage_is_seen_through(kind: Kind) {
+    let site = Site::new(kind).await;
+    let (holder, relay) = site.relayed(QUIET).await;
+    let guard = holder.lock().await;
+    let waiter = site.client(QUIET).await.waiter();
+    relay.silence();
+    assert!(timeout(MOMENT, guard.unlock()).await.is_err(), "confirmed by nobody");
+    assert!(!waiter.is_finished());
+    relay.heal();
+    granted(waiter).await.check().unwrap();
+}
+
+pub(crate) async fn a_crashed_holder_frees_the_lock(kind: Kind) {
+    if let Some(orders) = child::orders() {
+        let addrs = orders[1..].iter().map(|addr| addr.parse().unwrap()).collect();
+        let guard = Site { kind, addrs, path: orders[0].clone() }.client(SHORT).await.lock().await;
+        return child::report_and_wait(guard.token().get());
+    }
+    let site = Site::new(kind).await;
+    let addrs = site.addrs.iter().map(ToString::to_string);
+    let mut holder = Twin::start(&std::iter::once(site.path.clone()).chain(addrs).collect::<Vec<_>>());
+    let token = holder.report();
+    let waiter = site.client(QUIET).await.waiter();
+    settle().await;
+    assert!(!waiter.is_finished());
+    holder.signal(Signal::KILL);
+    assert!(granted(waiter).await.token().get() > token);
+}
+
+pub(crate) async fn a_silent_link_tells_the_holder_before_anyone_else_gets_in(kind: Kind) {
+    let site = Site::new(kind).await;
+    let (holder, relay) = site.relayed(SHORT).await;
+    let guard = holder.lock().await;
+    let hold = guard.hold();
+    // Nothing but the store's own timer wakes this task.
+    let told = tokio::spawn(async move { hold.lost().await });
+    let waiter = site.client(QUIET).await.waiter();
+    relay.silence();
+
+    let successor = granted(waiter).await;
+    assert!(told.is_finished(), "the successor was first");
+    assert_eq!(told.await.unwrap(), LossReason::LeaseExpired);
+    assert!(successor.token() > guard.token());
+    assert_err!(soon(holder.mutex.lock_timeout(MOMENT)).await, Error::Unreachable { .. });
+
+    relay.heal();
+    assert_err!(guard.unlock().await, Error::Lost { .. });
+    let again = holder.waiter();
+    settle().await;
+    assert!(!again.is_finished(), "the old holder released the new holder's lock");
+    let second = successor.token();
+    successor.unlock().await.unwrap();
+    assert!(granted(again).await.token() > second);
+}
+
+pub(crate) async fn closing_ends_holds_and_waits_and_frees_the_lock(kind: Kind) {
+    let site = Site::new(kind).await;
+    let client = site.client(QUIET).await;
+    let (guard, waiter) = (client.lock().await, client.waiter());
+    settle().await;
+    soon(client.close()).await;
+    assert_err!(guard.check(), Error::Lost { reason: LossReason::Closed, .. });
+    assert_err!(soon(waiter).await.unwrap(), Error::Closed);
+    assert_err!(client.mutex.try_lock().await, Error::Closed);
+    site.client(QUIET).await.mutex.try_lock().await.unwrap().check().unwrap();
+}
+
+/// The error of a store that cannot work, which must not show the password `hunter2`.
+pub(crate) async fn refusal(store: Result<zklock::store::Store, Error>) -> Result<(), Error> {
+    let error = match store {
+        Ok(store) => {
+            assert!(!format!("{:?}", store.mutex("/refused")).contains("hunter2"));
+            soon(store.mutex("/refused").unwrap().lock()).await.unwrap_err()
+        }
+        Err(error) => error,
+    };
+    assert!(!format!("{error} {error:?}").contains("hunter2"), "{error}");
+    Err(error)
+}

@@ -1,0 +1,135 @@
+//! Debian's etcd, Redis and PostgreSQL, each on a free loopback port and in a directory of its own.
+
+use std::fs::File;
+use std::io::{Seek, read_to_string};
+use std::net::{Ipv4Addr, SocketAddr, TcpStream};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use tokio::net::TcpSocket;
+
+use crate::support::DEADLINE;
+
+const NOBODY: u32 = 65534;
+
+/// A port that refuses connections until a server of ours listens on it, and that nobody else gets.
+pub(crate) struct Port {
+    pub(crate) addr: SocketAddr,
+    _bound: Option<TcpSocket>,
+}
+
+impl Port {
+    pub(crate) fn reserve() -> Self {
+        let socket = TcpSocket::new_v4().unwrap();
+        socket.bind((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
+        socket.set_reuseaddr(true).unwrap();
+        Self { addr: socket.local_addr().unwrap(), _bound: cfg!(target_os = "linux").then_some(socket) }
+    }
+}
+
+pub(crate) struct Daemon {
+    pub(crate) addr: SocketAddr,
+    command: Command,
+    supervisor: Option<Child>,
+    log: File,
+    _ports: Vec<Port>,
+}
+
+impl Daemon {
+    /// `options` is a list of words.
+    pub(crate) fn redis(options: &str) -> Self {
+        let port = Port::reserve();
+        let words = format!("--bind 127.0.0.1 --port {} --appendonly no {options}", port.addr.port());
+        let mut daemon = Self::new("KILL", "", "redis-server", &words, vec![port]);
+        daemon.command.args(["--save", ""]);
+        daemon.started()
+    }
+
+    pub(crate) fn etcd(members: usize) -> Vec<Self> {
+        let ports: Vec<_> = (0..members).map(|_| vec![Port::reserve(), Port::reserve()]).collect();
+        let cluster: Vec<_> =
+            ports.iter().enumerate().map(|(n, ports)| format!("m{n}=http://{}", ports[1].addr)).collect();
+        let member = |(n, ports): (usize, Vec<Port>)| {
+            let (client, peer, cluster) = (ports[0].addr, ports[1].addr, cluster.join(","));
+            let words = format!(
+                "--name m{n} --initial-cluster {cluster} --unsafe-no-fsync --bcrypt-cost 4 \
+                 --listen-client-urls http://{client} --advertise-client-urls http://{client} \
+                 --listen-peer-urls http://{peer} --initial-advertise-peer-urls http://{peer}"
+            );
+            Self::new("KILL", "", "etcd", &words, ports).started()
+        };
+        ports.into_iter().enumerate().map(member).collect()
+    }
+
+    /// Its superuser is `postgres`, with the password `secret`.
+    pub(crate) fn postgres() -> Self {
+        let port = Port::reserve();
+        let prepare = format!(
+            "echo secret >password && '{}' -D data -U postgres -A password --pwfile password -E UTF8 --no-locale -N",
+            program("initdb").display()
+        );
+        let words = format!("-D data -F -h 127.0.0.1 -p {} -c unix_socket_directories=", port.addr.port());
+        let mut daemon = Self::new("QUIT", &prepare, "postgres", &words, vec![port]);
+        if rustix::process::geteuid().is_root() {
+            daemon.command.uid(NOBODY).gid(NOBODY).env_remove("TMPDIR");
+        }
+        daemon.started()
+    }
+
+    fn new(signal: &str, prepare: &str, name: &str, words: &str, ports: Vec<Port>) -> Self {
+        let log = tempfile::tempfile().unwrap();
+        let mut command = supervised(signal, prepare, name);
+        command.args(words.split_whitespace()).stdout(log.try_clone().unwrap()).stderr(log.try_clone().unwrap());
+        Self { addr: ports[0].addr, command, supervisor: None, log, _ports: ports }
+    }
+
+    fn started(mut self) -> Self {
+        self.start();
+        self
+    }
+
+    /// Starts with no data, on the same port.
+    pub(crate) fn start(&mut self) {
+        let supervisor = self.supervisor.insert(self.command.spawn().unwrap());
+        let deadline = Instant::now() + DEADLINE;
+        while TcpStream::connect(self.addr).is_err() {
+            if Instant::now() > deadline || supervisor.try_wait().unwrap().is_some() {
+                self.log.rewind().unwrap();
+                panic!("the server did not start:\n{}", read_to_string(&self.log).unwrap());
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+
+    pub(crate) fn kill(&mut self) {
+        if let Some(mut supervisor) = self.supervisor.take() {
+            // This closes its input first.
+            supervisor.wait().unwrap();
+        }
+    }
+}
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+/// Runs a program until the child's input is closed, as `wait` and the end of this process do.
+pub(crate) fn supervised(signal: &str, prepare: &str, name: &str) -> Command {
+    let mut command = Command::new("sh");
+    command.args(["-c", include_str!("daemon.sh"), "daemon", signal, prepare]).arg(program(name));
+    command.current_dir("/").process_group(0).stdin(Stdio::piped());
+    command
+}
+
+/// Looks on the `PATH`, then where Debian keeps PostgreSQL's programs.
+fn program(name: &str) -> PathBuf {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let versions = std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
+    let directories = std::env::split_paths(&path).chain(versions.map(|version| version.path().join("bin")));
+    let found = directories.map(|directory| directory.join(name)).find(|program| program.is_file());
+    found.unwrap_or_else(|| panic!("{name} is not installed; `make test` installs it"))
+}

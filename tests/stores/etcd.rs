@@ -1,0 +1,143 @@
+//! What is particular to etcd.
+
+use std::io::{BufRead, BufReader};
+use std::net::SocketAddr;
+use std::process::{Child, Stdio};
+use std::time::Duration;
+
+use etcd_client::GetOptions;
+use zklock::store::Store;
+use zklock::{Error, LossReason};
+
+use crate::conformance::refusal;
+use crate::daemon::{Daemon, Port, supervised};
+use crate::relay::Relay;
+use crate::site::{Kind, Site};
+use crate::support::{DEADLINE, NORMAL, QUIET, SHORT, granted, settle, soon, until, until_some};
+
+conformance!(Etcd);
+
+async fn raw(addr: SocketAddr) -> etcd_client::Client {
+    etcd_client::Client::connect([addr.to_string()], None).await.unwrap()
+}
+
+async fn until_keys(site: &Site, count: i64) {
+    let (mut raw, all) = (raw(site.addrs[0]).await, Some(GetOptions::new().with_prefix()));
+    until("the keys", async || raw.get(format!("{}/", site.path), all.clone()).await.unwrap().count() == count).await;
+}
+
+/// Takes the lock, prints its key, and holds on until it is killed.
+fn etcdctl_lock(site: &Site) -> Child {
+    let mut command = supervised("KILL", "", "etcdctl");
+    command.args(["--endpoints", &site.addrs[0].to_string(), "lock", "--ttl", "5", &site.path]);
+    command.env("ETCDCTL_API", "3").stdout(Stdio::piped()).spawn().unwrap()
+}
+
+#[tokio::test]
+async fn etcdctl_and_we_wait_for_each_other() {
+    let site = Site::new(Kind::Etcd).await;
+    let client = site.client(QUIET).await;
+    let guard = client.lock().await;
+    let mut etcdctl = etcdctl_lock(&site);
+    let mut says = BufReader::new(etcdctl.stdout.take().unwrap()).lines();
+    let held = tokio::task::spawn_blocking(move || says.next().unwrap().unwrap());
+    until_keys(&site, 2).await;
+    settle().await;
+    assert!(!held.is_finished());
+
+    guard.unlock().await.unwrap();
+    assert!(soon(held).await.unwrap().starts_with(&site.path));
+    assert_err!(client.mutex.try_lock().await, Error::Busy { .. });
+    let waiter = client.waiter();
+    until_keys(&site, 2).await;
+    etcdctl.wait().unwrap();
+    granted(waiter).await.check().unwrap();
+}
+
+#[tokio::test]
+async fn waiters_keep_their_order_through_a_compaction_and_a_departure() {
+    let site = Site::new(Kind::Etcd).await;
+    let (one, other) = (site.client(QUIET).await, site.client(QUIET).await);
+    let guard = one.lock().await;
+    let mut waiters = Vec::new();
+    for (client, keys) in [&one, &other, &other, &one].into_iter().zip(2..) {
+        waiters.push(client.waiter());
+        until_keys(&site, keys).await;
+    }
+    waiters.remove(1).abort();
+    until_keys(&site, 4).await;
+    let mut raw = raw(site.addrs[0]).await;
+    let revision = raw.put("/compacted", "", None).await.unwrap().header().unwrap().revision();
+    raw.compact(revision, Some(etcd_client::CompactionOptions::new().with_physical())).await.unwrap();
+    settle().await;
+    assert!(waiters.iter().all(|waiter| !waiter.is_finished()));
+
+    guard.unlock().await.unwrap();
+    for waiter in waiters {
+        granted(waiter).await.unlock().await.unwrap();
+    }
+    until_keys(&site, 0).await;
+}
+
+#[tokio::test]
+async fn a_deleted_key_is_a_loss_for_a_holder_and_a_new_place_for_a_waiter() {
+    let site = Site::new(Kind::Etcd).await;
+    let client = site.client(SHORT).await;
+    let (guard, waiter) = (client.lock().await, client.waiter());
+    until_keys(&site, 2).await;
+    let all = Some(etcd_client::DeleteOptions::new().with_prefix());
+    let deleted = raw(site.addrs[0]).await.delete(format!("{}/", site.path), all).await.unwrap();
+    let successor = granted(waiter).await;
+    assert!(successor.token().get() > deleted.header().unwrap().revision());
+    assert_eq!(soon(guard.lost()).await, LossReason::NodeDeleted);
+    settle().await;
+    assert!(client.store().simulate_loss(&site.path));
+}
+
+#[tokio::test]
+async fn a_hold_outlives_the_leader_and_a_silent_member() {
+    let mut members = Daemon::etcd(3);
+    let relays: Vec<_> = members.iter().map(|member| Relay::to(&[member.addr])).collect();
+    let endpoints: Vec<_> = relays.iter().map(|relay| relay.addrs[0].to_string()).collect();
+    let ttl = NORMAL * 3 / 4;
+    let store = Store::builder().ttl(ttl).connect_timeout(DEADLINE).etcd(&endpoints.join(",")).unwrap();
+    let mutex = store.mutex("/a").unwrap();
+    let guard = soon(mutex.lock()).await.unwrap();
+    let leads = async |addr| {
+        let status = raw(addr).await.status().await.unwrap();
+        status.leader() == status.header().unwrap().member_id()
+    };
+    let find = async || futures_util::future::join_all(members.iter().map(|member| leads(member.addr))).await;
+    let leader = until_some("a leader", async || find().await.iter().position(|leads| *leads)).await;
+    members[leader].kill();
+    relays[(leader + 1) % 3].silence();
+
+    until("the lease to age", async || guard.valid_for() < ttl * 2 / 3).await;
+    until("a renewal", async || guard.check().map(|()| guard.valid_for() > ttl * 2 / 3).unwrap()).await;
+    let first = guard.token();
+    guard.unlock().await.unwrap();
+    assert!(soon(mutex.lock()).await.unwrap().token() > first);
+}
+
+#[tokio::test]
+async fn a_wrong_password_or_address_is_named() {
+    let server = Daemon::etcd(1).remove(0);
+    let mut raw = raw(server.addr).await;
+    until("etcd", async || raw.user_add("root", "secret", None).await.is_ok()).await;
+    raw.user_grant_role("root", "root").await.unwrap();
+    raw.auth_enable().await.unwrap();
+    let url = format!("http://{}/", server.addr);
+    let mutex = Store::builder().credentials("root", "secret").etcd(&url).unwrap().mutex("/a").unwrap();
+    let _guard = soon(mutex.lock()).await.unwrap();
+    assert_err!(mutex.lock_timeout(Duration::from_secs(1)).await, Error::Busy { .. });
+    for builder in [Store::builder(), Store::builder().credentials("root", "hunter2")] {
+        assert_err!(refusal(builder.etcd(&url)).await, Error::AuthFailed { .. });
+    }
+
+    for bad in ["", "a:1,", "a:port", "https://a:1", "me:hunter2@a:1", "a b"] {
+        assert_err!(Store::builder().etcd(bad), Error::InvalidInput { cause, .. } if !cause.contains("hunter2"));
+    }
+    let closed = Port::reserve();
+    let store = Store::builder().connect_timeout(Duration::from_secs(1)).etcd(&closed.addr.to_string());
+    assert_err!(refusal(store).await, Error::Unreachable { servers, .. } if servers.contains("refused"));
+}

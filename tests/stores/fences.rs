@@ -1,0 +1,167 @@
+//! Each fence against a ZooKeeper holder that is paused past its session and then writes.
+
+use redis::{AsyncCommands, Cmd};
+use rustix::process::Signal;
+use zklock::fence::Gate;
+use zklock::fence::postgres::{SCHEMA, Versioned, check};
+use zklock::fence::redis::run;
+use zklock::{Error, FencingToken, Guard, Locker};
+
+use crate::child::{self, Twin};
+use crate::postgres::database;
+use crate::site::{Kind, Site};
+use crate::support::{SHORT, World, lock, settle, soon};
+
+const ACCOUNTS: &str = "CREATE TABLE accounts (id int PRIMARY KEY, owner text, version int);
+    INSERT INTO accounts VALUES (42, 'nobody', 0)";
+
+/// In the child: takes the lock, and is paused just after a check that passed. Returns its guard
+/// and the address of the resource.
+async fn wake_up_late() -> Option<(Guard, String)> {
+    let orders = child::orders()?;
+    let guard = lock(&Locker::builder().session_timeout(SHORT).connect(&orders[0]).await.unwrap(), "/a").await;
+    guard.check().unwrap();
+    child::report_and_wait(guard.token().get());
+    Some((guard, orders[1].clone()))
+}
+
+/// In the parent: pauses the holder, and takes the lock from it.
+async fn overtake(resource: &str) -> (Guard, Twin) {
+    let world = World::new().await;
+    let mut holder = Twin::start(&[world.connect_string(), resource.into()]);
+    holder.report();
+    holder.signal(Signal::STOP);
+    (lock(&world.locker().await, "/a").await, holder)
+}
+
+fn report_refusal<T: std::fmt::Debug>(outcome: Result<T, Error>) {
+    let Err(Error::StaleToken { highest, .. }) = outcome else { panic!("not refused: {outcome:?}") };
+    child::report_and_wait(highest);
+}
+
+#[tokio::test]
+async fn a_gate_refuses_a_paused_holders_late_write() {
+    if let Some((guard, _)) = wake_up_late().await {
+        return child::report_and_wait(guard.token().get());
+    }
+    let gate = Gate::new("ledger", Vec::new());
+    let (guard, mut late) = overtake("-").await;
+    gate.enter(guard.token()).await.unwrap().push("first");
+    late.resume();
+    let outcome = gate.enter(FencingToken::new(late.report())).await.map(|mut ledger| ledger.push("late"));
+    assert_err!(outcome, Error::StaleToken { highest, .. } if *highest == guard.token().get());
+    gate.enter_blocking(guard.token()).unwrap().push("second");
+    assert_eq!(gate.into_inner(), ["first", "second"]);
+}
+
+#[tokio::test]
+async fn a_gate_admits_one_at_a_time_and_resumes() {
+    let [old, new] = [1, 2].map(FencingToken::new);
+    let gate = Gate::resume("ledger", (), old);
+    assert_err!(gate.enter(FencingToken::new(0)).await, Error::StaleToken { .. });
+    let inside = gate.enter(old).await.unwrap();
+    assert!(futures_util::future::poll_immediate(gate.enter(new)).await.is_none());
+    drop(inside);
+    assert_eq!(gate.enter(old).await.unwrap().token(), old);
+}
+
+#[tokio::test]
+async fn redis_refuses_a_paused_holders_late_write() {
+    if let Some((guard, addr)) = wake_up_late().await {
+        let mut redis = crate::redis::raw(addr.parse().unwrap()).await;
+        return report_refusal(run::<()>(&mut redis, "fence", guard.token(), &Cmd::set("owner", "late")).await);
+    }
+    let addr = Site::new(Kind::Redis).await.addrs[0];
+    let mut redis = crate::redis::raw(addr).await;
+    let (guard, mut late) = overtake(&addr.to_string()).await;
+    run::<()>(&mut redis, "fence", guard.token(), &Cmd::set("owner", "new")).await.unwrap();
+    late.resume();
+    assert_eq!(late.report(), guard.token().get());
+    assert_eq!(redis.get::<_, String>("owner").await.unwrap(), "new");
+}
+
+#[tokio::test]
+async fn redis_compares_all_64_bits_and_passes_replies_on() {
+    let mut redis = crate::redis::raw(Site::new(Kind::Redis).await.addrs[0]).await;
+    let mut fenced =
+        async |token, command: Cmd| run::<Option<i64>>(&mut redis, "wide", FencingToken::new(token), &command).await;
+    assert_eq!(fenced(9, Cmd::get("count")).await, Ok(None));
+    assert_eq!(fenced(10, Cmd::incr("count", 1)).await, Ok(Some(1)));
+    assert_err!(fenced(9, Cmd::incr("count", 1)).await, Error::StaleToken { .. });
+    assert_eq!(fenced(i64::MAX, Cmd::incr("count", 1)).await, Ok(Some(2)));
+    assert_err!(fenced(i64::MAX - 1, Cmd::get("count")).await, Error::StaleToken { highest: i64::MAX, .. });
+    assert_eq!(fenced(i64::MAX, Cmd::rpush("list", vec![0; 6998])).await, Ok(Some(6998)));
+    assert_err!(fenced(i64::MAX, Cmd::rpush("list", vec![0; 6999])).await, Error::InvalidInput { .. });
+    assert_err!(fenced(i64::MAX, Cmd::get("list")).await, Error::Other { cause, .. } if cause.contains("WRONGTYPE"));
+    assert_err!(fenced(-1, Cmd::get("count")).await, Error::InvalidInput { .. });
+}
+
+/// Commits even if the check fails, as careless code would.
+async fn claim_account(url: &str, token: FencingToken, owner: &str) -> Result<(), Error> {
+    let mut db = crate::postgres::raw(url).await;
+    let transaction = db.transaction().await.unwrap();
+    let verdict = check(&transaction, "account '42'", token).await;
+    let _ = transaction.execute("UPDATE accounts SET owner = $1", &[&owner]).await;
+    transaction.commit().await.unwrap();
+    verdict
+}
+
+async fn accounts(name: &str) -> (String, tokio_postgres::Client) {
+    let url = database(name).await;
+    let db = crate::postgres::raw(&url).await;
+    db.batch_execute(&format!("{SCHEMA}; {ACCOUNTS}")).await.unwrap();
+    (url, db)
+}
+
+async fn owner(db: &tokio_postgres::Client) -> String {
+    db.query_one("SELECT owner FROM accounts", &[]).await.unwrap().get(0)
+}
+
+#[tokio::test]
+async fn postgres_refuses_a_paused_holders_late_transaction() {
+    if let Some((guard, url)) = wake_up_late().await {
+        return report_refusal(claim_account(&url, guard.token(), "late").await);
+    }
+    let (url, db) = accounts("fenced").await;
+    let (guard, mut late) = overtake(&url).await;
+    for owner in ["new", "new again"] {
+        claim_account(&url, guard.token(), owner).await.unwrap();
+    }
+    late.resume();
+    assert_eq!(late.report(), guard.token().get());
+    assert_eq!(owner(&db).await, "new again");
+}
+
+#[tokio::test]
+async fn a_transaction_that_passed_cannot_commit_after_a_later_holders() {
+    let (url, mut db) = accounts("ordered").await;
+    let old = db.transaction().await.unwrap();
+    check(&old, "account '42'", FencingToken::new(1)).await.unwrap();
+    let new = tokio::spawn(async move { claim_account(&url, FencingToken::new(2), "new").await });
+    settle().await;
+    assert!(!new.is_finished());
+    old.batch_execute("UPDATE accounts SET owner = 'old'").await.unwrap();
+    old.commit().await.unwrap();
+    soon(new).await.unwrap().unwrap();
+    assert_eq!(owner(&db).await, "new");
+}
+
+#[tokio::test]
+async fn a_version_column_refuses_a_paused_holders_late_update() {
+    let table = Versioned::new("public.accounts", "id", "version");
+    if let Some((_guard, url)) = wake_up_late().await {
+        let outcome = table.compare_and_set(&crate::postgres::raw(&url).await, &42, 0, &[("owner", &"late")]).await;
+        assert_err!(outcome, Error::BadVersion { .. });
+        return child::report_and_wait(0);
+    }
+    let (url, db) = accounts("versioned").await;
+    let (_guard, mut late) = overtake(&url).await;
+    assert_eq!(table.compare_and_set(&db, &42, 0, &[("owner", &"it's new")]).await, Ok(1));
+    late.resume();
+    late.report();
+    assert_eq!(owner(&db).await, "it's new");
+
+    assert_err!(table.compare_and_set(&db, &7, 1, &[]).await, Error::BadVersion { .. });
+    let odd = table.compare_and_set(&db, &42, 1, &[("owner\" = 'x', \"id", &1)]).await;
+    assert_err!(odd, Error::Other { cause, .. } if cause.contains("42703"));
+}

@@ -1,0 +1,80 @@
+//! The in-process store, and the input checks that all stores share.
+
+use std::time::Duration;
+
+use zklock::store::Store;
+use zklock::{Error, LossReason, Owner};
+
+use crate::site::{Kind, Site};
+use crate::support::{QUIET, granted, settle, soon};
+
+conformance!(Local without a link);
+
+#[tokio::test]
+async fn a_holder_that_panics_frees_the_lock() {
+    let client = Site::new(Kind::Local).await.client(QUIET).await;
+    let guard = client.lock().await;
+    let (first, waiter) = (guard.token(), client.waiter());
+    tokio::spawn(async move { panic!("holding {guard:?}") }).await.unwrap_err();
+    assert!(granted(waiter).await.token() > first);
+}
+
+#[tokio::test]
+async fn a_simulated_loss_tells_the_holder_and_lets_the_next_one_in() {
+    let site = Site::new(Kind::Local).await;
+    let client = site.client(QUIET).await;
+    assert!(!client.store().simulate_loss(&site.path));
+    let (mutex, owner) = (client.store().reentrant_mutex(&site.path).unwrap(), Owner::new());
+    let (guard, waiter) = (mutex.lock(&owner).await.unwrap(), client.waiter());
+    assert!(client.store().simulate_loss(&site.path));
+    assert_err!(guard.check(), Error::Lost { reason: LossReason::SessionExpired, .. });
+    assert_err!(mutex.lock(&owner).await, Error::Lost { .. });
+
+    let successor = granted(waiter).await;
+    assert!(successor.token() > guard.token());
+    drop(guard);
+    assert_err!(client.mutex.try_lock().await, Error::Busy { .. });
+}
+
+#[tokio::test]
+async fn a_simulated_loss_stops_the_body() {
+    let store = Store::local().unwrap();
+    let body = async |_| {
+        store.simulate_loss("job");
+        std::future::pending::<()>().await;
+    };
+    assert_err!(soon(store.mutex("job").unwrap().with_lock(body)).await, Error::Lost { .. });
+}
+
+#[tokio::test]
+async fn waiters_are_served_in_order() {
+    let client = Site::new(Kind::Local).await.client(QUIET).await;
+    let guard = client.lock().await;
+    let waiters: Vec<_> = (0..20).map(|_| client.waiter()).collect();
+    settle().await;
+    drop(guard);
+    for waiter in waiters {
+        granted(waiter).await.unlock().await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_dropped_guard_never_makes_the_next_try_busy() {
+    let mutex = Store::local().unwrap().mutex("job").unwrap();
+    for _ in 0..500 {
+        drop(mutex.try_lock().await.unwrap());
+    }
+}
+
+#[test]
+fn bad_paths_and_settings_are_refused() {
+    let store = Store::local().unwrap();
+    for path in ["", "a\0b", "a\nb", &"a".repeat(1025)] {
+        assert_err!(store.mutex(path), Error::InvalidInput { .. });
+    }
+    for ttl in [Duration::ZERO, Duration::from_millis(999), Duration::MAX] {
+        assert_err!(Store::builder().ttl(ttl).local(), Error::InvalidInput { what, .. } if what == "TTL");
+    }
+    assert_err!(Store::builder().connect_timeout(Duration::ZERO).local(), Error::InvalidInput { .. });
+    assert!(!format!("{:?}", Store::builder().credentials("me", "hunter2")).contains("hunter2"));
+}

@@ -1,0 +1,24 @@
+//! One conformance suite on every store, what is particular to each, and the fences.
+
+#[path = "../support/mod.rs"]
+#[macro_use]
+mod support;
+#[macro_use]
+mod conformance;
+
+mod child;
+mod daemon;
+mod relay;
+mod site;
+
+mod cycles;
+mod etcd;
+mod fences;
+mod local;
+mod postgres;
+mod redis;
+mod redlock;
+
+mod zookeeper {
+    conformance!(ZooKeeper);
+}

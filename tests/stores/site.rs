@@ -1,0 +1,146 @@
+//! The servers that the tests share, and a client of any of them.
+
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use zklock::store::Store;
+use zklock::{DistributedLock, Guard, Locker, blocking};
+
+use crate::daemon::Daemon;
+use crate::relay::Relay;
+use crate::support::{DEADLINE, World, soon};
+
+static ETCD: LazyLock<Vec<Daemon>> = LazyLock::new(|| Daemon::etcd(1));
+static REDIS: LazyLock<Vec<Daemon>> = LazyLock::new(|| (0..5).map(|_| Daemon::redis("")).collect());
+static POSTGRES: LazyLock<Daemon> = LazyLock::new(Daemon::postgres);
+static LOCAL: LazyLock<Store> = LazyLock::new(|| Store::builder().ttl(crate::support::SHORT).local().unwrap());
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    ZooKeeper,
+    Etcd,
+    Redis,
+    Redlock,
+    Postgres,
+    Local,
+}
+
+/// A store's servers, and a path on them that belongs to one test.
+pub(crate) struct Site {
+    pub(crate) kind: Kind,
+    pub(crate) addrs: Vec<SocketAddr>,
+    pub(crate) path: String,
+}
+
+impl Site {
+    pub(crate) async fn new(kind: Kind) -> Self {
+        static NEXT: AtomicUsize = AtomicUsize::new(0);
+        let addrs = match kind {
+            Kind::ZooKeeper => vec![World::new().await.server.connect_string().parse().unwrap()],
+            Kind::Etcd => addrs(&ETCD),
+            Kind::Redis => addrs(&REDIS[..1]),
+            Kind::Redlock => addrs(&REDIS),
+            Kind::Postgres => vec![POSTGRES.addr],
+            Kind::Local => Vec::new(),
+        };
+        let site = Self { kind, addrs, path: format!("/lock{}", NEXT.fetch_add(1, Ordering::Relaxed)) };
+        // A port that is open does not yet mean a server that serves.
+        site.client(DEADLINE).await.lock().await.unlock().await.unwrap();
+        site
+    }
+
+    pub(crate) async fn client(&self, ttl: Duration) -> Client {
+        self.client_at(&self.addrs, ttl).await
+    }
+
+    /// A client behind a link of its own, which has already carried one lock.
+    pub(crate) async fn relayed(&self, ttl: Duration) -> (Client, Relay) {
+        let relay = Relay::to(&self.addrs);
+        let client = self.client_at(&relay.addrs, ttl).await;
+        client.lock().await.unlock().await.unwrap();
+        (client, relay)
+    }
+
+    async fn client_at(&self, addrs: &[SocketAddr], ttl: Duration) -> Client {
+        let builder = Store::builder().ttl(ttl).connect_timeout(DEADLINE);
+        let store = match self.kind {
+            Kind::ZooKeeper => {
+                let builder = Locker::builder().session_timeout(ttl).connect_timeout(DEADLINE);
+                let locker = builder.connect(&addrs[0].to_string()).await.unwrap();
+                return Client { mutex: Arc::new(locker.mutex(&self.path).unwrap()), source: Source::Locker(locker) };
+            }
+            Kind::Etcd => builder.etcd(&addrs[0].to_string()),
+            Kind::Redis => builder.redis(&redis_url(addrs[0])),
+            Kind::Redlock => builder.restart_delay(Duration::ZERO).redlock(addrs.iter().copied().map(redis_url)),
+            Kind::Postgres => builder.postgres(&postgres_url(addrs[0], "postgres")),
+            Kind::Local => Ok(LOCAL.clone()),
+        };
+        let store = store.unwrap();
+        Client { mutex: Arc::new(store.mutex(&self.path).unwrap()), source: Source::Store(store) }
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Client {
+    /// The lock at the site's path.
+    pub(crate) mutex: Arc<dyn DistributedLock>,
+    source: Source,
+}
+
+#[derive(Clone)]
+enum Source {
+    Locker(Locker),
+    Store(Store),
+}
+
+impl Client {
+    pub(crate) async fn lock(&self) -> Guard {
+        soon(self.mutex.lock()).await.unwrap()
+    }
+
+    pub(crate) fn waiter(&self) -> tokio::task::JoinHandle<Result<Guard, zklock::Error>> {
+        let mutex = self.mutex.clone();
+        tokio::spawn(async move { mutex.lock().await })
+    }
+
+    pub(crate) fn mutex_at(&self, path: &str) -> Arc<dyn DistributedLock> {
+        match &self.source {
+            Source::Locker(locker) => Arc::new(locker.mutex(path).unwrap()),
+            Source::Store(store) => Arc::new(store.mutex(path).unwrap()),
+        }
+    }
+
+    pub(crate) fn blocking(&self) -> blocking::ReentrantMutex {
+        let path = self.mutex.id().path();
+        match &self.source {
+            Source::Locker(locker) => blocking::ReentrantMutex::new(locker.mutex(path).unwrap()),
+            Source::Store(store) => blocking::ReentrantMutex::new(store.mutex(path).unwrap()),
+        }
+    }
+
+    pub(crate) fn store(&self) -> &Store {
+        let Source::Store(store) = &self.source else { panic!("ZooKeeper is not a `Store`") };
+        store
+    }
+
+    pub(crate) async fn close(&self) {
+        match &self.source {
+            Source::Locker(locker) => locker.close().await,
+            Source::Store(store) => store.close().await,
+        }
+    }
+}
+
+pub(crate) fn addrs(daemons: &[Daemon]) -> Vec<SocketAddr> {
+    daemons.iter().map(|daemon| daemon.addr).collect()
+}
+
+pub(crate) fn redis_url(addr: SocketAddr) -> String {
+    format!("redis://{addr}")
+}
+
+pub(crate) fn postgres_url(addr: SocketAddr, database: &str) -> String {
+    format!("postgres://postgres:secret@{addr}/{database}")
+}
