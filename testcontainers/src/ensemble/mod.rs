@@ -151,8 +151,24 @@ impl Ensemble {
         self.set_isolated(i, true)
     }
 
-    /// Reconnects every isolated member. Follow it with [`Self::wait_ready`] to see them rejoin.
+    /// Holds back what member `from` sends to member `to`, until [`Self::unstall`] or [`Self::heal`].
+    /// The other direction stays open, and both members still count as healthy.
+    ///
+    /// Fails for containers: it needs [`Backend::Local`](crate::Backend::Local).
+    pub fn stall(&self, from: usize, to: usize) -> Result<()> {
+        self.set_stalled(from, to, true)
+    }
+
+    /// Delivers what [`Self::stall`] held back, in order, and stops holding.
+    pub fn unstall(&self, from: usize, to: usize) -> Result<()> {
+        self.set_stalled(from, to, false)
+    }
+
+    /// Ends every isolation and stall. Follow it with [`Self::wait_ready`] to see the members rejoin.
     pub fn heal(&self) -> Result<()> {
+        if let Links::Relays(relays) = &self.links {
+            relays.clear_stalls();
+        }
         (0..self.size()).try_for_each(|i| self.set_isolated(i, false))
     }
 
@@ -185,6 +201,16 @@ impl Ensemble {
     fn healthy(&self) -> Vec<(usize, &Server)> {
         let healthy = self.members.iter().enumerate().filter(|(_, m)| m.is_healthy());
         healthy.map(|(i, member)| (i, &member.server)).collect()
+    }
+
+    fn set_stalled(&self, from: usize, to: usize, stalled: bool) -> Result<()> {
+        self.member(from).and(self.member(to))?;
+        match &self.links {
+            _ if from == to => return Err(Error::Invalid(format!("member {from} has no link to itself"))),
+            Links::Relays(relays) => relays.set_stalled([from, to], stalled),
+            Links::Network(_) => return Err(Error::Invalid("only the local backend can stall one direction".into())),
+        }
+        Ok(())
     }
 
     fn set_isolated(&self, i: usize, isolated: bool) -> Result<()> {

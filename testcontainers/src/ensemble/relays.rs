@@ -15,8 +15,15 @@ use crate::backend::port::{Reserved, reserve};
 use crate::error::Result;
 use crate::listener::Listener;
 
+#[derive(Default)]
+struct Blocks {
+    isolated: BTreeSet<usize>,
+    /// Each as sender and receiver.
+    stalled: BTreeSet<[usize; 2]>,
+}
+
 pub(super) struct Relays {
-    isolated: watch::Sender<BTreeSet<usize>>,
+    blocks: watch::Sender<Blocks>,
     /// Where each member finds each member, itself included.
     pub(super) views: Vec<Vec<Peer>>,
     _listeners: Vec<Listener>,
@@ -25,7 +32,7 @@ pub(super) struct Relays {
 
 impl Relays {
     pub(super) fn start(size: usize) -> Result<Self> {
-        let isolated = watch::Sender::new(BTreeSet::new());
+        let blocks = watch::Sender::new(Blocks::default());
         let ports: Vec<_> = (0..size).map(|_| Ok([reserve()?, reserve()?])).collect::<Result<_>>()?;
         let mut listeners = Vec::new();
         let mut views = vec![Vec::new(); size];
@@ -35,7 +42,7 @@ impl Relays {
                     if from == to {
                         return Ok(target);
                     }
-                    let relay = Relay { ends: [from, to], target, election, isolated: isolated.subscribe() };
+                    let relay = Relay { ends: [from, to], target, election, blocks: blocks.subscribe() };
                     let listener = Listener::start(move |stream| relay.clone().serve(stream))?;
                     let addr = listener.addr;
                     listeners.push(listener);
@@ -47,15 +54,24 @@ impl Relays {
                 });
             }
         }
-        Ok(Self { isolated, views, _listeners: listeners, _ports: ports })
+        Ok(Self { blocks, views, _listeners: listeners, _ports: ports })
     }
 
     pub(super) fn set_isolated(&self, member: usize, isolated: bool) {
-        self.isolated.send_if_modified(|set| match isolated {
-            true => set.insert(member),
-            false => set.remove(&member),
-        });
+        self.blocks.send_if_modified(|blocks| include(&mut blocks.isolated, member, isolated));
     }
+
+    pub(super) fn set_stalled(&self, way: [usize; 2], stalled: bool) {
+        self.blocks.send_if_modified(|blocks| include(&mut blocks.stalled, way, stalled));
+    }
+
+    pub(super) fn clear_stalls(&self) {
+        self.blocks.send_modify(|blocks| blocks.stalled.clear());
+    }
+}
+
+fn include<T: Ord>(set: &mut BTreeSet<T>, item: T, included: bool) -> bool {
+    if included { set.insert(item) } else { set.remove(&item) }
 }
 
 #[derive(Clone)]
@@ -63,7 +79,7 @@ struct Relay {
     ends: [usize; 2],
     target: SocketAddr,
     election: bool,
-    isolated: watch::Receiver<BTreeSet<usize>>,
+    blocks: watch::Receiver<Blocks>,
 }
 
 impl Relay {
@@ -84,8 +100,8 @@ impl Relay {
         callee.write_all(&greeting).await?;
         let ((caller_in, caller_out), (callee_in, callee_out)) = (caller.split(), callee.split());
         let outcome = tokio::select! {
-            outcome = self.copy(caller_in, callee_out) => outcome,
-            outcome = self.copy(callee_in, caller_out) => outcome,
+            outcome = self.copy(self.ends, caller_in, callee_out) => outcome,
+            outcome = self.copy(self.back(), callee_in, caller_out) => outcome,
         };
         self.until_open().await;
         outcome
@@ -103,10 +119,10 @@ impl Relay {
         TcpStream::connect(self.target).await
     }
 
-    async fn copy(&self, mut from: ReadHalf<'_>, mut to: WriteHalf<'_>) -> io::Result<()> {
+    async fn copy(&self, way: [usize; 2], mut from: ReadHalf<'_>, mut to: WriteHalf<'_>) -> io::Result<()> {
         let mut buffer = Vec::with_capacity(64 << 10);
         while from.read_buf(&mut buffer).await? > 0 {
-            self.until_open().await;
+            self.until_passable(&[way]).await;
             to.write_all(&buffer).await?;
             buffer.clear();
         }
@@ -114,8 +130,19 @@ impl Relay {
     }
 
     async fn until_open(&self) {
-        let open = |set: &BTreeSet<usize>| !self.ends.iter().any(|end| set.contains(end));
-        let _ = self.isolated.clone().wait_for(open).await;
+        self.until_passable(&[self.ends, self.back()]).await;
+    }
+
+    fn back(&self) -> [usize; 2] {
+        [self.ends[1], self.ends[0]]
+    }
+
+    async fn until_passable(&self, ways: &[[usize; 2]]) {
+        let open = |blocks: &Blocks| {
+            !self.ends.iter().any(|end| blocks.isolated.contains(end))
+                && !ways.iter().any(|way| blocks.stalled.contains(way))
+        };
+        let _ = self.blocks.clone().wait_for(open).await;
     }
 }
 

@@ -128,6 +128,11 @@ impl Proxy {
         self.arm(op, Direction::ToServer, then)
     }
 
+    /// Removes every trap that has not sprung.
+    pub fn disarm(&self) {
+        self.shared.change(State::disarm);
+    }
+
     fn arm(&self, op: Op, lose: Direction, then: Cut) -> Trap {
         let trap = Trap::new(op);
         let fault = Fault { trap: trap.clone(), lose, then };

@@ -80,6 +80,11 @@ impl State {
         }
     }
 
+    pub(super) fn disarm(&mut self) {
+        self.faults.clear();
+        self.links.values_mut().for_each(|link| link.awaited.clear());
+    }
+
     pub(super) fn open(&mut self) -> u64 {
         let link = Link { end: self.cut.filter(|cut| *cut != Cut::Silence), ..Link::default() };
         self.next_link += 1;
