@@ -103,8 +103,8 @@ impl Link {
         Demand(self.clone())
     }
 
-    pub(super) fn note_read(&self, sent: Moment) {
-        self.ledger.borrow_mut().read(Exchange { sent, answered: Moment::now() });
+    pub(super) fn note_sync(&self, sent: Moment) {
+        self.ledger.borrow_mut().trip(Exchange { sent, answered: Moment::now() });
     }
 
     pub(super) fn note_write(&self, sent: Moment) {
@@ -140,8 +140,10 @@ impl Link {
             } else if write {
                 self.barrier().await;
             } else {
-                // Any answer will do: it keeps the session fresh enough for a first write to prove a lease.
-                let _ = self.stat("/").await;
+                // It costs the servers no write, and keeps the ledger fresh enough for a first write to prove a lease.
+                if self.sync().await.is_err() {
+                    tokio::time::sleep(self.timeout() / 8).await;
+                }
             }
         }
     }

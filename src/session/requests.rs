@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+use futures_util::TryFutureExt;
 use zookeeper_client as zk;
 pub(crate) use zookeeper_client::Stat;
 
@@ -129,13 +130,11 @@ impl Link {
         F: Future<Output = Result<T, zk::Error>>,
     {
         loop {
-            let sent = Moment::now();
             let answer = match request().await {
                 Ok(answer) => Ok(answer),
                 Err(error) => Err(self.fault(error).await),
             };
             if !matches!(answer, Err(Fault::Unknown)) {
-                self.note_read(sent);
                 return answer;
             }
         }
@@ -178,7 +177,11 @@ impl Link {
 
     /// Has this session's server catch up with the leader, so that later reads are recent.
     pub(crate) async fn sync(&self) -> Result<(), Fault> {
-        self.read(|| self.client.sync("/")).await
+        let sync = || {
+            let sent = Moment::now();
+            self.client.sync("/").map_ok(move |()| self.note_sync(sent))
+        };
+        self.read(sync).await
     }
 
     /// Creates a contender's node, and returns its `czxid` and, if it has one, its sequence number.
