@@ -53,8 +53,9 @@ pub(super) async fn open(config: &Arc<Config>, servers: &Servers) -> Result<Link
 }
 
 fn connector(config: &Config, timeout: Duration) -> zk::Connector {
-    // Short enough to give up on a silent server, and to pick it twice more, within one lease.
-    let patience = (timeout / 10).max((timeout / 6).min(Duration::from_secs(1)));
+    // At the default timeout, short enough to give up on a silent server, and then on each of its six
+    // copies in the list for three servers, within one lease.
+    let patience = (timeout / 20).max((timeout / 6).min(Duration::from_secs(1)));
     let connector = zk::Client::connector().with_session_timeout(timeout).with_connection_timeout(patience);
     #[cfg(feature = "sasl")]
     let connector = config.sasl.iter().fold(connector, |connector, sasl| connector.with_sasl(sasl.options()));

@@ -59,9 +59,11 @@ impl Servers {
     ///
     /// The client doubles its pause after each pass over the list, without a cap, and would sleep
     /// through the rest of a session while a server is up. Within a pass it pauses 50 ms longer per
-    /// entry, so a list of `sqrt(timeout / 25 ms)` entries makes one pass last the whole session.
+    /// entry, so a list of `sqrt(timeout / 60 ms)` entries makes one pass outlast a lease, and two the
+    /// session. It is no longer than that, as the client shuffles it and may try every copy of a
+    /// silent host before any other.
     pub(super) fn for_client(&self, session_timeout: Duration) -> String {
-        let entries = (session_timeout.as_millis() / 25).isqrt() as usize;
+        let entries = (session_timeout.as_millis() / 60).isqrt() as usize;
         vec![self.to_string(); entries.div_ceil(self.hosts.len()).max(1)].join(",")
     }
 }

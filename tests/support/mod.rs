@@ -14,7 +14,7 @@ use zookeeper_client as zk;
 
 /// A session timeout for tests that wait for it to pass.
 pub const SHORT: Duration = Duration::from_secs(5);
-/// A session timeout that outlasts a test's cuts. Silence is noticed after 2 s.
+/// A session timeout that outlasts a test's cuts. Silence is noticed after 1 s.
 pub const NORMAL: Duration = Duration::from_secs(20);
 /// A session timeout whose first heartbeat comes after the test has counted its requests.
 pub const QUIET: Duration = Duration::from_secs(600);
