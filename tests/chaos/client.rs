@@ -1,0 +1,218 @@
+//! A client process: this test binary again, with its orders in the environment.
+
+use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use fastrand::Rng;
+use futures_util::future::join_all;
+use serde::{Deserialize, Serialize};
+use tokio::time::{sleep, timeout};
+use zklock::{Error, Guard, Hold, Locker, LossReason, Owner};
+
+use crate::history::{Lock, PERMITS, Reading, Report, Tenure, Time, Write, now};
+use crate::naive::{self, Mistake};
+
+pub(crate) const ORDERS: &str = "ZKLOCK_CHAOS_CLIENT";
+/// The test whose first step is [`run_if_ordered`].
+pub(crate) const ENTRY: &str = "the_promises_hold_under_faults";
+
+static STOP: AtomicBool = AtomicBool::new(false);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Orders {
+    pub(crate) client: usize,
+    pub(crate) seed: u64,
+    pub(crate) servers: String,
+    pub(crate) session_timeout: Duration,
+    /// Selects a wrong lock in place of the library.
+    pub(crate) mistake: Option<Mistake>,
+}
+
+pub(crate) fn report(report: Report) {
+    eprintln!("{}", serde_json::to_string(&report).unwrap());
+}
+
+pub(crate) fn running() -> bool {
+    !STOP.load(Ordering::Relaxed)
+}
+
+/// In a client process this never returns. A line of input ends the tasks, and end of input the process.
+pub(crate) fn run_if_ordered() {
+    let Ok(orders) = std::env::var(ORDERS) else { return };
+    let orders: Orders = serde_json::from_str(&orders).unwrap();
+    // A stopped process would not notice the end of its input.
+    #[cfg(target_os = "linux")]
+    rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL)).unwrap();
+    std::panic::set_hook(Box::new(|panic| report(Report::Panic(panic.to_string()))));
+    std::thread::spawn(|| {
+        std::io::stdin().lines().for_each(|_| STOP.store(true, Ordering::Relaxed));
+        std::process::exit(0);
+    });
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+        match orders.mistake {
+            Some(mistake) => naive::run(&orders, mistake).await,
+            None => run(&orders).await,
+        }
+    });
+}
+
+/// Call it while the session is open, so that whatever it leaks stays in sight.
+pub(crate) async fn idle() {
+    report(Report::Idle);
+    std::future::pending().await
+}
+
+/// Runs `work` while `valid_for` gives an answer, and notes in `tenure` when it last did.
+/// Returns how long that answer promised the hold would last.
+pub(crate) async fn observe(tenure: &mut Tenure, valid_for: impl Fn() -> Option<Duration>, work: impl Future) -> Time {
+    let (mut work, mut done, mut promised) = (pin!(work), false, Time::ZERO);
+    loop {
+        let before = now();
+        let Some(left) = valid_for() else { return promised };
+        (tenure.valid_until, promised) = (Some(before), promised.max(before + left));
+        if done {
+            return promised;
+        }
+        done = timeout(Duration::from_millis(20), &mut work).await.is_ok();
+    }
+}
+
+async fn run(orders: &Orders) {
+    let locker = Locker::builder().session_timeout(orders.session_timeout).connect_lazy(&orders.servers).unwrap();
+    let mut random = Rng::with_seed(orders.seed);
+    // Several tasks on one path exercise the hand-over within a session.
+    let locks = Lock::ALL.iter().chain(&[Lock::Mutex; 47]).chain(&[Lock::OtherMutex, Lock::ReadWrite]);
+    let task = |&lock| Task {
+        client: orders.client,
+        session_timeout: orders.session_timeout,
+        locker: locker.clone(),
+        lock,
+        random: random.fork(),
+    };
+    join_all(locks.map(task).map(|task| tokio::spawn(task.run()))).await;
+    idle().await;
+}
+
+struct Task {
+    client: usize,
+    session_timeout: Duration,
+    locker: Locker,
+    lock: Lock,
+    random: Rng,
+}
+
+impl Task {
+    async fn run(mut self) {
+        while running() {
+            let shared = self.lock == Lock::Semaphore || self.lock == Lock::ReadWrite && self.random.u8(..3) > 0;
+            let short = Duration::from_micros(self.random.u64(..30_000) >> self.random.u8(..5));
+            let outcome = match self.random.u8(..if self.lock == Lock::Mutex { 80 } else { 20 }) {
+                0 => Some(self.attempt(shared, Some(Duration::ZERO)).await),
+                1 => Some(self.attempt(shared, Some(short)).await),
+                2 | 3 => timeout(short, self.attempt(shared, None)).await.ok(),
+                _ => Some(self.attempt(shared, None).await.map_err(|error| panic!("an untimed wait failed: {error}"))),
+            };
+            if !matches!(outcome, Some(Ok(_))) {
+                report(Report::GaveUp);
+            }
+            match outcome {
+                Some(Ok((guard, place))) => self.use_guard(guard, shared, place).await,
+                None | Some(Err(Error::Busy { .. } | Error::Unreachable { .. })) => {}
+                Some(Err(error)) => panic!("{:?}: {error}", self.lock),
+            }
+            // The other locks leave most of the CPU to the busiest.
+            if self.lock != Lock::Mutex {
+                sleep(short * 100).await;
+            }
+        }
+    }
+
+    /// The guard, and its [place](Tenure::place).
+    async fn attempt(&self, shared: bool, limit: Option<Duration>) -> Result<(Guard, i64), Error> {
+        macro_rules! take {
+            ($lock:expr, $untimed:ident, $timed:ident $(, $owner:expr)?) => {
+                match limit {
+                    Some(limit) => $lock.$timed($($owner,)? limit).await?,
+                    None => $lock.$untimed($($owner)?).await?,
+                }
+            };
+        }
+        let (locker, path) = (&self.locker, &self.lock.path());
+        let guard = match self.lock {
+            Lock::Mutex | Lock::OtherMutex | Lock::SlowMutex => take!(locker.mutex(path)?, lock, lock_timeout),
+            Lock::ReadWrite if shared => take!(locker.rwlock(path)?.read(), lock, lock_timeout, &Owner::new()),
+            Lock::ReadWrite => take!(locker.rwlock(path)?.write(), lock, lock_timeout, &Owner::new()),
+            Lock::Semaphore => take!(locker.semaphore(path, PERMITS)?, lock, lock_timeout),
+            Lock::Election => take!(locker.election(path)?, campaign, campaign_timeout),
+            Lock::Controller => {
+                let term = take!(locker.controller(self.client as i32)?, campaign, campaign_timeout);
+                let epoch = term.epoch().into();
+                return Ok((term.into(), epoch));
+            }
+        };
+        let number = guard.node_path()[guard.node_path().len() - 10..].parse().unwrap();
+        Ok((guard, number))
+    }
+
+    async fn use_guard(&mut self, guard: Guard, shared: bool, place: i64) {
+        self.hold(&guard, shared, place).await;
+        if self.random.bool() {
+            let outcome = guard.unlock().await;
+            assert!(matches!(outcome, Ok(()) | Err(Error::Lost { .. } | Error::Unreachable { .. })), "{outcome:?}");
+        }
+    }
+
+    async fn hold(&mut self, hold: &Hold, shared: bool, place: i64) {
+        let Self { client, lock, ref locker, .. } = *self;
+        let (granted, session, token) = (now(), locker.session_id(), hold.token().get());
+        let mut tenure = Tenure { client, session, lock, shared, token, place, granted, ..Tenure::default() };
+        let dwell = match lock {
+            Lock::Mutex => Duration::ZERO,
+            Lock::OtherMutex | Lock::ReadWrite | Lock::Semaphore => Duration::from_millis(self.random.u64(..100)),
+            _ => self.session_timeout.mul_f64(self.random.f64().powi(2) / 5.0),
+        };
+        let brief = lock == Lock::Mutex && self.random.u8(..48) > 0;
+        let (mut read, mut write) = (None, None);
+        let update = async {
+            if brief {
+                tokio::task::yield_now().await;
+                return Ok(());
+            }
+            let (data, stat) = locker.read(&lock.register()).await?;
+            let next = read.insert(Reading::new(&data, stat.version)).value + 1;
+            if !dwell.is_zero() {
+                sleep(dwell).await;
+            }
+            if !shared {
+                write = Some(Write::Unknown);
+                write =
+                    Some(match locker.transaction(hold).set_data(&lock.register(), next.to_string()).commit().await {
+                        Ok(()) => Write::Acknowledged,
+                        Err(Error::UnknownOutcome { .. }) => Write::Unknown,
+                        Err(_) => Write::Refused,
+                    });
+            }
+            // This keeps a holder that is cut off from releasing before its lease is put to the test.
+            locker.read(&lock.register()).await.map(drop)
+        };
+        let work = async {
+            tokio::select! {
+                _ = update => {}
+                _ = hold.lost() => {}
+            }
+        };
+        let promised = observe(&mut tenure, || hold.check().ok().map(|()| hold.valid_for()), work).await;
+        if let Err(Error::Lost { reason, .. }) = hold.check() {
+            if reason == LossReason::LeaseExpired && tenure.valid_until.is_some() {
+                (tenure.told, tenure.valid_until) = (Some(now()), Some(promised));
+            }
+            // A holder that winds down slowly, so that its successor can only come by expiry.
+            sleep(if reason == LossReason::LeaseExpired { self.session_timeout } else { Duration::ZERO }).await;
+            assert!(hold.check().is_err(), "a lost hold passed a check: {tenure:?}");
+            let late = locker.transaction(hold).set_data(&lock.register(), "-1").commit().await;
+            assert!(late.is_err(), "a lost hold's write landed: {tenure:?}");
+        }
+        report(Report::Held(Tenure { read, write, released: now(), ..tenure }));
+    }
+}

@@ -1,0 +1,132 @@
+//! What the client processes report, and the clock that they share.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// A reading of the host's monotonic clock, which is the same in every process.
+pub(crate) type Time = Duration;
+
+pub(crate) fn now() -> Time {
+    rustix::time::clock_gettime(rustix::time::ClockId::Monotonic).try_into().unwrap()
+}
+
+pub(crate) const PERMITS: usize = 2;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Lock {
+    /// The busiest: many tasks, and most holds end at once.
+    #[default]
+    Mutex,
+    OtherMutex,
+    /// Held across heartbeats.
+    SlowMutex,
+    ReadWrite,
+    Semaphore,
+    Election,
+    Controller,
+}
+
+impl Lock {
+    pub(crate) const ALL: &[Self] = &[
+        Self::Mutex,
+        Self::OtherMutex,
+        Self::SlowMutex,
+        Self::ReadWrite,
+        Self::Semaphore,
+        Self::Election,
+        Self::Controller,
+    ];
+
+    pub(crate) fn path(self) -> String {
+        format!("/locks/{self:?}")
+    }
+
+    /// A counter that only this lock's exclusive holders increment, by a read and a blind write.
+    pub(crate) fn register(self) -> String {
+        format!("/registers/{self:?}")
+    }
+}
+
+/// One hold, reported when it is over.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Tenure {
+    pub(crate) client: usize,
+    pub(crate) session: Option<i64>,
+    pub(crate) lock: Lock,
+    pub(crate) shared: bool,
+    pub(crate) token: i64,
+    /// The node's sequence number, or a controller's epoch.
+    pub(crate) place: i64,
+    /// Read after the grant.
+    pub(crate) granted: Time,
+    /// Read before the last check that passed. If the lease ran out, the end that it had promised.
+    pub(crate) valid_until: Option<Time>,
+    /// When the holder saw that its lease had run out.
+    pub(crate) told: Option<Time>,
+    pub(crate) released: Time,
+    pub(crate) read: Option<Reading>,
+    /// What became of writing one more than was read.
+    pub(crate) write: Option<Write>,
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) struct Reading {
+    pub(crate) value: i32,
+    /// How many writes have landed. It passes the value once one of them rests on a stale read.
+    pub(crate) version: i32,
+}
+
+impl Reading {
+    pub(crate) fn new(data: &[u8], version: i32) -> Self {
+        Self { value: str::from_utf8(data).unwrap().parse().unwrap(), version }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Write {
+    Acknowledged,
+    Refused,
+    Unknown,
+}
+
+/// One line of a client's output.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Report {
+    Held(Tenure),
+    /// An attempt was cancelled, timed out or found the lock busy.
+    GaveUp,
+    /// A panic, which is also how a client reports what the API must never do.
+    Panic(String),
+    /// Every task has ended, and the session is still open.
+    Idle,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct History {
+    pub(crate) tenures: Vec<Tenure>,
+    pub(crate) given_up: usize,
+    pub(crate) panics: Vec<String>,
+    pub(crate) idle_clients: usize,
+    /// Sessions that were closed from outside, and when that began. Their holders get no warning.
+    pub(crate) evictions: Vec<(i64, Time)>,
+    /// When each client was stopped, from and to.
+    pub(crate) pauses: Vec<(usize, Time, Time)>,
+    /// What was awaited in vain after healing.
+    pub(crate) stalls: Vec<String>,
+    /// The ephemeral nodes and the watches that were left at the end.
+    pub(crate) left: (usize, usize),
+    /// Each register at the end.
+    pub(crate) registers: Vec<(Lock, Reading)>,
+}
+
+impl History {
+    pub(crate) fn add(&mut self, report: Report) {
+        match report {
+            Report::Held(tenure) => self.tenures.push(tenure),
+            Report::GaveUp => self.given_up += 1,
+            Report::Panic(message) => self.panics.push(message),
+            Report::Idle => self.idle_clients += 1,
+        }
+    }
+}
