@@ -17,7 +17,10 @@ pub(super) async fn find(link: &Link, path: &str, stems: &[String]) -> Result<Ve
     let nodes = names.iter().flatten().filter_map(|name| Node::parse(name));
     let by_stem: HashMap<_, _> = nodes.filter_map(|node| Some((stem_of(&node)?, node))).collect();
     let finds = stems.iter().map(|stem| async {
-        let Some(node) = by_stem.get(stem) else { return Ok(None) };
+        let Some(node) = by_stem.get(stem) else {
+            link.disown(path, stem);
+            return Ok(None);
+        };
         let node_path = path::join(path, &node.name);
         let stat = link.stat(&node_path).await.map_err(|fault| fault.at("read", &node_path))?;
         Ok(stat.filter(|stat| stat.ephemeral_owner == link.session_id()).map(|stat| (node.clone(), stat.czxid)))

@@ -11,6 +11,7 @@ use zookeeper_client as zk;
 
 use super::config::Config;
 use super::ledger::{Exchange, Ledger};
+use super::strays::Strays;
 use super::watch::Watches;
 use crate::error::LossReason;
 use crate::guard::Lease;
@@ -24,6 +25,7 @@ pub(crate) struct Link {
     pub(super) chroot: String,
     pub(super) client: zk::Client,
     pub(super) watches: Watches,
+    pub(super) strays: RefCell<Strays>,
     ledger: RefCell<Ledger>,
     lease: RefCell<Arc<Lease>>,
     ended: Cell<bool>,
@@ -40,6 +42,7 @@ impl Link {
             config,
             chroot,
             watches: Watches::default(),
+            strays: RefCell::default(),
             ledger: RefCell::new(Ledger::new(client.session_timeout(), handshake)),
             lease: RefCell::new(Arc::new(Lease::new(Moment::default()))),
             ended: Cell::new(false),
@@ -125,7 +128,7 @@ impl Link {
 
     /// Everything that a session does on a timer. Never returns.
     pub(super) async fn maintain(&self) {
-        tokio::join!(self.beat(), self.expire_leases(), self.sweep());
+        tokio::join!(self.beat(), self.expire_leases(), self.sweep(), self.remove_strays());
     }
 
     async fn beat(&self) {

@@ -14,6 +14,7 @@ mod link;
 pub(crate) mod path;
 mod requests;
 mod servers;
+mod strays;
 #[cfg(feature = "tls")]
 mod tls;
 mod watch;

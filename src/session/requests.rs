@@ -238,7 +238,7 @@ impl Link {
     }
 
     /// Passes a write that changes nothing through the quorum. It renews the lease, and any earlier
-    /// write whose reply was lost has by then either taken effect or never will.
+    /// write whose reply was lost has by then taken effect, unless it is one of the [strays](super::strays).
     pub(crate) async fn barrier(&self) {
         loop {
             match self.multi(&[Op::Check { path: "/".into(), version: None }]).await {

@@ -49,6 +49,39 @@ async fn a_create_whose_reply_is_lost_is_adopted_on_another_follower() {
     }
 }
 
+/// The create waits in a stalled link with a handshake behind it, which moves the session back there.
+#[tokio::test(flavor = "multi_thread")]
+async fn a_create_that_takes_effect_after_it_was_given_up_leaves_no_orphan() {
+    let Trio { ref ensemble, leader, followers: [stalled, other] } = Trio::oblivious(NORMAL / 10);
+    let onlooker = connect(&ensemble.addr(leader).unwrap().to_string(), NORMAL).await;
+    // The leader handles the two on different threads, so the create does not always get through.
+    for _ in 0..10 {
+        let proxy = ensemble.proxy(stalled).unwrap();
+        let locker = connect(&proxy.connect_string(), NORMAL).await;
+        lock(&locker, "/a").await.unlock().await.unwrap();
+        let session = locker.session_id();
+        proxy.clear();
+        ensemble.stall(stalled, leader).unwrap();
+        let (guard, ()) = tokio::join!(lock(&locker, "/a"), async {
+            until("the create", async || ops(&proxy).contains(&Op::Create)).await;
+            settle().await;
+            proxy.cut(Cut::Close);
+            proxy.heal();
+            settle().await;
+            proxy.redirect(ensemble.addr(other).unwrap());
+        });
+        guard.unlock().await.unwrap();
+        ensemble.heal().unwrap();
+        settle().await;
+        if !onlooker.children("/a").await.unwrap().is_empty() {
+            drop(lock(&onlooker, "/a").await);
+            drop(lock(&locker, "/a").await);
+            return assert_eq!(locker.session_id(), session);
+        }
+    }
+    panic!("the create never took effect late");
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn a_leader_election_costs_no_holder_its_lock_and_no_waiter_its_place() {
     let trio = Trio::start();
