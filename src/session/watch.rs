@@ -4,7 +4,7 @@
 //! Whoever has to wait for a share is served meanwhile by a sweep: batched reads at the heartbeat's pace.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -70,6 +70,8 @@ pub(crate) enum Vigil {
 pub(super) struct Watches {
     own: Semaphore,
     others: Semaphore,
+    /// For each path that the server is asked to watch: whether for its children, and by how many.
+    asked: RefCell<HashMap<Rc<str>, (bool, usize)>>,
     swept: RefCell<BTreeMap<u64, Swept>>,
     next_id: Cell<u64>,
 }
@@ -82,12 +84,29 @@ struct Swept {
 
 impl Default for Watches {
     fn default() -> Self {
-        let (swept, next_id) = Default::default();
-        Self { own: Semaphore::new(OWN_BUDGET), others: Semaphore::new(OTHERS_BUDGET), swept, next_id }
+        let (asked, swept, next_id) = Default::default();
+        Self { own: Semaphore::new(OWN_BUDGET), others: Semaphore::new(OTHERS_BUDGET), asked, swept, next_id }
     }
 }
 
 impl Watches {
+    /// Data and child watches on one path can make the client use freed memory. So this reserves the
+    /// path for one kind while the result lives, and is `None` if the other kind has it.
+    fn reserve(&self, path: &Rc<str>, until: Until) -> Option<impl Sized> {
+        let children = matches!(until, Until::ChildrenDiffer(_));
+        match self.asked.borrow_mut().entry(path.clone()).or_insert((children, 0)) {
+            (kind, count) if *kind == children => *count += 1,
+            _ => return None,
+        }
+        Some(scopeguard::guard(path.clone(), |path| {
+            let mut asked = self.asked.borrow_mut();
+            match asked.get_mut(&path) {
+                Some((_, count @ 2..)) => *count -= 1,
+                _ => drop(asked.remove(&path)),
+            }
+        }))
+    }
+
     fn by_sweep(&self, path: Rc<str>, until: Until) -> impl Future<Output = Change> {
         let id = self.next_id.replace(self.next_id.get() + 1);
         let (tell, told) = oneshot::channel();
@@ -105,8 +124,7 @@ impl Watches {
 impl Link {
     /// Waits for a change to someone else's node.
     ///
-    /// Data and child watches on one path can make the client use freed memory. So a path whose
-    /// children are watched never gets the other kind, not even while it is missing.
+    /// A path whose children are wanted is polled while it is missing, since it must not get a data watch.
     pub(crate) fn watch<'a>(&'a self, path: &str, until: Until) -> impl Future<Output = Change> + use<'a> {
         match until {
             Until::ChildrenDiffer(None) => Box::pin(self.until_created(path.into())).left_future(),
@@ -148,7 +166,7 @@ impl Link {
             };
             match Box::pin(self.by_server(&path, until, own, share)).await {
                 Some(change) => change,
-                // Newer servers watch nothing that we may not read. A sweep still sees it go.
+                // Newer servers watch nothing that we may not read. A sweep still sees it change.
                 None => self.watches.by_sweep(path, until).await,
             }
         }
@@ -156,11 +174,12 @@ impl Link {
 
     async fn by_server(
         &self,
-        path: &str,
+        path: &Rc<str>,
         until: Until,
         own: Option<&Cell<Vigil>>,
         _share: Option<SemaphorePermit<'_>>,
     ) -> Option<Change> {
+        let _kind = self.watches.reserve(path, until)?;
         let report = |vigil| own.into_iter().for_each(|own| own.set(vigil));
         loop {
             report(Vigil::Asked);
