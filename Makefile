@@ -1,0 +1,34 @@
+# Servers run as local Java processes unless ZKLOCK_TEST_IMAGE or ZKLOCK_TEST_BACKEND says otherwise.
+ifndef ZKLOCK_TEST_IMAGE
+export ZKLOCK_TEST_BACKEND ?= local
+endif
+
+PEERS = default-jdk-headless libcurator-recipes-java python3-kazoo
+STORES = etcd-server etcd-client redis-server postgresql protobuf-compiler
+SECURITY = openssl libkrb5-dev libclang-dev pkg-config krb5-kdc krb5-admin-server krb5-user
+EXAMPLES = bank controller ported_service axum_service any_store
+
+.PHONY: demo deps test chaos bench package
+
+demo:
+	@scripts/install-deps.sh
+	cargo run --example bank
+
+deps:
+	@scripts/install-deps.sh $(PEERS) $(STORES) $(SECURITY) debian-archive-keyring
+	@scripts/fetch-peers.sh
+
+test: deps
+	cargo test --workspace --all-features --no-fail-fast
+	for example in $(EXAMPLES); do "$${CARGO_TARGET_DIR:-target}/debug/examples/$$example" || exit; done
+
+chaos:
+	@scripts/install-deps.sh
+	cargo test --test chaos -- --exact the_promises_hold_under_faults --nocapture
+
+bench:
+	@scripts/install-deps.sh $(PEERS)
+	cargo bench --bench peers
+
+package: deps
+	scripts/check-package.sh
