@@ -39,6 +39,7 @@ mod recipe;
 mod reentry;
 mod session;
 pub mod store;
+mod telemetry;
 mod time;
 mod verbs;
 
@@ -58,3 +59,7 @@ pub use reentry::Owner;
 #[cfg(feature = "tls")]
 pub use session::Tls;
 pub use session::{Acl, Permissions, SessionEvent};
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

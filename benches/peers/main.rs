@@ -14,7 +14,7 @@ use report::{Contest, short, spread};
 use trial::{Client, Network, Worker, Workload};
 use zklock_testcontainers::{Backend, ZooKeeper};
 
-const TRIAL: Duration = Duration::from_secs(2);
+const TRIAL: Duration = Duration::from_millis(1500);
 
 const FREE: Workload = Workload { name: "A free lock", sessions: 1, tasks: 1, paths: 1, hold_ms: 0 };
 const WORKLOADS: [Workload; 5] = [

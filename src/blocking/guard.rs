@@ -11,6 +11,16 @@ use crate::time::block_on;
 ///
 /// Dropping it waits up to a second for the release, so that a program which then exits does not
 /// leave the lock taken for a session timeout.
+///
+/// A guard that is not kept would release the lock at once, so the compiler objects:
+///
+/// ```compile_fail
+/// #![deny(unused_must_use)]
+/// fn careless(mutex: zklock::blocking::Mutex) -> Result<(), zklock::Error> {
+///     mutex.lock()?;
+///     Ok(())
+/// }
+/// ```
 #[derive(Debug)]
 #[must_use = "dropping a guard releases the lock"]
 pub struct Guard(Option<crate::Guard>);
@@ -62,6 +72,16 @@ impl Drop for Guard {
 /// ```compile_fail,E0277
 /// fn send(guard: zklock::blocking::ReentrantGuard) {
 ///     std::thread::spawn(move || drop(guard));
+/// }
+/// ```
+///
+/// And it must be kept:
+///
+/// ```compile_fail
+/// #![deny(unused_must_use)]
+/// fn careless(mutex: zklock::blocking::ReentrantMutex) -> Result<(), zklock::Error> {
+///     mutex.lock()?;
+///     Ok(())
 /// }
 /// ```
 #[derive(Debug)]

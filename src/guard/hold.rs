@@ -193,7 +193,7 @@ impl Hold {
     /// Ends the hold, and returns the reason that stands: the first.
     pub(crate) fn end(&self, reason: LossReason) -> LossReason {
         let reason = self.remaining().err().unwrap_or(reason);
-        let reason = *self.0.ended.get_or_init(|| reason);
+        let reason = self.settle(reason);
         self.0.changed.notify_waiters();
         reason
     }
@@ -209,7 +209,21 @@ impl Hold {
         }
         let shortest = |left: Duration, part: &Hold| Ok(left.min(part.remaining()?));
         let left = self.0.lease.remaining().and_then(|left| self.0.parts.iter().try_fold(left, shortest));
-        left.map_err(|reason| *self.0.ended.get_or_init(|| reason))
+        left.map_err(|reason| self.settle(reason))
+    }
+
+    /// Records `reason` unless there is one already, and returns the one that stands.
+    fn settle(&self, reason: LossReason) -> LossReason {
+        if self.0.ended.set(reason).is_ok() && self.0.parts.is_empty() {
+            let (path, token) = (self.path(), self.token().get());
+            if reason == LossReason::Released {
+                tracing::debug!(path, token, "released");
+            } else {
+                tracing::warn!(path, token, %reason, "lost");
+            }
+            crate::telemetry::count_loss(reason);
+        }
+        self.0.ended.get().copied().unwrap_or(reason)
     }
 
     async fn until<T>(&self, outcome: impl Fn(&Self) -> Option<T>) -> T {

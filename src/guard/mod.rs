@@ -14,6 +14,7 @@ pub use hold::{FencingToken, Hold};
 pub(crate) use lease::Lease;
 
 use crate::error::{Error, LossReason};
+use crate::telemetry::Holding;
 use crate::time::{block_on, timeout};
 
 /// How long a release is awaited where nobody asked for its outcome. It goes on in the background.
@@ -33,19 +34,30 @@ pub(crate) trait Release: Send + Sync {
 /// Dropping it, on any thread, ends the hold at once and releases the lock in the background. Before
 /// the program exits, await [`unlock`](Self::unlock) or [`Locker::close`](crate::Locker::close);
 /// otherwise the next contender may have to wait for the session timeout.
+///
+/// A guard that is not kept would release the lock at once, so the compiler objects:
+///
+/// ```compile_fail
+/// #![deny(unused_must_use)]
+/// async fn careless(mutex: zklock::Mutex) -> Result<(), zklock::Error> {
+///     mutex.lock().await?;
+///     Ok(())
+/// }
+/// ```
 #[must_use = "dropping a guard releases the lock"]
 pub struct Guard(Arc<Grant>);
 
 /// Re-entry makes several guards of one grant. The last of them releases it.
 struct Grant {
     hold: Hold,
-    release: Option<Box<dyn Release>>,
+    release: Option<(Box<dyn Release>, Holding)>,
     parts: Vec<Guard>,
 }
 
 impl Guard {
     pub(crate) fn new(hold: Hold, release: impl Release + 'static) -> Self {
-        Self(Arc::new(Grant { hold, release: Some(Box::new(release)), parts: Vec::new() }))
+        tracing::debug!(path = hold.path(), token = hold.token().get(), "granted");
+        Self(Arc::new(Grant { hold, release: Some((Box::new(release), Holding::start())), parts: Vec::new() }))
     }
 
     /// One guard for all of `parts`, which must not be empty.
@@ -122,7 +134,7 @@ impl Grant {
         }
         // First, so that no view of this grant is valid when the next holder starts.
         self.hold.end(LossReason::Released);
-        let own = self.release.take().map(|release| release.release());
+        let own = self.release.take().map(|(release, _)| release.release());
         own.into_iter().chain(self.parts.drain(..).rev().flat_map(Guard::release)).collect()
     }
 }

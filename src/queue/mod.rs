@@ -32,6 +32,7 @@ use crate::guard::{BRIEFLY, Confirmation, Guard, Hold, Release};
 use crate::id::{ClientId, LockId};
 use crate::lock::Wait;
 use crate::session::{Session, path};
+use crate::telemetry::Waiting;
 use crate::time::timeout;
 
 /// The data by which Curator asks a holder to let go.
@@ -87,18 +88,20 @@ impl Queues {
             seat_taken: Arc::default(),
         };
         let work = acquire(attempt.clone()).instrument(tracing::debug_span!("acquire", path));
+        let waiting = Waiting::start();
         let limit = match wait {
-            Wait::Forever => return work.await,
+            Wait::Forever => return waiting.finish(work.await),
             Wait::Never => self.session.config.connect_timeout,
             Wait::For(limit) => limit,
         };
         tokio::pin!(work);
-        match Box::pin(timeout(limit, &mut work)).await {
+        let outcome = Box::pin(timeout(limit, &mut work)).await;
+        waiting.finish(match outcome {
             Some(Err(Error::Busy { .. })) => Err(Error::busy(path)),
             Some(outcome) => outcome,
             None if attempt.is_blocked() && self.session.status().connected => Err(Error::busy(path)),
             None => Err(self.session.unreachable(path, limit)),
-        }
+        })
     }
 
     /// The whole of a plain acquisition.

@@ -147,6 +147,7 @@ impl Keeper {
         link.end(LossReason::SessionExpired);
         current.send_modify(|current| *current = Ok(None));
         if announced {
+            crate::telemetry::count_session_renewal();
             self.announce(SessionEvent::Expired, Status::default());
         }
         if states.state() == zk::SessionState::AuthFailed {

@@ -212,6 +212,7 @@ impl Line {
         if node.kind == Kind::Stranger {
             tracing::warn!(node = path, "waiting behind an unknown ephemeral node, since it has an earlier number");
         }
+        tracing::debug!(path = &**self.path(), behind = &*node.name, "waiting");
         let watched = node.clone();
         let work = async move {
             let gone = session.watch(&path, Until::Gone);

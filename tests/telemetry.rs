@@ -1,0 +1,126 @@
+//! Spans, events and metrics. They have a binary of their own, since their receivers are global.
+
+#[macro_use]
+mod support;
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+use std::sync::Arc;
+
+use metrics::{Counter, Gauge, Histogram, Key, KeyName, Metadata, SharedString, Unit};
+use parking_lot::Mutex;
+use support::*;
+use tracing::span;
+use zklock::Error;
+
+/// Each series' value. For a histogram, its number of samples.
+static SERIES: Mutex<BTreeMap<String, f64>> = Mutex::new(BTreeMap::new());
+static LOG: Mutex<Vec<String>> = Mutex::new(Vec::new());
+
+struct Series(String);
+
+impl Series {
+    fn of(key: &Key) -> Arc<Self> {
+        Arc::new(Self(key.labels().fold(key.name().into(), |name, label| format!("{name} {}", label.value()))))
+    }
+
+    fn add(&self, value: f64) {
+        *SERIES.lock().entry(self.0.clone()).or_default() += value;
+    }
+}
+
+#[rustfmt::skip]
+mod receivers {
+    use super::*;
+
+    impl metrics::CounterFn for Series {
+        fn increment(&self, value: u64) { self.add(value as f64) }
+        fn absolute(&self, _: u64) { unreachable!() }
+    }
+
+    impl metrics::GaugeFn for Series {
+        fn increment(&self, value: f64) { self.add(value) }
+        fn decrement(&self, value: f64) { self.add(-value) }
+        fn set(&self, _: f64) { unreachable!() }
+    }
+
+    impl metrics::HistogramFn for Series {
+        fn record(&self, seconds: f64) { self.add(f64::from(seconds > 0.0)) }
+    }
+
+    pub(super) struct Receiver;
+
+    impl metrics::Recorder for Receiver {
+        fn describe_counter(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
+        fn describe_gauge(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
+        fn describe_histogram(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
+        fn register_counter(&self, key: &Key, _: &Metadata<'_>) -> Counter { Counter::from_arc(Series::of(key)) }
+        fn register_gauge(&self, key: &Key, _: &Metadata<'_>) -> Gauge { Gauge::from_arc(Series::of(key)) }
+        fn register_histogram(&self, key: &Key, _: &Metadata<'_>) -> Histogram { Histogram::from_arc(Series::of(key)) }
+    }
+
+    impl tracing::Subscriber for Receiver {
+        fn enabled(&self, about: &tracing::Metadata<'_>) -> bool { about.target().starts_with("zklock::") }
+        fn event(&self, event: &tracing::Event<'_>) { log("", |visitor| event.record(visitor)) }
+        fn new_span(&self, span: &span::Attributes<'_>) -> span::Id {
+            log(span.metadata().name(), |visitor| span.record(visitor));
+            span::Id::from_u64(1)
+        }
+        fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
+        fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
+        fn enter(&self, _: &span::Id) {}
+        fn exit(&self, _: &span::Id) {}
+    }
+}
+
+fn log(name: &str, record: impl FnOnce(&mut dyn tracing::field::Visit)) {
+    let mut line = name.to_owned();
+    record(&mut |field: &tracing::field::Field, value: &dyn std::fmt::Debug| {
+        write!(line, " {field}={value:?}").unwrap()
+    });
+    LOG.lock().push(line);
+}
+
+#[tokio::test]
+async fn the_life_of_a_lock_is_logged_and_counted_without_its_path_in_any_label() {
+    metrics::set_global_recorder(receivers::Receiver).ok().unwrap();
+    tracing::subscriber::set_global_default(receivers::Receiver).unwrap();
+    let world = World::new().await;
+    let ((ours, proxy), theirs) = (world.proxied(NORMAL).await, world.locker().await);
+
+    let guard = lock(&ours, "/a").await;
+    assert_err!(theirs.mutex("/a").unwrap().try_lock().await, Error::Busy { .. });
+    let (next, cancelled) = (world.waiter(&theirs, "/a").await, world.waiter(&theirs, "/a").await);
+    assert_eq!(["zklock_holders", "zklock_waiters"].map(|name| SERIES.lock()[name]), [1.0, 2.0]);
+    cancelled.abort();
+    proxy.expire_sessions().unwrap();
+    soon(guard.lost()).await;
+    granted(next).await.unlock().await.unwrap();
+    let token = guard.token();
+    drop(guard);
+    soon(ours.children("/")).await.unwrap();
+
+    let expected = [
+        ("zklock_hold_seconds", 2.0),
+        ("zklock_holders", 0.0),
+        ("zklock_losses_total session_expired", 1.0),
+        ("zklock_session_renewals_total", 1.0),
+        ("zklock_wait_seconds busy", 1.0),
+        ("zklock_wait_seconds cancelled", 1.0),
+        ("zklock_wait_seconds granted", 2.0),
+        ("zklock_waiters", 0.0),
+    ];
+    assert_eq!(*SERIES.lock(), expected.map(|(name, value)| (name.to_owned(), value)).into());
+    let log = LOG.lock().join("\n");
+    for line in [
+        "acquire path=\"/a\"",
+        "message=queued path=\"/a\"",
+        "message=waiting path=\"/a\"",
+        &format!("message=granted path=\"/a\" token={token}"),
+        &format!("message=lost path=\"/a\" token={token} reason=its session expired"),
+        "message=released path=\"/a\"",
+        "message=session changed event=Expired",
+    ] {
+        assert!(log.contains(line), "no {line} in\n{log}");
+    }
+}
