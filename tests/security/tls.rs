@@ -1,12 +1,15 @@
 //! TLS, with and without a client certificate.
 
+use futures_rustls::rustls::crypto;
 use zklock::{Error, Locker, SessionEvent, Tls};
 
 use crate::rig::*;
 use crate::support::{DEADLINE, SHORT, lock, soon, until, until_some};
 
 #[tokio::test]
-async fn both_versions_of_tls_work() {
+async fn tls_works_in_a_program_that_also_links_ring() {
+    // With both compiled in, rustls panics unless someone installs one. No test here does.
+    assert!(!crypto::ring::ALL_KX_GROUPS.is_empty() && !crypto::aws_lc_rs::ALL_KX_GROUPS.is_empty());
     for server in [&*SERVER, &*STRICT] {
         let locker = soon(patient().tls(tls_as("ann")).sasl("ann", "hunter2").connect(&secure(server))).await.unwrap();
         lock(&locker, "/tls").await.unlock().await.unwrap();
