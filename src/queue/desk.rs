@@ -19,8 +19,8 @@ pub(super) type Id = u64;
 pub(crate) enum Rule {
     /// When no earlier node conflicts with it.
     Turn,
-    /// When it, the earlier nodes and the `later` ones of the same caller are within `limit`.
-    Among { limit: Arc<AtomicI64>, later: i64 },
+    /// When the earlier nodes and this locker's holders are fewer than this limit.
+    Among(Arc<AtomicI64>),
     /// At once, in the place of this write hold and with its token: a downgrade.
     Beside(Hold),
 }

@@ -160,7 +160,7 @@ impl Semaphore {
     async fn take_leases(&self, attempt: &Attempt, turnstile: &Guard) -> Result<Vec<Guard>, Error> {
         let (limit, shared) = self.read_limit().await?;
         let limit = Arc::new(AtomicI64::new(limit));
-        let rules = (0..self.weight()).rev().map(|later| Rule::Among { limit: limit.clone(), later });
+        let rules = std::iter::repeat_n(Rule::Among(limit.clone()), self.permits);
         let places = rules.map(|rule| attempt.join(&self.leases, Kind::Lease, rule)).collect::<Result<Vec<_>, _>>()?;
         // So the leases are in the turnstile's session. If that ends, they fail and we start again.
         turnstile.check()?;

@@ -111,6 +111,23 @@ async fn a_lost_reply_or_an_expiry_while_waiting_costs_no_permit() {
 }
 
 #[tokio::test]
+async fn leases_whose_replies_are_lost_are_all_granted_in_whatever_order_they_are_found() {
+    let world = World::new().await;
+    let (locker, proxy) = world.proxied(NORMAL).await;
+    let all = locker.semaphore("/s", 300).unwrap();
+    all.lock().await.unwrap().unlock().await.unwrap();
+    let gate = lock(&world.locker().await, "/s/locks").await;
+    let waiter = queue_at(&world, &all, 300).await;
+    world.until_watched(&world.queue("/s/locks").await[1]).await;
+    let trap = proxy.swallow_reply(Op::Create, Cut::Reset);
+    drop(gate);
+    until("the cut", async || trap.sprung()).await;
+    proxy.heal();
+    let _guard = granted(waiter).await;
+    world.queue_of("/s/leases", 300).await;
+}
+
+#[tokio::test]
 async fn several_permits_are_lost_with_any_one() {
     let world = World::new().await;
     let guard = semaphore(&world, 3).await.permits(3).unwrap().lock().await.unwrap();

@@ -156,7 +156,7 @@ impl Line {
         };
         let (token, vigil) = (FencingToken::new(place.czxid), place.vigil.get());
         let obstacle = match &member.request.rule {
-            Rule::Among { limit, later } => self.await_room(link, node, limit.load(Ordering::SeqCst) - later),
+            Rule::Among(limit) => self.await_room(link, node, limit.load(Ordering::SeqCst)),
             _ => self.await_turn(link, node),
         };
         if obstacle.is_some() {
