@@ -53,8 +53,8 @@ impl<'a> Znode<'a> {
     {
         let path = self.path.to_owned();
         let synced = move |link: Rc<Link>| {
-            let answer = request(link.clone(), path.clone());
-            async move { Ok(tokio::join!(biased; link.sync(), answer).1) }
+            let path = path.clone();
+            async move { Ok(link.synced(|| request(link.clone(), path.clone())).await) }
         };
         let answer = self.session.ask(self.path, synced).await?;
         answer.and_then(|found| found.ok_or(Fault::NoNode)).map_err(|fault| fault.at(action, self.path))

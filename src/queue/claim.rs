@@ -225,7 +225,7 @@ impl<C: Claimant> Task<C> {
                 // Held from the look until the outcome is known. So a node of this session that was not
                 // there before is ours, and not that of another claimant in this locker.
                 let turn = self.claiming.lock().await;
-                (turn, tokio::join!(biased; link.sync(), seat.read(link)).1)
+                (turn, link.synced(|| seat.read(link)).await)
             };
             let (turn, seen) = tokio::select! {
                 biased;

@@ -86,7 +86,7 @@ impl CountNode {
     pub(super) async fn read(self, link: Rc<Link>) -> Result<Reading, Error> {
         let path = &*self.path;
         loop {
-            let (_, node) = tokio::join!(biased; link.sync(), link.data(path));
+            let node = link.synced(|| link.data(path)).await;
             if let Some((data, stat)) = node.map_err(|fault| fault.at("read", path))? {
                 let bytes = data.as_slice().try_into().map_err(|_| Error::BadData {
                     path: path.into(),

@@ -184,6 +184,18 @@ impl Link {
         self.read(sync).await
     }
 
+    /// Runs `reads` behind a [`sync`](Self::sync), in the same round trip. Requests that are cut off are
+    /// sent again in any order, so after a reconnect it starts over.
+    pub(crate) async fn synced<F: Future>(&self, reads: impl Fn() -> F) -> F::Output {
+        loop {
+            let connection = self.epoch();
+            let (_, answer) = tokio::join!(biased; self.sync(), reads());
+            if self.epoch() == connection {
+                return answer;
+            }
+        }
+    }
+
     /// Creates a contender's node, and returns its `czxid` and, if it has one, its sequence number.
     pub(crate) async fn create_contender(&self, path: &str, mode: Mode) -> Result<(i64, i64), Fault> {
         let (path, acl) = (self.absolute(path), entries(&self.config.node_acl));

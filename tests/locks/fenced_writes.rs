@@ -76,6 +76,21 @@ async fn a_write_that_found_no_server_is_never_sent_later() {
 }
 
 #[tokio::test]
+async fn a_read_that_is_cut_off_still_comes_after_a_sync() {
+    let world = World::new().await;
+    let (locker, proxy) = world.proxied(QUIET).await;
+    let trap = proxy.drop_request(Op::Sync, Cut::Reset);
+    let (read, ()) = tokio::join!(locker.read("/"), async {
+        until("the cut", async || trap.sprung()).await;
+        proxy.clear();
+        proxy.heal();
+    });
+    read.unwrap();
+    let sent = ops(&proxy);
+    assert!(sent.len() == 4 && sent.ends_with(&[Op::Sync, Op::GetData]), "{sent:?}");
+}
+
+#[tokio::test]
 async fn racing_updates_are_all_applied_and_a_stale_version_is_refused() {
     let world = World::new().await;
     let lockers = [world.locker().await, world.locker().await];
