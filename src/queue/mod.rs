@@ -159,6 +159,7 @@ impl Attempt {
         loop {
             let place = self.join(path, kind, Rule::Turn)?;
             let guard = place.granted().await?;
+            self.at.lock().take();
             // The caller may have been paused since the grant.
             if guard.check().is_ok() {
                 return Ok(guard);

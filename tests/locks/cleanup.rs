@@ -122,6 +122,24 @@ async fn a_failed_try_is_withdrawn_across_a_cut() {
 }
 
 #[tokio::test]
+async fn our_own_abandoned_node_does_not_make_a_free_lock_busy() {
+    let world = World::new().await;
+    let (locker, proxy) = world.proxied(NORMAL).await;
+    let mutex = locker.mutex("/a").unwrap();
+    mutex.lock().await.unwrap().unlock().await.unwrap();
+    let mut events = locker.events();
+    proxy.swallow_reply(Op::Create, Cut::Reset);
+    world.waiter(&locker, "/a").await.abort();
+    until_event(&mut events, zklock::SessionEvent::Disconnected).await;
+    let (tried, ()) = tokio::join!(mutex.try_lock(), async {
+        settle().await;
+        proxy.delay(Duration::from_millis(50));
+        proxy.heal();
+    });
+    tried.unwrap().check().unwrap();
+}
+
+#[tokio::test]
 async fn an_unlock_that_is_not_confirmed_says_so_and_goes_on() {
     let world = World::new().await;
     let (locker, proxy) = world.proxied_with(Locker::builder().connect_timeout(Duration::from_secs(3))).await;

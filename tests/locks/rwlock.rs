@@ -98,6 +98,16 @@ async fn a_downgrade_whose_reply_is_lost_makes_one_node() {
 }
 
 #[tokio::test]
+async fn a_reader_that_waits_only_for_the_server_is_not_told_busy() {
+    let world = World::new().await;
+    let (locker, proxy) = world.proxied(QUIET).await;
+    let rwlock = locker.rwlock("/a").unwrap();
+    let _reading = rwlock.read().lock(&Owner::new()).await.unwrap();
+    proxy.hold_replies();
+    assert_err!(rwlock.read().lock_timeout(&Owner::new(), Duration::from_millis(300)).await, Error::Unreachable { .. });
+}
+
+#[tokio::test]
 async fn a_reader_reenters_past_a_queued_writer_and_an_upgrade_fails_at_once() {
     let world = World::new().await;
     let (rwlock, owner) = (world.locker().await.rwlock("/a").unwrap(), Owner::new());

@@ -20,6 +20,13 @@ pub(super) struct State {
     pub(super) draining: bool,
 }
 
+impl State {
+    /// Whether a node that looks like someone else's may be one of ours, whose reply was lost.
+    pub(super) fn in_doubt(&self) -> bool {
+        self.finding || !self.doubtful.is_empty()
+    }
+}
+
 impl Line {
     pub(super) fn join(&mut self, id: Id, request: Request) {
         self.members

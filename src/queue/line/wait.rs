@@ -117,21 +117,22 @@ impl Line {
             };
             match self.consider(link, id, &node) {
                 None => {}
-                Some(Obstacle::Nodes(_)) if self.waits.impatient.contains(&node) => {
+                Some(Obstacle::Nodes(_)) if self.waits.impatient.contains(&node) && !self.joins.in_doubt() => {
                     self.refuse(Some(link), id, Error::busy(self.path()));
                 }
                 obstacle => break obstacle,
             }
         };
         let blocked = matches!(obstacle, Some(Obstacle::Nodes(_)));
-        if blocked {
+        if blocked && !self.joins.in_doubt() {
             for node in self.waits.impatient.difference(&self.waits.unlisted).cloned().collect::<Vec<_>>() {
                 self.refuse(Some(link), self.waiting[&node], Error::busy(self.path()));
             }
         }
+        let held_alone = self.held.keys().next().is_some_and(|node| !node.kind.is_reader() && node.kind != Kind::Lease);
         // While a listing is under way, what was last known stands.
-        if !matches!(obstacle, Some(Obstacle::Server)) || !self.held.is_empty() {
-            self.post.desk.set_blocked(blocked || !self.held.is_empty() || self.joins.draining);
+        if !matches!(obstacle, Some(Obstacle::Server)) || held_alone {
+            self.post.desk.set_blocked(blocked || held_alone || self.joins.draining);
         }
         let needs_lease = !self.held.is_empty() || matches!(obstacle, Some(Obstacle::Nodes(1)));
         self.waits.demand = needs_lease.then(|| link.demand());
@@ -308,9 +309,8 @@ impl Line {
         let (mut gone, mut misplaced) = (Vec::new(), Vec::new());
         for (node, &id) in self.held.iter().chain(&self.waiting) {
             if nodes.binary_search(node).is_err() {
-                let listed_before = !self.waits.unlisted.contains(node) && self.waiting.contains_key(node);
                 let due = self.members[&id].place.as_ref().is_some_and(|place| serial > place.lists_before);
-                gone.extend((listed_before || due).then_some(id));
+                gone.extend(due.then_some(id));
             } else if self.waits.unlisted.remove(node) {
                 let clash = firsts.iter().filter(|first| **first < node).find_map(|first| node.kind.clash(first.kind));
                 misplaced.extend(clash.or(semaphore.then_some("a semaphore")).map(|recipe| (id, recipe)));
