@@ -7,6 +7,7 @@ use futures_util::future::join_all;
 use zookeeper_client as zk;
 
 use super::ledger::Exchange;
+use super::verdict::Verdict;
 use super::{Config, Link, Mode, Servers};
 use crate::error::Error;
 use crate::time::Moment;
@@ -62,15 +63,6 @@ fn connector(config: &Config, timeout: Duration) -> zk::Connector {
     config.digests.iter().fold(connector, |connector, digest| {
         connector.with_auth("digest", format!("{}:{}", digest.user, digest.password).as_bytes())
     })
-}
-
-/// What one server makes of our settings, and we of it.
-#[derive(PartialEq)]
-#[cfg_attr(not(any(feature = "tls", feature = "kerberos")), allow(dead_code, reason = "nothing is probed"))]
-pub(super) enum Verdict {
-    Accepted,
-    Refused(String),
-    Silent,
 }
 
 /// The settings whose failures the client takes for a lost connection, and retries without a word.

@@ -5,7 +5,7 @@ use libgssapi::name::Name;
 use libgssapi::oid::{GSS_MECH_KRB5, GSS_NT_HOSTBASED_SERVICE};
 use zookeeper_client as zk;
 
-use super::connect::Verdict;
+use super::verdict::Verdict;
 use crate::error::Error;
 
 /// The servers' principal: `service`, or `service/host` if they all share one.

@@ -17,6 +17,7 @@ mod servers;
 mod strays;
 #[cfg(feature = "tls")]
 mod tls;
+mod verdict;
 mod watch;
 
 use std::rc::Rc;

@@ -15,7 +15,7 @@ use futures_util::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use zookeeper_client as zk;
 
 use super::Servers;
-use super::connect::Verdict;
+use super::verdict::Verdict;
 use crate::error::Error;
 
 /// Bytes. A system's whole bundle of authorities takes a twentieth of this.
