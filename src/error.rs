@@ -11,7 +11,8 @@ use std::time::Duration;
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's text explains its fields")]
 pub enum Error {
-    /// Someone else had the lock at `path` for as long as the call was allowed to wait.
+    /// Someone else had the lock at `path` for as long as the call was allowed to wait. For a
+    /// multi-lock, `path` is its first path and how many more it has.
     #[error("lock {path:?} is busy")]
     #[non_exhaustive]
     Busy { path: String },

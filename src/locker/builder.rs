@@ -33,7 +33,7 @@ pub struct Builder {
 impl Builder {
     /// How long the lock of a crashed holder stays taken. Default: 20 s.
     ///
-    /// Holders ride out an outage of about 3/8 of it. The server clamps it, by default to between 2
+    /// Holders ride out an outage of about a third of it. The server clamps it, by default to between 2
     /// and 20 ticks: see [`Locker::session_timeout`].
     pub fn session_timeout(mut self, timeout: Duration) -> Self {
         self.config.session_timeout = timeout;
