@@ -39,9 +39,9 @@ async fn compare(parts: &[String]) {
     let wanted = |title: &str| parts.is_empty() || parts.iter().any(|part| title.contains(part));
     let rounds: usize =
         std::env::var("BENCH_ROUNDS").map_or(3, |rounds| rounds.parse().expect("BENCH_ROUNDS is a number"));
-    // As in production: the full JIT compiler, and every write synced to disk.
-    let production = ZooKeeper::builder().backend(Backend::Local).jvm_flags(["-Xmx1g"]).config("forceSync", "yes");
-    let server = production.clone().start().unwrap();
+    // The single server does not sync to disk, so that the clients' own costs show. The ensemble does.
+    let servers = ZooKeeper::builder().backend(Backend::Local).jvm_flags(["-Xmx1g"]);
+    let server = servers.clone().start().unwrap();
     let delayed = |name, millis| {
         let proxy = server.proxy().unwrap();
         proxy.delay(Duration::from_millis(millis));
@@ -50,7 +50,7 @@ async fn compare(parts: &[String]) {
     let loopback = Network { name: "loopback", direct: server.connect_string(), proxy: None };
     let mut networks = vec![loopback, delayed("2 ms", 2), delayed("40 ms", 40)];
     let any_ensemble = WORKLOADS.iter().any(|work| wanted(&format!("{}, ensemble", work.name)));
-    let ensemble = any_ensemble.then(|| production.start_ensemble(3).unwrap());
+    let ensemble = any_ensemble.then(|| servers.config("forceSync", "yes").start_ensemble(3).unwrap());
     if let Some(ensemble) = &ensemble {
         let follower = ensemble.addr((ensemble.leader().unwrap() + 1) % 3).unwrap();
         networks.push(Network { name: "ensemble", direct: follower.to_string(), proxy: None });
