@@ -6,7 +6,6 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use zookeeper_client as zk;
 
-use super::ledger::Exchange;
 use super::verdict::Verdict;
 use super::{Config, Link, Mode, Servers};
 use crate::error::Error;
@@ -41,15 +40,14 @@ pub(super) async fn open(config: &Arc<Config>, servers: &Servers) -> Result<Link
                 return Err(Error::Other { path: servers.to_string(), action: "connect to", cause: error.to_string() });
             }
         };
-        let answered = Moment::now();
         // The client's timers derive from the timeout that we asked for, and the first lease from when
         // we began to ask. If either is far off, a fresh session is the cheapest way to set it right.
         let granted = client.session_timeout();
-        if !second_try && (granted != timeout || answered.since(sent) > granted / 4) {
+        if !second_try && (granted != timeout || Moment::now().since(sent) > granted / 4) {
             (timeout, second_try) = (granted, true);
             continue;
         }
-        return Ok(Link::new(config.clone(), servers.chroot.clone(), client, Exchange { sent, answered }));
+        return Ok(Link::new(config.clone(), servers.chroot.clone(), client, sent));
     }
 }
 

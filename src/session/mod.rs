@@ -9,16 +9,12 @@ mod connect;
 mod keeper;
 #[cfg(feature = "kerberos")]
 mod kerberos;
-mod ledger;
 mod link;
 pub(crate) mod path;
-mod requests;
 mod servers;
-mod strays;
 #[cfg(feature = "tls")]
 mod tls;
 mod verdict;
-mod watch;
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -35,13 +31,11 @@ pub(crate) use keeper::Links;
 use keeper::{Keeper, Status, Task};
 #[cfg(feature = "kerberos")]
 pub(crate) use kerberos::Principal;
-pub(crate) use link::{Demand, Link};
-pub(crate) use requests::{Fault, Mode, MultiFault, Op, Stat};
+pub(crate) use link::{Change, Demand, Fault, Link, Mode, MultiFault, Op, Stat, Until, Vigil};
 pub(crate) use servers::Servers;
 #[cfg(feature = "tls")]
 pub use tls::Tls;
 use tokio::sync::{broadcast, mpsc, oneshot};
-pub(crate) use watch::{Change, Until, Vigil};
 
 use crate::error::Error;
 use crate::guard::BRIEFLY;

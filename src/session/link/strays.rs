@@ -6,7 +6,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Link, path};
+use super::Link;
+use crate::session::path;
 
 /// They lie `T/2` apart, and so outlast a `syncLimit` of 32 ticks at the shortest timeout.
 const LOOKS: u8 = 32;

@@ -1,18 +1,25 @@
 //! One ZooKeeper session, as the tasks on the session thread see it: its lease and its heartbeat.
 
+mod ledger;
+mod requests;
+mod strays;
+mod watch;
+
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use ledger::{Exchange, Ledger};
+pub(crate) use requests::{Fault, Mode, MultiFault, Op, Stat};
+use strays::Strays;
 use tokio::sync::Notify;
+use watch::Watches;
+pub(crate) use watch::{Change, Until, Vigil};
 use zookeeper_client as zk;
 
 use super::config::Config;
-use super::ledger::{Exchange, Ledger};
-use super::strays::Strays;
-use super::watch::Watches;
 use crate::error::LossReason;
 use crate::guard::Lease;
 use crate::time::Moment;
@@ -24,8 +31,8 @@ pub(crate) struct Link {
     /// Empty for none. Every method takes paths relative to it.
     pub(super) chroot: String,
     pub(super) client: zk::Client,
-    pub(super) watches: Watches,
-    pub(super) strays: RefCell<Strays>,
+    watches: Watches,
+    strays: RefCell<Strays>,
     ledger: RefCell<Ledger>,
     lease: RefCell<Arc<Lease>>,
     ended: Cell<bool>,
@@ -37,7 +44,9 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub(super) fn new(config: Arc<Config>, chroot: String, client: zk::Client, handshake: Exchange) -> Self {
+    /// For a client that has just connected, after a handshake that began at `sent`.
+    pub(super) fn new(config: Arc<Config>, chroot: String, client: zk::Client, sent: Moment) -> Self {
+        let handshake = Exchange { sent, answered: Moment::now() };
         Self {
             config,
             chroot,
@@ -106,11 +115,11 @@ impl Link {
         Demand(self.clone())
     }
 
-    pub(super) fn note_sync(&self, sent: Moment) {
+    fn note_sync(&self, sent: Moment) {
         self.ledger.borrow_mut().trip(Exchange { sent, answered: Moment::now() });
     }
 
-    pub(super) fn note_write(&self, sent: Moment) {
+    fn note_write(&self, sent: Moment) {
         let until = self.ledger.borrow_mut().write(Exchange { sent, answered: Moment::now() });
         let mut lease = self.lease.borrow_mut();
         // Holds on a lease that lapsed stay lost. Later grants get a new one.

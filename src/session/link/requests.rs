@@ -9,8 +9,9 @@ use futures_util::TryFutureExt;
 use zookeeper_client as zk;
 pub(crate) use zookeeper_client::Stat;
 
-use super::{Acl, Link, path};
+use super::Link;
 use crate::error::Error;
+use crate::session::{Acl, path};
 use crate::time::Moment;
 
 /// The client holds requests back while it is disconnected. This only paces a throttling server.
