@@ -259,18 +259,22 @@ impl<C: Claimant> Task<C> {
     }
 
     /// `None` if it is time for another look.
-    async fn bid(&self, link: &Link, seat: &Seat, count: i32, version: i32) -> Result<Option<Win>, Error> {
-        let count = count.checked_add(1).ok_or_else(|| seat.bad_counter("its number cannot grow any further"))?;
+    async fn bid(&self, link: &Link, seat: &Seat, seen: i32, version: i32) -> Result<Option<Win>, Error> {
+        let count = seen.checked_add(1).ok_or_else(|| seat.bad_counter("its number cannot grow any further"))?;
         let (path, acl) = (seat.id.path(), link.config.node_acl.clone());
-        let ops = [
-            Op::Create { path: path.into(), data: self.claimant.data(), mode: Mode::Ephemeral, acl },
-            Op::SetData { path: seat.counter.to_string(), data: count.to_string().into(), version: Some(version) },
-        ];
+        let set = |to: i32| Op::SetData {
+            path: seat.counter.to_string(),
+            data: to.to_string().into(),
+            version: Some(version),
+        };
+        let ops =
+            [Op::Create { path: path.into(), data: self.claimant.data(), mode: Mode::Ephemeral, acl }, set(count)];
         let zxid = match link.multi(&ops).await.map_err(|failure| (failure.step, failure.fault)) {
             // The counter's `mzxid` is the node's `czxid`, which some servers leave out of the reply.
             Ok(stats) if !stats.is_empty() => Some(stats[0].mzxid),
             Ok(_) | Err((_, Fault::Unknown)) => {
-                link.barrier().await;
+                // The bid may still wait in a stalled server. Once its version is used up, it has landed or never will.
+                while let Err(MultiFault { fault: Fault::Unknown, .. }) = link.multi(&[set(seen)]).await {}
                 let stat = link.stat(path).await.map_err(|fault| fault.at("read", path))?;
                 stat.filter(|stat| stat.ephemeral_owner == link.session_id()).map(|stat| stat.czxid)
             }

@@ -11,16 +11,23 @@ use crate::session::{Acl, Fault, Link, MultiFault, Op, path};
 
 /// For each stem whose create lost its reply: the node and its `czxid`, if the create took effect.
 pub(super) async fn find(link: &Link, path: &str, stems: &[String]) -> Result<Vec<Option<(Node, i64)>>, Error> {
+    let found = look_up(link, path, stems).await;
+    for (index, stem) in stems.iter().enumerate() {
+        if !found.as_ref().is_ok_and(|found| found[index].is_some()) {
+            link.disown(path, stem);
+        }
+    }
+    found
+}
+
+async fn look_up(link: &Link, path: &str, stems: &[String]) -> Result<Vec<Option<(Node, i64)>>, Error> {
     // Without this, a create could still be on its way through another server.
     link.barrier().await;
     let (names, _) = link.children(path).await.map_err(|fault| fault.at("list", path))?.unzip();
     let nodes = names.iter().flatten().filter_map(|name| Node::parse(name));
     let by_stem: HashMap<_, _> = nodes.filter_map(|node| Some((stem_of(&node)?, node))).collect();
     let finds = stems.iter().map(|stem| async {
-        let Some(node) = by_stem.get(stem) else {
-            link.disown(path, stem);
-            return Ok(None);
-        };
+        let Some(node) = by_stem.get(stem) else { return Ok(None) };
         let node_path = path::join(path, &node.name);
         let stat = link.stat(&node_path).await.map_err(|fault| fault.at("read", &node_path))?;
         Ok(stat.filter(|stat| stat.ephemeral_owner == link.session_id()).map(|stat| (node.clone(), stat.czxid)))

@@ -130,6 +130,23 @@ async fn a_campaign_cancelled_in_doubt_and_a_resignation_that_was_lost_leave_no_
     }
 }
 
+/// A stalled server could still deliver it, and nobody would own the node.
+#[tokio::test]
+async fn a_bid_that_was_given_up_can_no_longer_land() {
+    let world = World::new().await;
+    world.create("/controller_epoch", b"7", Persistent).await;
+    let (locker, proxy) = world.proxied(QUIET).await;
+    let (controller, trap) = (locker.controller(1).unwrap(), proxy.drop_request(Op::Multi, Cut::Reset));
+    tokio::select! {
+        term = controller.campaign() => panic!("{term:?}"),
+        () = until("the trap", async || trap.sprung()) => proxy.heal(),
+    }
+    let counter = async || world.raw.get_data("/controller_epoch").await.unwrap();
+    until("the bid's version to be used up", async || counter().await.1.version > 0).await;
+    assert_eq!((counter().await.0, text(&world, "/controller").await), (b"7".into(), None));
+    assert_eq!(controller.campaign().await.unwrap().epoch(), 8);
+}
+
 #[tokio::test]
 async fn resigning_starts_with_the_delete_and_taking_over_takes_two_round_trips() {
     let world = World::new().await;
