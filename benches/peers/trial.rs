@@ -14,13 +14,14 @@ pub(crate) enum Client {
     Zklock,
     Curator,
     Kazoo,
-    ZookeeperClient,
+    /// The lock that the zookeeper-client crate comes with.
+    Crate,
     /// A bare create and delete, which excludes nobody.
     Floor,
 }
 
 impl Client {
-    pub(crate) const ALL: [Self; 5] = [Self::Zklock, Self::Curator, Self::Kazoo, Self::ZookeeperClient, Self::Floor];
+    pub(crate) const ALL: [Self; 5] = [Self::Zklock, Self::Curator, Self::Kazoo, Self::Crate, Self::Floor];
 
     pub(crate) fn name(self) -> &'static str {
         ["zklock", "Curator", "kazoo", "zookeeper-client", "floor"][self as usize]

@@ -76,7 +76,7 @@ pub(crate) async fn serve(connection: &Connection, job: &Job) -> Result<(), Fail
     outcome.map(drop)
 }
 
-/// A healthy lease never has less than 3/8 of the session timeout left, and the grace comes out of that.
+/// A healthy lease never has less than a third of the session timeout left, and the grace comes out of that.
 fn grace(asked: Option<Duration>, session_timeout: Duration) -> Result<Duration, Failure> {
     let (grace, most) = (asked.unwrap_or(session_timeout / 8), session_timeout / 4);
     if grace <= most {
