@@ -199,6 +199,47 @@ async fn unreadable_nodes_are_named_and_left_alone() {
 }
 
 #[tokio::test]
+async fn damaged_nodes_give_the_numbers_that_they_spell_or_an_error_that_names_them() {
+    let world = World::new().await;
+    let cluster = world.locker().await.cluster("/").unwrap();
+    let nodes =
+        [("/controller", r#"{"version":2,"brokerid":214748364,"timestamp":"1"}"#), ("/controller_epoch", "214748364")];
+    for (node, data) in nodes {
+        world.create(node, data.as_bytes(), Persistent).await;
+    }
+    let (mut random, mut read) = (fastrand::Rng::with_seed(9), 0);
+    for (node, sound) in nodes {
+        for _ in 0..1000 {
+            let mut data = sound.as_bytes().to_vec();
+            for _ in 0..random.usize(1..4) {
+                let at = random.usize(..data.len());
+                data.splice(
+                    at..at + random.usize(..2),
+                    random.choice(*b"09-+.e \"\\[{},\0\x1b\xff").filter(|_| random.u8(..4) > 0),
+                );
+            }
+            world.raw.set_data(node, &data, None).await.unwrap();
+            let text = String::from_utf8_lossy(&data);
+            match cluster.leader().await {
+                Ok(info) => {
+                    let number =
+                        info.map(|info| if node == "/controller" { info.broker_id } else { info.epoch }).unwrap();
+                    let mut numbers = text.split(|c: char| !c.is_ascii_digit() && c != '-').flat_map(str::parse::<i64>);
+                    assert!(numbers.any(|spelt| spelt == number.into()), "{number} from {text:?}");
+                    read += 1;
+                }
+                Err(error) => {
+                    assert!(matches!(&error, Error::BadData { path, .. } if path == node), "{error} from {text:?}");
+                    assert!(!error.to_string().contains(char::is_control), "{error:?}");
+                }
+            }
+        }
+        world.raw.set_data(node, sound.as_bytes(), None).await.unwrap();
+    }
+    assert!((100..1900).contains(&read), "{read} of 2000 were readable");
+}
+
+#[tokio::test]
 async fn an_observer_reports_bad_data_and_carries_on_through_expiry() {
     let world = World::new().await;
     let ((locker, proxy), rival) = (world.proxied(NORMAL).await, world.locker().await);
