@@ -225,7 +225,7 @@ async fn damaged_nodes_give_the_numbers_that_they_spell_or_an_error_that_names_t
                     let number =
                         info.map(|info| if node == "/controller" { info.broker_id } else { info.epoch }).unwrap();
                     let mut numbers = text.split(|c: char| !c.is_ascii_digit() && c != '-').flat_map(str::parse::<i64>);
-                    assert!(numbers.any(|spelt| spelt == number.into()), "{number} from {text:?}");
+                    assert!(numbers.any(|spelt| spelt == i64::from(number)), "{number} from {text:?}");
                     read += 1;
                 }
                 Err(error) => {
