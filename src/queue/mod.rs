@@ -234,10 +234,12 @@ impl Release for Ticket {
 /// Waits for the outcome of a release. Its sender is dropped once the node is gone.
 async fn confirm(session: &Session, path: &str, outcome: oneshot::Receiver<Error>) -> Result<(), Error> {
     let limit = session.config.connect_timeout;
-    match timeout(limit, outcome).await {
-        Some(Ok(failure)) => Err(failure),
-        Some(Err(_)) => Ok(()),
-        None => Err(session.unreachable(path, limit)),
+    // Timed on the session thread, which is awake anyway. Any other timer would wake one more.
+    match session.run(move |_| tokio::time::timeout(limit, outcome).map(Ok)).await {
+        Ok(Ok(Ok(failure))) => Err(failure),
+        Ok(Err(_)) => Err(session.unreachable(path, limit)),
+        // Closing the locker deletes its nodes.
+        Ok(Ok(Err(_))) | Err(_) => Ok(()),
     }
 }
 
