@@ -129,6 +129,31 @@ async fn the_next_in_line_needs_no_read_when_the_holder_goes() {
 }
 
 #[tokio::test]
+async fn a_long_queue_is_not_listed_again_in_whatever_order_its_nodes_go() {
+    let world = World::new().await;
+    let (locker, proxy) = world.proxied(QUIET).await;
+    let stem = format!("/a/_c_{}-lock-", "0".repeat(32));
+    let mut groups = Vec::new();
+    for order in [[0, 1, 2, 3], [3, 2, 1, 0], [2, 0, 3, 1], [1, 2, 3, 0]] {
+        let mut rivals = Vec::new();
+        for _ in order {
+            rivals.push(world.create(&stem, b"", zookeeper_client::CreateMode::EphemeralSequential).await);
+        }
+        groups.push((order.map(|index| rivals[index].clone()), world.waiter(&locker, "/a").await));
+    }
+    until_quiet(&proxy).await;
+    for (rivals, waiter) in groups {
+        for rival in rivals {
+            settle().await;
+            assert!(!waiter.is_finished(), "granted before {rival}");
+            world.delete(&rival).await;
+        }
+        granted(waiter).await.unlock().await.unwrap();
+    }
+    assert!(!ops(&proxy).contains(&Op::GetChildren), "{:?}", ops(&proxy));
+}
+
+#[tokio::test]
 async fn a_waiter_watches_the_next_lower_node_with_exists_and_does_not_poll() {
     let world = World::new().await;
     let holder = lock(&world.locker().await, "/a").await;

@@ -21,6 +21,8 @@ use crate::session::{Demand, Link, Until, Vigil};
 const WINDOW: usize = 64;
 /// Listings in flight. Beyond this, new members share the next one.
 const MAX_LISTS: usize = 4;
+/// Up to this many nodes are read by name, where they are at most a quarter of the queue.
+const MAX_NAMED: usize = 32;
 
 #[derive(Default)]
 pub(super) struct State {
@@ -36,6 +38,8 @@ pub(super) struct State {
     /// Watches on the two nearest nodes that the first waiter waits for. The farther one tells it
     /// when a single node is left, so that it needs no read when that one goes.
     ahead: Vec<(Node, Errand)>,
+    /// A read of the few nodes before the first waiter, in place of a long listing.
+    roll_call: Option<Errand>,
     /// A watch on the locker node's children, at this `pzxid`.
     crowd: Option<(Option<i64>, Errand)>,
     renewal: Option<Errand>,
@@ -47,6 +51,8 @@ pub(super) struct State {
 pub(super) struct View {
     /// In queue order, up to the last waiter.
     foreign: Vec<Node>,
+    /// How long the whole queue was.
+    length: usize,
     serial: u64,
     pzxid: Option<i64>,
     /// The connection on which it was read. After a reconnect, watches replay in any order.
@@ -67,6 +73,16 @@ impl View {
 
     fn remove(&mut self, node: &Node) -> bool {
         self.foreign.binary_search(node).map(|index| self.foreign.remove(index)).is_ok()
+    }
+
+    /// Takes in news of a node's end that did not come from a listing. Returns whether it is news.
+    fn hear_gone(&mut self, node: &Node) -> bool {
+        let news = self.remove(node);
+        if news {
+            self.hearsay = true;
+            self.epoch = self.epoch.filter(|_| !node.kind.may_downgrade());
+        }
+        news
     }
 }
 
@@ -112,7 +128,7 @@ impl Line {
     pub(super) fn advance(&mut self, link: &Rc<Link>) {
         let obstacle = loop {
             let Some((node, id)) = self.waiting.first_key_value().map(|(node, id)| (node.clone(), *id)) else {
-                (self.waits.ahead, self.waits.crowd) = Default::default();
+                (self.waits.ahead, self.waits.roll_call, self.waits.crowd) = Default::default();
                 break None;
             };
             match self.consider(link, id, &node) {
@@ -196,16 +212,38 @@ impl Line {
             self.watch_now(link);
         }
         for other in nearest {
-            if self.waits.ahead.iter().any(|(watched, _)| *watched == other) {
+            let watched = self.waits.ahead.iter().any(|(watched, _)| *watched == other);
+            if watched || self.waits.wants_list || self.waits.roll_call.is_some() {
                 continue;
             }
-            if self.waits.view.moved || self.waits.wants_list {
-                self.waits.wants_list = true;
+            if self.waits.view.moved {
+                self.look_again(link, node);
             } else {
                 self.watch_ahead(link, other);
             }
         }
         (count > 0).then_some(Obstacle::Nodes(count))
+    }
+
+    /// Finds out which nodes are left before `node`.
+    fn look_again(&mut self, link: &Rc<Link>, node: &Node) {
+        let view = &self.waits.view;
+        let before = view.before(node);
+        // Only a listing restores the epoch, or shows the reader that a writer has left.
+        let suffices = view.epoch == Some(link.epoch()) && !before.iter().any(|other| other.kind.may_downgrade());
+        if !suffices || before.len() > MAX_NAMED.min(view.length / 4) {
+            self.waits.wants_list = true;
+            return;
+        }
+        let paths: Vec<_> = before.iter().map(|other| self.node_path(other)).collect();
+        let (session, named) = (link.clone(), before.to_vec());
+        let roll_call = self.errand(link, async move { session.gone(&paths).await }, move |line, _, gone| {
+            line.waits.roll_call = None;
+            for (other, _) in named.iter().zip(gone).filter(|(_, gone)| *gone) {
+                line.waits.view.hear_gone(other);
+            }
+        });
+        self.waits.roll_call = Some(roll_call);
     }
 
     fn watch_ahead(&mut self, link: &Rc<Link>, node: Node) {
@@ -221,12 +259,8 @@ impl Line {
             gone.await
         };
         let watch = self.errand(link, work, move |line, _, _| {
-            let view = &mut line.waits.view;
             line.waits.ahead.retain(|(watched, _)| *watched != node);
-            if view.remove(&node) {
-                (view.hearsay, view.moved) = (true, true);
-                view.epoch = view.epoch.filter(|_| !node.kind.may_downgrade());
-            }
+            line.waits.view.moved |= line.waits.view.hear_gone(&node);
         });
         self.waits.ahead.reserve_exact(1);
         self.waits.ahead.push((watched, watch));
@@ -319,13 +353,13 @@ impl Line {
         for id in gone {
             self.vanished(id);
         }
-        let last = self.waiting.keys().next_back();
+        let (last, length) = (self.waiting.keys().next_back(), nodes.len());
         let ahead = nodes.into_iter().take_while(|node| Some(node) < last);
         let mut foreign: Vec<_> =
             ahead.filter(|node| !self.waiting.contains_key(node) && !self.held.contains_key(node)).collect();
         foreign.shrink_to_fit();
         self.waits.view =
-            View { foreign, serial, pzxid, epoch: Some(epoch), fresh: true, hearsay: false, moved: false };
+            View { foreign, length, serial, pzxid, epoch: Some(epoch), fresh: true, hearsay: false, moved: false };
         for (id, recipe) in misplaced {
             self.refuse(Some(link), id, Error::WrongRecipe { path: self.path().to_string(), recipe });
         }

@@ -170,6 +170,31 @@ impl Link {
         optional(self.read(|| self.client.get_children(&path)).await)
     }
 
+    /// Which of `paths` are known to be gone, in one request.
+    pub(crate) async fn gone(&self, paths: &[String]) -> Vec<bool> {
+        let paths: Vec<_> = paths.iter().map(|path| self.absolute(path)).collect();
+        let stats = self.read_batch(paths.iter().map(String::as_str)).await.unwrap_or_default();
+        stats.into_iter().map(|stat| stat == Ok(None)).collect()
+    }
+
+    /// The `Stat` of each of these absolute paths, in one request.
+    pub(super) async fn read_batch(
+        &self,
+        paths: impl Iterator<Item = &str> + Clone,
+    ) -> Result<Vec<Result<Option<Stat>, Fault>>, Fault> {
+        let request = || async {
+            let mut reads = self.client.new_multi_reader();
+            paths.clone().try_for_each(|path| reads.add_get_data(path))?;
+            reads.commit().await
+        };
+        let stat = |result| match result {
+            zk::MultiReadResult::Data { stat, .. } => Ok(Some(stat)),
+            zk::MultiReadResult::Error { err } => optional(Err(err.into())),
+            _ => Err(Fault::Unknown),
+        };
+        Ok(self.read(request).await?.into_iter().map(stat).collect())
+    }
+
     pub(crate) async fn acl(&self, path: &str) -> Result<Option<Vec<Acl>>, Fault> {
         let path = self.absolute(path);
         let acl = optional(self.read(|| self.client.get_acl(&path)).await)?;

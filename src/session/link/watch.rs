@@ -220,26 +220,17 @@ impl Link {
     }
 
     async fn sweep_batch(&self, batch: &[(u64, Rc<str>)]) {
-        let answer = self.read(|| async {
-            let mut reads = self.client.new_multi_reader();
-            batch.iter().try_for_each(|(_, path)| reads.add_get_data(path))?;
-            reads.commit().await
-        });
-        let results = match answer.await {
+        let results = match self.read_batch(batch.iter().map(|(_, path)| &**path)).await {
             Ok(results) => results,
             Err(fault) => return tracing::warn!(?fault, "batched read refused; it needs ZooKeeper 3.6 or later"),
         };
         let mut swept = self.watches.swept.borrow_mut();
         for ((id, _), result) in batch.iter().zip(results) {
-            let stat = match &result {
-                zk::MultiReadResult::Data { stat, .. } => Some(stat),
-                zk::MultiReadResult::Error { err: zk::Error::NoNode } => None,
-                _ => continue,
-            };
-            if swept.get(id).is_some_and(|entry| entry.until.met(stat))
+            if let Ok(stat) = result
+                && swept.get(id).is_some_and(|entry| entry.until.met(stat.as_ref()))
                 && let Some(entry) = swept.remove(id)
             {
-                let _ = entry.tell.send(Change::of(stat));
+                let _ = entry.tell.send(Change::of(stat.as_ref()));
             }
         }
     }
