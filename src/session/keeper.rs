@@ -136,6 +136,9 @@ impl Keeper {
             announced = true;
             self.announce(SessionEvent::Connected { session_id }, status(true));
             current.send_modify(|current| *current = Ok(Some(link.clone())));
+            #[cfg(unix)]
+            tokio::join!(link.maintain(), super::nagle::keep_off(&link.client, &self.servers));
+            #[cfg(not(unix))]
             link.maintain().await;
             Ok(())
         };

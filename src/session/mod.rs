@@ -10,6 +10,8 @@ mod keeper;
 #[cfg(feature = "kerberos")]
 mod kerberos;
 mod link;
+#[cfg(unix)]
+mod nagle;
 pub(crate) mod path;
 mod servers;
 #[cfg(feature = "tls")]

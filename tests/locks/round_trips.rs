@@ -41,6 +41,32 @@ async fn a_free_lock_takes_one_round_trip_and_the_cycle_two() {
     assert_eq!(without_own_watch[..3], [Op::Create, Op::GetChildren, Op::Delete]);
 }
 
+/// A proxy acknowledges each packet at once, so it cannot show what Nagle's algorithm costs on a network.
+#[tokio::test]
+async fn no_connection_holds_a_request_back_and_other_sockets_are_left_alone() {
+    let world = World::new().await;
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let bystander = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    let proxy = world.server.proxy().unwrap();
+    let by_name = proxy.connect_string().replace("127.0.0.1", "localhost");
+    let locker = Locker::connect(&by_name).await.unwrap();
+    let sends_at_once = async || {
+        let descriptors = std::fs::read_dir("/dev/fd").unwrap().flatten();
+        descriptors.map(|entry| entry.file_name().to_str().unwrap().parse::<i32>().unwrap()).any(|descriptor| {
+            let socket = socket2::SockRef::from(&descriptor);
+            let peer = socket.peer_addr().ok().and_then(|peer| peer.as_socket());
+            peer.is_some_and(|peer| peer.to_string() == proxy.connect_string()) && socket.nodelay().unwrap()
+        })
+    };
+    until("TCP_NODELAY", sends_at_once).await;
+    let mut events = locker.events();
+    proxy.cut(zklock_testcontainers::Cut::Reset);
+    proxy.heal();
+    until_event(&mut events, zklock::SessionEvent::Reconnected).await;
+    until("TCP_NODELAY on the next connection", sends_at_once).await;
+    assert!(!bystander.nodelay().unwrap());
+}
+
 #[tokio::test]
 async fn reentry_sends_nothing() {
     let world = World::new().await;

@@ -11,8 +11,7 @@ use crate::queue::REVOKE;
 use crate::queue::desk::Id;
 use crate::session::{Change, Link, Vigil, path};
 
-/// A node that is released within this time is never watched. That saves a request, and keeps the
-/// delete from waiting behind it: the client leaves Nagle's algorithm on.
+/// A node that is released within this time is never watched, which saves a request.
 const GRACE: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
