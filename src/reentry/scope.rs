@@ -3,6 +3,8 @@
 //! A scope is a set of locks, not an identity: branches of a `join!` share the enclosing locks and
 //! nothing else, and a spawned task starts with none.
 
+use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
 
 use super::{Access, Held};
@@ -55,10 +57,18 @@ impl Scope {
 
     /// Runs `body` in this scope, stops it when the hold ends, and releases.
     pub(crate) async fn run<F: Future>(self, guard: Guard, body: impl FnOnce(Hold) -> F) -> Result<F::Output, Error> {
-        let outcome = tokio::select! {
-            biased;
-            reason = guard.lost() => Err(guard.error(reason)),
-            output = SCOPE.scope(self, async { body(guard.hold()).await }) => guard.check().map(|()| output),
+        let outcome = {
+            let mut body = pin!(SCOPE.scope(self, async { body(guard.hold()).await }));
+            // After a pause of the process, the body can wake before the loss has been announced.
+            let while_held = poll_fn(|cx| {
+                guard.check()?;
+                body.as_mut().poll(cx).map(|output| guard.check().map(|()| output))
+            });
+            tokio::select! {
+                biased;
+                outcome = while_held => outcome,
+                reason = guard.lost() => Err(guard.error(reason)),
+            }
         };
         guard.unlock_briefly().await;
         outcome
@@ -78,4 +88,40 @@ pub(crate) fn forbid_nested_wait(id: &LockId, wait: Wait) -> Result<(), Error> {
         return Err(Error::Deadlock { path: id.path().into(), cause });
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+    use std::time::Duration;
+
+    use super::*;
+    use crate::error::LossReason;
+    use crate::guard::{Confirmation, FencingToken, Lease, Release};
+    use crate::id::ClientId;
+    use crate::time::{Moment, block_on};
+
+    struct Nothing;
+
+    impl Release for Nothing {
+        fn release(self: Box<Self>) -> Confirmation {
+            Box::pin(async { Ok(()) })
+        }
+    }
+
+    /// As after a pause of the whole process: the body wakes before the lease's own timer has run.
+    #[test]
+    fn a_body_is_not_resumed_after_a_lapse_that_nobody_has_announced() {
+        const LEASE: Duration = Duration::from_millis(200);
+        let lease = Arc::new(Lease::new(Moment::now() + LEASE));
+        let hold = Hold::new(ClientId::unique().lock("/a"), "/a/node".into(), FencingToken::new(1), lease);
+        let resumed = Cell::new(false);
+        let body = async |_| {
+            crate::time::sleep(2 * LEASE).await;
+            resumed.set(true);
+        };
+        let outcome = block_on(Scope::default().run(Guard::new(hold, Nothing), body));
+        assert_eq!(outcome, Err(Error::Lost { path: "/a".into(), reason: LossReason::LeaseExpired }));
+        assert!(!resumed.get());
+    }
 }
