@@ -170,11 +170,15 @@ macro_rules! reentrant_verbs {
                 wait: Wait,
                 body: impl FnOnce($crate::Hold) -> F,
             ) -> Result<F::Output, Error> {
-                let guard = match $crate::reentry::reenter_scope(self.id(), self.access())? {
-                    Some(guard) => guard,
-                    None => Box::pin(self.acquire(wait, None)).await?,
+                let scope = $crate::reentry::Scope::current();
+                let (scope, guard) = match scope.reenter(self.id(), self.access())? {
+                    Some(guard) => (scope, guard),
+                    None => {
+                        let guard = Box::pin(self.acquire(wait, None)).await?;
+                        (self.scope(&guard), guard)
+                    }
                 };
-                self.scope(&guard).run(guard, body).await
+                scope.run(guard, body).await
             }
         }
     };

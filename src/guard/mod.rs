@@ -93,7 +93,10 @@ impl Guard {
 
     /// Releases, and waits just long enough that a program which then exits leaves no lock behind.
     pub(crate) async fn unlock_briefly(self) {
-        timeout(BRIEFLY, confirmed(self.release())).await;
+        let releases = self.release();
+        if !releases.is_empty() {
+            timeout(BRIEFLY, confirmed(releases)).await;
+        }
     }
 
     /// As [`unlock_briefly`](Self::unlock_briefly), parking this thread.

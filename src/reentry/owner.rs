@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{Access, Held};
+use super::{Access, revalidate, upgrade_refused};
 use crate::error::Error;
-use crate::guard::Guard;
+use crate::guard::{Guard, WeakGuard};
 use crate::id::LockId;
 use crate::lock::Wait;
 use crate::time::{Moment, timeout};
@@ -24,6 +24,36 @@ struct Slot {
     held: Held,
     /// One call at a time goes to the store. The others then re-enter what it got.
     turn: Arc<tokio::sync::Mutex<()>>,
+}
+
+/// What an owner holds of one lock.
+#[derive(Debug, Clone, Default)]
+struct Held {
+    exclusive: WeakGuard,
+    shared: WeakGuard,
+}
+
+impl Held {
+    fn get(&self, access: Access) -> &WeakGuard {
+        if access == Access::Exclusive { &self.exclusive } else { &self.shared }
+    }
+
+    fn set(&mut self, access: Access, guard: WeakGuard) {
+        *(if access == Access::Exclusive { &mut self.exclusive } else { &mut self.shared }) = guard;
+    }
+
+    fn is_empty(&self) -> bool {
+        self.exclusive.count() + self.shared.count() == 0
+    }
+
+    /// Another guard if the lock is held that way, `None` if it has to be acquired.
+    fn reenter(&self, id: &LockId, access: Access) -> Result<Option<Guard>, Error> {
+        match self.get(access).upgrade() {
+            Some(guard) => revalidate(guard).map(Some),
+            None if access == Access::Exclusive && self.shared.count() > 0 => Err(upgrade_refused(id)),
+            None => Ok(None),
+        }
+    }
 }
 
 impl Owner {
@@ -54,7 +84,7 @@ impl Owner {
         F: Future<Output = Result<Guard, Error>>,
     {
         if let Some(guard) = self.guard(id, access) {
-            return super::revalidate(guard);
+            return revalidate(guard);
         }
         let turn = self.slot(id, |slot| slot.turn.clone());
         let _turn = match (turn.try_lock(), wait) {
@@ -72,7 +102,7 @@ impl Owner {
         if let Some(guard) = held.reenter(id, access)? {
             return Ok(guard);
         }
-        let guard = acquire(wait, held.exclusive.upgrade().map(super::revalidate).transpose()?).await?;
+        let guard = acquire(wait, held.exclusive.upgrade().map(revalidate).transpose()?).await?;
         self.slot(id, |slot| slot.held.set(access, guard.downgrade()));
         Ok(guard)
     }

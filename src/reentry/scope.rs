@@ -7,7 +7,7 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 
-use super::{Access, Held};
+use super::{Access, upgrade_refused};
 use crate::error::Error;
 use crate::guard::{Guard, Hold, WeakGuard};
 use crate::id::LockId;
@@ -42,11 +42,13 @@ impl Scope {
         std::iter::successors(self.0.as_deref(), |frame| frame.outer.0.as_deref()).filter(move |frame| frame.id == *id)
     }
 
-    pub(super) fn held(&self, id: &LockId) -> Held {
-        let find = |access| self.frames(id).find(|frame| frame.access == access).map(|frame| frame.guard.clone());
-        Held {
-            exclusive: find(Access::Exclusive).unwrap_or_default(),
-            shared: find(Access::Shared).unwrap_or_default(),
+    /// Another guard, valid or not, of a lock that the scope holds. Its write hold covers reading too.
+    pub(crate) fn reenter(&self, id: &LockId, access: Access) -> Result<Option<Guard>, Error> {
+        let held = |access| self.frames(id).find(|frame| frame.access == access)?.guard.upgrade();
+        match held(Access::Exclusive) {
+            None if access == Access::Shared => Ok(held(Access::Shared)),
+            None if held(Access::Shared).is_some() => Err(upgrade_refused(id)),
+            guard => Ok(guard),
         }
     }
 
@@ -55,7 +57,7 @@ impl Scope {
         self.frames(id).map(|frame| if let Access::Permits(count) = frame.access { count } else { 0 }).sum()
     }
 
-    /// Runs `body` in this scope, stops it when the hold ends, and releases.
+    /// Runs `body` in this scope for as long as the hold is valid, and releases.
     pub(crate) async fn run<F: Future>(self, guard: Guard, body: impl FnOnce(Hold) -> F) -> Result<F::Output, Error> {
         let outcome = {
             let mut body = pin!(SCOPE.scope(self, async { body(guard.hold()).await }));

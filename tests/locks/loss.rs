@@ -101,6 +101,21 @@ async fn with_lock_drops_its_body_on_loss_and_checks_after_it() {
 }
 
 #[tokio::test]
+async fn with_lock_does_not_reenter_a_lost_hold() {
+    let world = World::new().await;
+    let mutex = world.locker().await.reentrant_mutex("/a").unwrap();
+    let operator = zklock::blocking::Locker::from(world.locker().await);
+    let mut inner = None;
+    let outer = mutex.with_lock(async |hold| {
+        operator.evict(&operator.participants("/a").unwrap()[0]).unwrap();
+        hold.lost_blocking(DEADLINE);
+        inner = Some(mutex.with_lock(async |_| panic!("entered a lost hold")).await);
+    });
+    assert_err!(soon(outer).await, Error::Lost { reason: LossReason::NodeDeleted, .. });
+    assert_err!(inner.unwrap(), Error::Lost { reason: LossReason::NodeDeleted, .. });
+}
+
+#[tokio::test]
 async fn a_holder_whose_node_is_deleted_is_told_without_a_heartbeat() {
     let world = World::new().await;
     let (locker, _proxy) = world.proxied(QUIET).await;
