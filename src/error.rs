@@ -98,7 +98,7 @@ pub enum Error {
     SequenceExhausted { path: String, cause: String },
 
     /// A write was sent and its reply was lost. It may or may not have taken effect.
-    #[error("the reply to a write to {path:?} was lost; read it back to learn whether the write took effect")]
+    #[error("the reply to a write to {path:?} was lost; the write may have taken effect, or may yet do so")]
     #[non_exhaustive]
     UnknownOutcome { path: String },
 
@@ -133,9 +133,26 @@ pub enum Error {
     Other { path: String, action: &'static str, cause: String },
 }
 
+/// For a fake, or a [store of your own](crate::store::Grant).
 impl Error {
-    pub(crate) fn busy(path: &str) -> Self {
+    /// An [`Error::Busy`].
+    pub fn busy(path: &str) -> Self {
         Self::Busy { path: path.into() }
+    }
+
+    /// An [`Error::Unreachable`], for servers that were silent.
+    pub fn unreachable(path: &str, servers: &str, waited: Duration) -> Self {
+        Self::Unreachable { path: path.into(), servers: servers.into(), waited, answering: false }
+    }
+
+    /// An [`Error::Lost`].
+    pub fn lost(path: &str, reason: LossReason) -> Self {
+        Self::Lost { path: path.into(), reason }
+    }
+
+    /// An [`Error::Other`]. `action` is a verb, such as "lock".
+    pub fn other(path: &str, action: &'static str, cause: impl ToString) -> Self {
+        Self::Other { path: path.into(), action, cause: cause.to_string() }
     }
 
     /// For a wait that can be refused without asking anyone.
@@ -194,7 +211,7 @@ impl Blocker {
 }
 
 /// The innermost message of a client's error. The outer ones say no more than "transport error".
-#[cfg(any(feature = "etcd", feature = "postgres"))]
+#[cfg(any(feature = "consul", feature = "etcd", feature = "kubernetes", feature = "postgres"))]
 pub(crate) fn root_cause(error: &dyn std::error::Error) -> String {
     error.source().map_or_else(|| error.to_string(), root_cause)
 }

@@ -13,6 +13,17 @@ pub struct LockId {
 }
 
 impl LockId {
+    /// An id that equals only its clones and its [`sibling`](Self::sibling)s with this path. It is for a fake,
+    /// or a [store of your own](crate::store::Grant).
+    pub fn new(path: &str) -> Self {
+        ClientId::unique().lock(path)
+    }
+
+    /// The id of the same client's lock at `path`.
+    pub fn sibling(&self, path: &str) -> Self {
+        self.client.lock(path)
+    }
+
     /// The path of the lock.
     pub fn path(&self) -> &str {
         &self.path

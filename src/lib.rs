@@ -11,15 +11,17 @@
 //! # Ok(()) }
 //! ```
 //!
-//! Start at [`Locker`], or at [`blocking::Locker`] for threads.
+//! Start at [`Locker`], or at [`blocking::Locker`] for threads. If locks are new to you, read the
+//! [tutorial](manual::tutorial), which is the first page of the [`manual`].
 //!
 //! | to get | use |
 //! |---|---|
 //! | one holder at a time | [`Mutex`], [`ReentrantMutex`], or any [`DistributedLock`] |
+//! | no round trip while nobody else wants the lock | [`Mutex::cached`], [`Hold::contended`] |
 //! | readers together | [`RwLock`] |
 //! | up to N holders | [`Semaphore`] |
 //! | several locks at once | [`MultiLock`], [`ReentrantMultiLock`] |
-//! | one leader among several processes | [`Election`] |
+//! | one leader among several processes | [`Election`], or a [`Candidate`] on any store |
 //! | Kafka's controller, epochs and broker list | [`Controller`], [`Cluster`] |
 //! | word of changes to ordinary nodes | [`Locker::observe_data`], [`Locker::observe_children`], [`Locker::observe_tree`] |
 //! | a node that stays while this process lives | [`Presence`] |
@@ -27,14 +29,17 @@
 //! | a job that runs once per period | [`Locker::start_cooldown`] |
 //! | word that the lock is lost, before anyone else has it | [`Hold::check`], [`Hold::lost`] |
 //! | a paused holder's late writes refused | [`FencingToken`], [`Transaction`], [`fence`] |
-//! | the same lock on etcd, Redis or PostgreSQL, or in a unit test | [`store`] |
+//! | the same lock on etcd, Redis, PostgreSQL, Kubernetes or Consul, or in a unit test | [`store`] |
 
 #![deny(unsafe_code)]
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod admin;
 pub mod blocking;
 mod error;
 pub mod fence;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod guard;
 mod id;
 mod lock;
@@ -48,10 +53,15 @@ pub mod store;
 mod telemetry;
 mod thread;
 mod time;
+#[cfg(feature = "tls")]
+mod tls;
 mod user_code;
 mod verbs;
 
 pub use admin::{Survey, Unused};
+/// For implementing [`DistributedLock`].
+#[doc(no_inline)]
+pub use async_trait::async_trait;
 pub use error::{Blocker, Error, LossReason};
 pub use fence::transaction::Transaction;
 pub use fence::znode::Stat;
@@ -61,13 +71,21 @@ pub use lock::DistributedLock;
 pub use locker::{Builder, Locker};
 pub use queue::{Deadlock, Dialect, Participant, ParticipantKind};
 pub use recipe::{
-    Broker, BrokerInfo, Cluster, Controller, ControllerInfo, Election, MultiLock, Mutex, Presence, ReentrantMultiLock,
-    ReentrantMutex, RwLock, RwLockSide, Semaphore, SharedCount, Term, Tree, TreeChange,
+    Broker, BrokerInfo, CachedMutex, Candidate, Cluster, Controller, ControllerInfo, DistributedLockExt, Election,
+    MultiLock, Mutex, PlainRwLockSide, Presence, ReentrantMultiLock, ReentrantMutex, RwLock, RwLockSide, Semaphore,
+    SharedCount, Term, Tree, TreeChange,
 };
 pub use reentry::Owner;
-#[cfg(feature = "tls")]
-pub use session::Tls;
 pub use session::{Acl, LockerState, Permissions, SessionEvent};
+#[cfg(feature = "tls")]
+pub use tls::Tls;
+
+/// The pages of `docs/`. This module exists only in the documentation.
+#[cfg(all(doc, not(doctest)))]
+#[allow(rustdoc::invalid_html_tags)]
+pub mod manual {
+    include!(concat!(env!("OUT_DIR"), "/manual.rs"));
+}
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

@@ -5,9 +5,13 @@
 //! never iterates over a hash map, and marks every `select!` as `biased`.
 
 use std::io;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use futures_util::FutureExt;
+
+/// Set when the first of our threads starts. Unlike the process id, it takes no system call to check.
+static FIRST_PROCESS: OnceLock<forkguard::Guard> = OnceLock::new();
 
 /// Nanoseconds on a monotonic clock that keeps counting while the system is suspended.
 ///
@@ -47,8 +51,9 @@ pub(crate) fn since_1970() -> Duration {
     std::time::UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
-pub(crate) fn process_id() -> u32 {
-    std::process::id()
+/// Whether this process is a fork of the one that has our threads. A fork copies none of them.
+pub(crate) fn is_forked() -> bool {
+    FIRST_PROCESS.get().is_some_and(|process| process.clone().detected_fork())
 }
 
 /// Runs the future that `work` makes on a new thread. `tokio_io` says whether it uses tokio's sockets.
@@ -57,6 +62,8 @@ pub(crate) fn start_thread<F: Future + 'static>(
     tokio_io: bool,
     work: impl FnOnce() -> F + Send + 'static,
 ) -> io::Result<()> {
+    let process = forkguard::Guard::try_new().map_err(io::Error::other)?;
+    FIRST_PROCESS.get_or_init(|| process);
     // The first timer starts the thread that serves them all, and panics if it cannot.
     let timers = crate::user_code::contain(|| sleep(Duration::from_secs(1)).now_or_never());
     timers.ok_or_else(|| io::Error::other("the system refuses a thread for timers"))?;

@@ -2,15 +2,12 @@
 
 use std::cell::Cell;
 use std::io;
-use std::sync::OnceLock;
 
 use tokio::sync::oneshot;
 
 use crate::error::Error;
 use crate::platform;
-
-/// The process that started the first of our threads. A fork copies none of them.
-static PROCESS: OnceLock<u32> = OnceLock::new();
+pub(crate) use crate::platform::is_forked;
 
 thread_local! {
     static ROLE: Cell<Role> = const { Cell::new(Role::Caller) };
@@ -33,7 +30,6 @@ pub(crate) fn start<F: Future + 'static>(
     work: impl FnOnce() -> F + Send + 'static,
 ) -> Result<(), Error> {
     check_caller(servers)?;
-    PROCESS.get_or_init(platform::process_id);
     let started = platform::start_thread(name, tokio_io, || {
         ROLE.set(Role::Ours);
         work()
@@ -50,11 +46,6 @@ pub(crate) async fn unblock<T: Send + 'static>(call: impl FnOnce() -> T + Send +
     let (reply, output) = oneshot::channel();
     std::thread::Builder::new().name("zklock-lookup".into()).spawn(move || drop(reply.send(call())))?;
     output.await.map_err(io::Error::other)
-}
-
-/// Whether this process is a fork of the one that has our threads.
-pub(crate) fn is_forked() -> bool {
-    PROCESS.get().is_some_and(|process| *process != platform::process_id())
 }
 
 /// Refuses a caller that would wait in vain for one of our threads. `path` is for the error.

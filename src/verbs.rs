@@ -3,14 +3,17 @@
 /// For a type with `acquire(&self, Wait)` and `scope(&self, &Guard) -> Scope`.
 macro_rules! verbs {
     ($recipe:ty) => {
+        $crate::verbs::verbs!($recipe, "[`Error::WrongRecipe`], [`Error::LimitExceeded`],");
+    };
+    ($recipe:ty, $own_errors:literal) => {
         impl $recipe {
             /// Waits for the lock for as long as it takes, through outages and session expiry.
             ///
             /// # Errors
             ///
-            /// [`Error::Deadlock`] inside a `with_lock` on the same lock, [`Error::PermissionDenied`],
-            /// [`Error::WrongRecipe`], [`Error::LimitExceeded`], [`Error::AuthFailed`] or
-            /// [`Error::Closed`].
+            /// [`Error::Deadlock`] inside a `with_lock` on the same lock,
+            #[doc = $own_errors]
+            /// [`Error::PermissionDenied`], [`Error::AuthFailed`] or [`Error::Closed`].
             ///
             /// # Cancel safety
             ///
@@ -126,7 +129,8 @@ macro_rules! reentrant_verbs {
             /// As [`Mutex::with_lock`](crate::Mutex::with_lock), but re-enters inside another
             /// `with_lock` on the same lock. A spawned task is not inside; a `join!` branch is.
             ///
-            /// It knows nothing of [`Owner`]s: called under a guard from [`lock`](Self::lock), it waits.
+            /// It knows nothing of [`Owner`]s: called under a guard from [`lock`](Self::lock), it waits
+            /// for ever. Use [`with_lock_as`](Self::with_lock_as) there.
             ///
             /// # Errors
             ///
@@ -151,6 +155,26 @@ macro_rules! reentrant_verbs {
                 body: impl FnOnce($crate::Hold) -> F,
             ) -> Result<F::Output, Error> {
                 self.run(timeout.into(), body).await
+            }
+
+            /// Joins the two forms of re-entry. It enters as [`lock`](Self::lock) does for `owner`, and runs `body` as
+            /// [`with_lock`](Self::with_lock) does. Inside the body, both `with_lock` and `lock(owner)` re-enter this
+            /// lock. Any other lock that `owner` holds needs a call of its own.
+            ///
+            /// # Errors
+            ///
+            /// As [`with_lock`](Self::with_lock).
+            ///
+            /// # Cancel safety
+            ///
+            /// As [`with_lock`](Self::with_lock).
+            pub async fn with_lock_as<F: Future>(
+                &self,
+                owner: &Owner,
+                body: impl FnOnce($crate::Hold) -> F,
+            ) -> Result<F::Output, Error> {
+                let guard = self.lock(owner).await?;
+                self.scope(&guard).run(guard, body).await
             }
 
             /// How many guards `owner` has of this lock, valid or not.

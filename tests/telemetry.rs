@@ -123,6 +123,10 @@ async fn the_life_of_a_lock_is_logged_and_counted_without_its_path_in_any_label(
     ] {
         assert!(log.contains(line), "no {line} in\n{log}");
     }
+    let on_a_store = zklock::store::Store::local().unwrap().mutex("/a").unwrap();
+    let _held = on_a_store.lock().await.unwrap();
+    assert_err!(on_a_store.try_lock().await, Error::Busy { .. });
+    assert_eq!(["granted", "busy"].map(|outcome| SERIES.lock()[&format!("zklock_wait_seconds {outcome}")]), [3.0, 2.0]);
     a_deadlock_is_counted_and_a_lack_of_rights_is_logged_once(&world).await;
 }
 

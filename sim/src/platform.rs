@@ -19,8 +19,8 @@ pub(crate) fn since_1970() -> Duration {
     machine::local_now()
 }
 
-pub(crate) fn process_id() -> u32 {
-    1
+pub(crate) fn is_forked() -> bool {
+    false
 }
 
 pub(crate) fn start_thread<F: Future + 'static>(_: &str, _: bool, work: impl FnOnce() -> F) -> io::Result<()> {

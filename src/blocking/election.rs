@@ -7,6 +7,7 @@ use super::cancel::{iterate, wait_for};
 use crate::error::Error;
 use crate::guard::Hold;
 use crate::id::LockId;
+use crate::lock::DistributedLock;
 use crate::queue::Participant;
 use crate::reentry::{Access, Scope};
 use crate::time::block_on;
@@ -16,6 +17,57 @@ use crate::user_code::log;
 /// errors included.
 #[derive(Debug, Clone)]
 pub struct Election(pub(super) crate::Election);
+
+/// The blocking form of [`zklock::Candidate`](crate::Candidate), whose docs apply to each method here,
+/// errors included.
+#[derive(Debug, Clone)]
+pub struct Candidate(crate::Candidate);
+
+impl Candidate {
+    /// Leader election over a lock of any store.
+    pub fn new(lock: impl DistributedLock + 'static) -> Self {
+        Self(crate::Candidate::new(lock))
+    }
+}
+
+impl From<crate::Candidate> for Candidate {
+    fn from(candidate: crate::Candidate) -> Self {
+        Self(candidate)
+    }
+}
+
+macro_rules! campaign_verbs {
+    ($($recipe:ty),*) => {$(
+        impl $recipe {
+            /// Parks this thread until it leads. Unlocking or dropping the guard resigns.
+            pub fn campaign(&self) -> Result<Guard, Error> {
+                wait_for(self.0.campaign()).map(Guard::new)
+            }
+
+            /// Leads if nobody else does.
+            pub fn try_campaign(&self) -> Result<Guard, Error> {
+                wait_for(self.0.try_campaign()).map(Guard::new)
+            }
+
+            /// Waits to lead for at most `timeout`.
+            pub fn campaign_timeout(&self, timeout: Duration) -> Result<Guard, Error> {
+                wait_for(self.0.campaign_timeout(timeout)).map(Guard::new)
+            }
+
+            /// Runs `body` in each term, until it returns while still leading. Nothing can stop a thread, so
+            /// the body should call [`Hold::check`] as it goes, and return when that fails.
+            pub fn lead<T>(&self, mut body: impl FnMut(Hold) -> T) -> Result<T, Error> {
+                loop {
+                    if let Some(output) = serve_term(self.0.id(), self.0.access(), self.campaign()?, &mut body) {
+                        return Ok(output);
+                    }
+                }
+            }
+        }
+    )*};
+}
+
+campaign_verbs!(Election, Candidate);
 
 impl Election {
     /// Shares the path with Curator's `LeaderSelector` instead of its `LeaderLatch`.
@@ -27,31 +79,6 @@ impl Election {
     /// A handle on the same election whose nodes carry `data`.
     pub fn with_data(&self, data: impl Into<Vec<u8>>) -> Result<Self, Error> {
         self.0.with_data(data).map(Self)
-    }
-
-    /// Parks this thread until it leads. Unlocking or dropping the guard resigns.
-    pub fn campaign(&self) -> Result<Guard, Error> {
-        wait_for(self.0.campaign()).map(Guard::new)
-    }
-
-    /// Leads if nobody else does.
-    pub fn try_campaign(&self) -> Result<Guard, Error> {
-        wait_for(self.0.try_campaign()).map(Guard::new)
-    }
-
-    /// Waits to lead for at most `timeout`.
-    pub fn campaign_timeout(&self, timeout: Duration) -> Result<Guard, Error> {
-        wait_for(self.0.campaign_timeout(timeout)).map(Guard::new)
-    }
-
-    /// Runs `body` in each term, until it returns while still leading. Nothing can stop a thread, so
-    /// the body should call [`Hold::check`] as it goes, and return when that fails.
-    pub fn lead<T>(&self, mut body: impl FnMut(Hold) -> T) -> Result<T, Error> {
-        loop {
-            if let Some(output) = serve_term(&self.0.id, self.0.access(), self.campaign()?, &mut body) {
-                return Ok(output);
-            }
-        }
     }
 
     /// The first candidate in line.
@@ -73,5 +100,5 @@ impl Election {
 /// Runs `body` and releases. `None` if the hold ended first, so that it is time to stand again.
 pub(super) fn serve_term<T>(id: &LockId, access: Access, guard: Guard, body: impl FnOnce(Hold) -> T) -> Option<T> {
     let outcome = Scope::new(id, access, guard.inner()).run_blocking(&guard, body);
-    outcome.inspect_err(|error| log!(warn, %error, "standing again")).ok()
+    guard.finish(outcome).inspect_err(|error| log!(warn, %error, "standing again")).ok()
 }

@@ -44,6 +44,12 @@ impl Guard {
         Self(Some(guard))
     }
 
+    /// Releases after a body has run, which fails if the release finds the lock gone.
+    pub(super) fn finish<T>(mut self, outcome: Result<T, Error>) -> Result<T, Error> {
+        let lost = self.0.take().and_then(crate::Guard::unlock_blocking);
+        outcome.and_then(|output| lost.map_or(Ok(output), Err))
+    }
+
     pub(super) fn inner(&self) -> &crate::Guard {
         self.0.as_ref().expect("only `unlock` and `drop` take the guard")
     }
@@ -108,6 +114,10 @@ impl ReentrantGuard {
 
     pub(super) fn new(guard: crate::Guard) -> Self {
         Self { guard: Guard::new(guard), _thread: OnThisThread::default() }
+    }
+
+    pub(super) fn finish<T>(self, outcome: Result<T, Error>) -> Result<T, Error> {
+        self.guard.finish(outcome)
     }
 
     pub(super) fn inner(&self) -> &crate::Guard {

@@ -2,6 +2,7 @@
 //!
 //! Calls park the calling thread. They work inside a runtime too, but hold up its other tasks.
 
+mod any;
 mod cancel;
 mod cluster;
 mod data;
@@ -15,12 +16,13 @@ mod thread;
 mod transaction;
 mod verbs;
 
+pub use any::AnyMutex;
 pub use cancel::Cancel;
 pub use cluster::{Broker, Cluster, Controller, Term};
-pub use election::Election;
+pub use election::{Candidate, Election};
 pub use guard::{Guard, ReentrantGuard};
 pub use locker::Locker;
-pub use plain::{MultiLock, Mutex, Semaphore, SharedCount};
+pub use plain::{CachedMutex, MultiLock, Mutex, Semaphore, SharedCount};
 pub use presence::Presence;
 pub use reentrant::{ReentrantMultiLock, ReentrantMutex, RwLock, RwLockSide};
 pub use transaction::Transaction;

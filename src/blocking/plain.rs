@@ -14,6 +14,10 @@ use crate::time::block_on;
 #[derive(Debug, Clone)]
 pub struct Mutex(pub(super) crate::Mutex);
 
+/// The blocking form of [`zklock::CachedMutex`](crate::CachedMutex), which says what it trades.
+#[derive(Debug, Clone)]
+pub struct CachedMutex(crate::CachedMutex);
+
 /// The blocking form of [`zklock::Semaphore`](crate::Semaphore).
 #[derive(Debug, Clone)]
 pub struct Semaphore(pub(super) crate::Semaphore);
@@ -52,7 +56,14 @@ macro_rules! plain {
     )*};
 }
 
-plain!(Mutex, Semaphore, MultiLock);
+plain!(Mutex, CachedMutex, Semaphore, MultiLock);
+
+impl Mutex {
+    /// A handle on the same lock whose release keeps the node for up to `keep`, or until someone else asks for it.
+    pub fn cached(&self, keep: Duration) -> CachedMutex {
+        CachedMutex(self.0.cached(keep))
+    }
+}
 
 impl Semaphore {
     /// A handle on the same semaphore that takes `count` permits at once, all or none.

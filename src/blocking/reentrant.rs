@@ -47,6 +47,15 @@ impl ReentrantMutex {
     pub fn with_data(&self, data: impl Into<Vec<u8>>) -> Result<Self, Error> {
         self.0.with_data(data).map(Self)
     }
+
+    /// The holder, then the waiters in order.
+    ///
+    /// # Errors
+    ///
+    /// As the async [`ReentrantMutex::participants`](crate::ReentrantMutex::participants).
+    pub fn participants(&self) -> Result<Vec<Participant>, Error> {
+        block_on(self.0.participants())
+    }
 }
 
 /// The blocking form of [`zklock::ReentrantMultiLock`](crate::ReentrantMultiLock), with re-entry per thread.

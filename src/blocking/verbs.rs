@@ -8,7 +8,8 @@ macro_rules! verbs {
             ///
             /// # Errors
             ///
-            /// As the async [`Mutex::lock`](crate::Mutex::lock). Re-entering a hold that has ended
+            /// As the async lock inside: see [`Mutex::lock`](crate::Mutex::lock) for ZooKeeper, and
+            /// [`store::Mutex::lock`](crate::store::Mutex::lock) for the other stores. Re-entering a hold that has ended
             /// fails with [`Error::Lost`].
             pub fn lock(&self) -> Result<$guard, Error> {
                 self.take(Wait::Forever)
@@ -41,7 +42,8 @@ macro_rules! verbs {
             /// [`lock`](Self::lock).
             pub fn with_lock<T>(&self, body: impl FnOnce(Hold) -> T) -> Result<T, Error> {
                 let guard = self.lock()?;
-                self.0.scope(guard.inner()).run_blocking(&guard, body)
+                let outcome = self.0.scope(guard.inner()).run_blocking(&guard, body);
+                guard.finish(outcome)
             }
 
             /// As [`with_lock`](Self::with_lock). `timeout` limits the wait, not the body.
@@ -51,7 +53,8 @@ macro_rules! verbs {
             /// Those of [`with_lock`](Self::with_lock) and [`lock_timeout`](Self::lock_timeout).
             pub fn with_lock_timeout<T>(&self, timeout: Duration, body: impl FnOnce(Hold) -> T) -> Result<T, Error> {
                 let guard = self.lock_timeout(timeout)?;
-                self.0.scope(guard.inner()).run_blocking(&guard, body)
+                let outcome = self.0.scope(guard.inner()).run_blocking(&guard, body);
+                guard.finish(outcome)
             }
         }
     };

@@ -16,7 +16,8 @@ const RAISE: &str = "INSERT INTO zklock_fences AS fence VALUES ($1, $2)
 /// transaction's first read.
 ///
 /// It locks the resource's row until the transaction ends, so a transaction that passed cannot
-/// commit after that of a later holder.
+/// commit after that of a later holder. The token is recorded only if the transaction commits, so commit
+/// one that only reads too. Do not call this inside a savepoint: rolling back to that undoes the check.
 ///
 /// ```no_run
 /// # async fn pay(guard: zklock::Guard, mut db: tokio_postgres::Client) -> Result<(), Box<dyn std::error::Error>> {

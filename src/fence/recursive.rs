@@ -4,12 +4,10 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use crate::error::Error;
-use crate::session::{Fault, Link, MultiFault, Op, Session, path};
+use crate::session::{Fault, Link, MultiFault, Op, Session, batches, path};
 
 /// How many nodes are listed at a time.
 const BATCH: usize = 256;
-/// Bytes of deletes in one request. A server's limit may be as low as twice this.
-const LONGEST_DELETE: usize = 16 * 1024;
 /// How often a node may turn out to have new children, before the call gives up.
 const MOST_SURPRISES: u8 = 16;
 
@@ -61,7 +59,7 @@ enum Fate {
 /// Lists each of `paths`, and deletes as many of those without children as fit one request.
 async fn delete_leaves(link: Rc<Link>, paths: Vec<String>) -> Result<Vec<Fate>, Error> {
     let list = async || link.children_of_each(&paths).await.map_err(|fault| fault.at("list", &paths[0]));
-    let (mut fates, mut leaves, mut deletes, mut bytes) = (Vec::new(), Vec::new(), Vec::new(), 0);
+    let (mut fates, mut leaves, mut deletes) = (Vec::new(), Vec::new(), Vec::new());
     for (path, listing) in paths.iter().zip(link.synced(&paths[0], list).await?) {
         // Deleting a leaf takes no right to read it.
         fates.push(
@@ -70,19 +68,16 @@ async fn delete_leaves(link: Rc<Link>, paths: Vec<String>) -> Result<Vec<Fate>, 
                 Ok(None) => Fate::Gone,
                 Ok(Some(names)) if !names.is_empty() => Fate::Parent(names),
                 Ok(Some(_)) => {
-                    if bytes < LONGEST_DELETE {
-                        let delete = Op::Delete { path: path.clone(), version: None };
-                        bytes += link.chroot.len() + delete.size();
-                        leaves.push(fates.len());
-                        deletes.push(delete);
-                    }
+                    leaves.push(fates.len());
+                    deletes.push(Op::Delete { path: path.clone(), version: None });
                     Fate::Undecided
                 }
             },
         );
     }
-    match link.multi(&deletes).await {
-        Ok(_) => leaves.iter().for_each(|leaf| fates[*leaf] = Fate::Gone),
+    let deletes = batches(&deletes, |delete| link.chroot.len() + delete.size()).next().unwrap_or(&[]);
+    match link.multi(deletes).await {
+        Ok(_) => leaves.iter().take(deletes.len()).for_each(|leaf| fates[*leaf] = Fate::Gone),
         Err(MultiFault { step, fault }) => {
             let leaf = step.and_then(|step| leaves.get(step)).copied().unwrap_or(0);
             match fault {

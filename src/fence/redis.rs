@@ -9,12 +9,18 @@ use crate::guard::FencingToken;
 /// Lua's stack has room for a little under 8,000.
 const MOST_ARGUMENTS: usize = 7000;
 
-/// Tokens are compared as decimal text, because Lua's numbers hold only 53 bits.
+/// Tokens are compared as decimal text, because Lua's numbers hold only 53 bits. For the same reason, a
+/// counter past that is read back as text.
 const SCRIPT: &str = "
 local token, highest = ARGV[1], redis.call('GET', KEYS[1])
 if highest and (#highest > #token or (#highest == #token and highest > token)) then return {highest, false} end
 redis.call('SET', KEYS[1], token)
-return {token, redis.call(unpack(ARGV, 2))}";
+local reply, name = redis.call(unpack(ARGV, 2)), ARGV[2]:upper()
+if type(reply) == 'number' and math.abs(reply) >= 2^53 then
+  if name == 'HINCRBY' then reply = redis.call('HGET', ARGV[3], ARGV[4]) end
+  if name:match('^INCR') or name:match('^DECR') then reply = redis.call('GET', ARGV[3]) end
+end
+return {token, reply}";
 
 /// Runs `command` unless the key `fence` has seen a higher token, in one atomic step.
 ///
@@ -33,7 +39,8 @@ return {token, redis.call(unpack(ARGV, 2))}";
 ///
 /// [`Error::StaleToken`] if the command was refused, [`Error::UnknownOutcome`] if the connection
 /// failed, [`Error::InvalidInput`] for a negative token or a command of no or over 7,000 words, and
-/// [`Error::Other`] for an error from Redis or a reply that is not a `T`.
+/// [`Error::Other`] for an error from Redis or a reply that is not a `T`. It says if the command ran all the same. That
+/// includes an integer of 2⁵³ or more from any command but an increment or decrement, since Lua would round it.
 ///
 /// # Cancel safety
 ///
@@ -62,5 +69,17 @@ pub async fn run<T: FromRedisValue>(
     };
     let (highest, reply): (i64, Value) = eval.query_async(connection).await.map_err(failed)?;
     super::admit(fence, token, highest)?;
-    T::from_redis_value(reply).map_err(|error| failed(error.into()))
+    let ran = |cause| Error::Other { path: fence.into(), action: "read the reply of a command behind", cause };
+    if may_be_rounded(&reply) {
+        return Err(ran("the command ran, but its reply has an integer of over 53 bits, which Lua rounds".into()));
+    }
+    T::from_redis_value(reply).map_err(|error| ran(format!("the command ran, but: {error}")))
+}
+
+fn may_be_rounded(reply: &Value) -> bool {
+    match reply {
+        Value::Int(number) => number.unsigned_abs() >= 1 << 53,
+        Value::Array(parts) => parts.iter().any(may_be_rounded),
+        _ => false,
+    }
 }

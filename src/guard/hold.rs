@@ -1,8 +1,9 @@
 //! The view of a granted lock, and its token.
 
 use std::fmt;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicU32, fence};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
@@ -61,6 +62,10 @@ impl fmt::Display for FencingToken {
 #[derive(Clone)]
 pub struct Hold(Arc<State>);
 
+// Its mutexes guard only links and a callback, which a panic cannot leave half changed.
+impl UnwindSafe for Hold {}
+impl RefUnwindSafe for Hold {}
+
 struct State {
     lock: LockId,
     node_path: Box<str>,
@@ -71,13 +76,18 @@ struct State {
     /// The holds that this is a part of. Parts report to them, so that they never have to ask them all.
     wholes: Mutex<Vec<Weak<State>>>,
     epoch: OnceLock<Box<Epoch>>,
+    lookout: Mutex<Option<Lookout>>,
     ended: OnceLock<LossReason>,
     revoked: AtomicBool,
+    contended: AtomicBool,
     /// Whether its end has been logged and counted.
     logged: AtomicBool,
     writes: AtomicU32,
     changed: Notify,
 }
+
+/// Starts to look for rivals, which goes on until the hold is [marked](Hold::contend) or has ended.
+type Lookout = Box<dyn FnOnce(&Hold) + Send>;
 
 /// For a node whose name the next holder uses too: the counter that tells the two apart.
 pub(crate) struct Epoch {
@@ -95,7 +105,7 @@ impl Hold {
     }
 
     /// One hold that ends when any of `parts` does. It takes its token and node from `first`.
-    pub(super) fn over(path: Arc<str>, first: &Hold, parts: Box<[Hold]>) -> Self {
+    pub(crate) fn over(path: Arc<str>, first: &Hold, parts: Box<[Hold]>) -> Self {
         let lock = LockId { client: first.client(), path };
         let whole = Self::with_parts(lock, first.node_path().into(), first.token(), first.lease(), parts);
         for part in &whole.0.parts {
@@ -110,12 +120,15 @@ impl Hold {
             if part.is_revoked() {
                 whole.revoke();
             }
+            if part.0.contended.load(SeqCst) {
+                whole.contend();
+            }
         }
         whole
     }
 
     fn with_parts(lock: LockId, node: String, token: FencingToken, lease: Arc<Lease>, parts: Box<[Hold]>) -> Self {
-        let (wholes, epoch, ended, revoked, logged, writes, changed) = Default::default();
+        let (wholes, epoch, lookout, ended, revoked, contended, logged, writes, changed) = Default::default();
         let node_path = node.into();
         Self(Arc::new(State {
             lock,
@@ -125,8 +138,10 @@ impl Hold {
             parts,
             wholes,
             epoch,
+            lookout,
             ended,
             revoked,
+            contended,
             logged,
             writes,
             changed,
@@ -188,9 +203,37 @@ impl Hold {
         block_on(timeout(limit, self.revoked())).is_some()
     }
 
-    /// The path of the lock.
+    /// Waits until someone else waits for the lock, in any process or language, or until the hold has ended.
+    /// Use it to keep a lock for as long as nobody wants it. Cancel safe.
+    ///
+    /// A reader counts only waiting writers, and a permit only callers for whom there is no room. A try that
+    /// comes and goes may be missed. Controllers, brokers and [other stores](crate::store) have no queue to
+    /// look at, so there it waits only for the end.
+    ///
+    /// From the first call on, the locker lists the queue after each change, even if that call is dropped. Once
+    /// it has seen a rival, every call returns at once. So you can poll with a short timeout between jobs.
+    pub async fn contended(&self) {
+        self.look_out();
+        self.until(|hold| (hold.0.contended.load(SeqCst) || hold.remaining().is_err()).then_some(())).await;
+    }
+
+    /// Parks this thread as [`contended`](Self::contended) waits, or returns false after `limit`.
+    pub fn contended_blocking(&self, limit: Duration) -> bool {
+        block_on(timeout(limit, self.contended())).is_some()
+    }
+
+    /// The path of the lock. For a multi-lock it is a name for messages, such as `/a and 1 more`, so take keys
+    /// from [`paths`](Self::paths).
     pub fn path(&self) -> &str {
         self.0.lock.path()
+    }
+
+    /// Each path that the hold covers, sorted. Only a multi-lock has more than one.
+    /// [`token_for`](Self::token_for) has their tokens.
+    pub fn paths(&self) -> impl Iterator<Item = &str> {
+        // A semaphore's parts are its permits, which share one path below the lock's.
+        let several = matches!(&*self.0.parts, [first, second, ..] if first.path() != second.path());
+        (if several { &self.0.parts[..] } else { std::slice::from_ref(self) }).iter().map(Hold::path)
     }
 
     /// Where the hold lives in the store. On ZooKeeper, the holder's znode, relative to the chroot.
@@ -214,6 +257,25 @@ impl Hold {
         self.0.epoch.get_or_init(|| Box::new(epoch));
     }
 
+    /// Sets what the first call of [`contended`](Self::contended) starts, besides what its parts do.
+    pub(crate) fn set_lookout(&self, lookout: impl FnOnce(&Hold) + Send + 'static) {
+        *self.0.lookout.lock() = Some(Box::new(lookout));
+    }
+
+    fn look_out(&self) {
+        // In a forked process nothing can look, and the hold ends as soon as it is awaited.
+        let lookout = (!crate::thread::is_forked()).then(|| self.0.lookout.lock().take()).flatten();
+        lookout.into_iter().for_each(|start| start(self));
+        self.0.parts.iter().for_each(Hold::look_out);
+    }
+
+    /// Notes that someone waits for the lock.
+    pub(crate) fn contend(&self) {
+        self.0.contended.store(true, SeqCst);
+        self.0.changed.notify_waiters();
+        self.wholes().iter().for_each(Hold::contend);
+    }
+
     /// The locker or store that granted it.
     pub(crate) fn client(&self) -> ClientId {
         self.0.lock.client
@@ -224,7 +286,7 @@ impl Hold {
     }
 
     pub(crate) fn error(&self, reason: LossReason) -> Error {
-        Error::Lost { path: self.path().into(), reason }
+        Error::lost(self.path(), reason)
     }
 
     /// Ends the hold, and returns the reason that stands: the first.
@@ -252,6 +314,8 @@ impl Hold {
     pub(crate) fn writing(&self) {
         self.0.writes.fetch_add(1, SeqCst);
         self.0.parts.iter().for_each(Hold::writing);
+        // With the fence in `is_writing`, this orders the count against the end of the hold.
+        fence(SeqCst);
     }
 
     /// The server has answered a write, so that it has landed or never will.
@@ -261,6 +325,7 @@ impl Hold {
     }
 
     pub(crate) fn is_writing(&self) -> bool {
+        fence(SeqCst);
         self.0.writes.load(SeqCst) > 0
     }
 

@@ -78,7 +78,7 @@ impl Guard {
     /// # Errors
     ///
     /// [`Error::Lost`] if the hold had ended before the call, so that the work under it may have
-    /// overlapped someone else's. [`Error::Unreachable`] if no server confirms within the connect
+    /// overlapped someone else's. On [other stores](crate::store) also if the release finds the lock gone. [`Error::Unreachable`] if no server confirms within the connect
     /// timeout. Either way the release goes on until it is confirmed or the session ends.
     ///
     /// # Cancel safety
@@ -93,16 +93,15 @@ impl Guard {
     }
 
     /// Releases, and waits just long enough that a program which then exits leaves no lock behind.
-    pub(crate) async fn unlock_briefly(self) {
-        confirmed_briefly(self.release()).await;
+    /// Returns the loss, if the release has found one.
+    pub(crate) async fn unlock_briefly(self) -> Option<Error> {
+        confirmed_briefly(self.release()).await
     }
 
     /// As [`unlock_briefly`](Self::unlock_briefly), parking this thread.
-    pub(crate) fn unlock_blocking(self) {
+    pub(crate) fn unlock_blocking(self) -> Option<Error> {
         let releases = self.release();
-        if !releases.is_empty() {
-            block_on(confirmed_briefly(releases));
-        }
+        if releases.is_empty() { None } else { block_on(confirmed_briefly(releases)) }
     }
 
     /// As [`unlock_briefly`](Self::unlock_briefly), last to first, with one wait for them all.
@@ -134,10 +133,11 @@ async fn confirmed(releases: Vec<Confirmation>) -> Result<(), Error> {
     join_all(releases).await.into_iter().collect()
 }
 
-async fn confirmed_briefly(releases: Vec<Confirmation>) {
-    if !releases.is_empty() {
-        timeout(BRIEFLY, confirmed(releases)).await;
+async fn confirmed_briefly(releases: Vec<Confirmation>) -> Option<Error> {
+    if releases.is_empty() {
+        return None;
     }
+    timeout(BRIEFLY, confirmed(releases)).await?.err().filter(|error| matches!(error, Error::Lost { .. }))
 }
 
 impl Grant {

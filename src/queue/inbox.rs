@@ -36,10 +36,19 @@ pub(super) struct Request {
     pub(super) rule: Rule,
     /// If false, the answer is "busy" as soon as there is someone to wait for.
     pub(super) patient: bool,
+    /// For a [guess](super::guess), until it is known to be right or wrong: where to say that it has to wait.
+    pub(super) guess: Option<oneshot::Sender<()>>,
     /// Taken when the request is answered or given up.
     pub(super) reply: Option<oneshot::Sender<Result<Hold, Error>>>,
     /// Its node's share of the session's limit, until that node is gone.
     pub(super) _share: OwnedSemaphorePermit,
+}
+
+impl Request {
+    /// Whether it waits for a holder without a word to its caller.
+    pub(super) fn waits(&self) -> bool {
+        self.patient && self.guess.is_none()
+    }
 }
 
 pub(super) enum Command {
@@ -67,8 +76,8 @@ pub(super) struct Inbox {
 }
 
 impl Inboxes {
-    /// Returns the path's inbox, and if it is new, the end that a new line has to serve.
-    pub(super) fn join(self: &Arc<Self>, path: &Arc<str>, id: Id, request: Request) -> (Arc<Inbox>, Option<OpenInbox>) {
+    /// If the path had no inbox, returns the end that a new line has to serve.
+    pub(super) fn join(self: &Arc<Self>, path: &Arc<str>, id: Id, request: Request) -> Option<OpenInbox> {
         let mut inboxes = self.0.lock();
         let mut opened = None;
         let inbox = inboxes.entry(path.clone()).or_insert_with(|| {
@@ -78,7 +87,11 @@ impl Inboxes {
             inbox
         });
         inbox.push(Command::Join(id, request));
-        (inbox.clone(), opened)
+        opened
+    }
+
+    pub(super) fn get(&self, path: &str) -> Option<Arc<Inbox>> {
+        self.0.lock().get(path).cloned()
     }
 
     pub(super) fn leave(&self, path: &str, id: Id, failure: oneshot::Sender<Error>) {

@@ -1,15 +1,19 @@
 //! The one protocol: create an ephemeral sequential node under the locker node, wait for the nodes
 //! before it, hold, delete. A recipe only picks a [`Kind`] of node and a [`Rule`].
 
+mod cache;
 mod claim;
 mod data;
 mod deadlock;
+mod guess;
 mod inbox;
 mod line;
 mod listing;
 pub(crate) mod node;
 mod participants;
 mod repair;
+mod rivals;
+mod ticket;
 
 use std::collections::HashSet;
 use std::fmt;
@@ -20,9 +24,13 @@ pub(crate) use claim::{Claimant, Seat, mzxid};
 pub(crate) use data::Data;
 pub use deadlock::Deadlock;
 pub(crate) use deadlock::Detector;
-use futures_util::FutureExt;
+#[cfg(fuzzing)]
+pub(crate) use deadlock::fuzz_note;
+use futures_util::TryFutureExt;
+use futures_util::future::{Either, try_join_all};
+pub(crate) use guess::{Guess, Guessed};
 pub(crate) use inbox::Rule;
-use inbox::{Id, Inbox, Inboxes, Request};
+use inbox::{Inboxes, Request};
 use line::Line;
 pub(crate) use listing::{Listing, PERMITS, TURNSTILE};
 pub use node::Dialect;
@@ -30,18 +38,20 @@ pub(crate) use node::Kind;
 use parking_lot::Mutex;
 pub use participants::{Participant, ParticipantKind};
 pub(crate) use participants::{describe, everyone};
+use ticket::{Held, Kept, Ticket};
+pub(crate) use ticket::{Joined, confirm};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tracing::Instrument;
 
 use crate::error::Error;
-use crate::guard::{BRIEFLY, Confirmation, Guard, Hold, Release};
+use crate::guard::Guard;
 use crate::id::{ClientId, LockId};
 use crate::lock::Wait;
 use crate::session::{Session, path};
 use crate::telemetry::Waiting;
 use crate::thread;
 use crate::time::{Moment, timeout};
-use crate::user_code::{contain, contain_waker};
+use crate::user_code::contain;
 
 /// The data by which Curator asks a holder to let go.
 const REVOKE: &[u8] = b"__REVOKE__";
@@ -59,6 +69,7 @@ pub(crate) struct Queues {
     pub(crate) session: Session,
     pub(crate) client: ClientId,
     inboxes: Arc<Inboxes>,
+    caches: cache::Caches,
     next_id: AtomicU64,
     bytes: Arc<Semaphore>,
     claiming: Arc<claim::Bidding>,
@@ -71,10 +82,10 @@ pub(crate) struct Queues {
 
 impl Queues {
     pub(crate) fn new(session: Session, bookkeeping: String, detector: Option<Detector>) -> Arc<Self> {
-        let (inboxes, next_id, claiming, presences) = Default::default();
+        let (inboxes, caches, next_id, claiming, presences) = Default::default();
         let bytes = Arc::new(Semaphore::new(SESSION_BYTES));
         let client = ClientId::unique();
-        Arc::new(Self { session, client, inboxes, next_id, claiming, presences, bytes, bookkeeping, detector })
+        Arc::new(Self { session, client, inboxes, caches, next_id, claiming, presences, bytes, bookkeeping, detector })
     }
 
     /// Checks the path of a lock.
@@ -142,6 +153,11 @@ impl Queues {
         })
     }
 
+    /// Whether half of [`SESSION_BYTES`] is free. Only then is any spent on nodes that merely save time.
+    fn has_room_to_spare(&self) -> bool {
+        self.bytes.available_permits() > SESSION_BYTES / 2
+    }
+
     /// Has the waiters at `path` look at their rule again, after its limit has changed.
     pub(crate) fn reconsider(&self, path: &str) {
         self.inboxes.wake(path);
@@ -168,8 +184,8 @@ pub(crate) struct Attempt {
 /// How far an attempt has got.
 #[derive(Default)]
 struct Progress {
-    /// Where it queued last.
-    at: Option<Arc<Inbox>>,
+    /// The path of the queue that it waits in.
+    at: Option<Arc<str>>,
     /// For a claim, whether someone else has the seat.
     seat_taken: bool,
     /// When it was last granted one of the nodes that it needs.
@@ -179,7 +195,12 @@ struct Progress {
 impl Attempt {
     fn is_blocked(&self) -> bool {
         let progress = self.progress.lock();
-        progress.seat_taken || progress.at.as_ref().is_some_and(|inbox| inbox.is_blocked())
+        progress.seat_taken
+            || progress
+                .at
+                .as_ref()
+                .and_then(|path| self.queues.inboxes.get(path))
+                .is_some_and(|inbox| inbox.is_blocked())
     }
 
     /// When it last got further. `None` if it waits for a holder, and not for the servers.
@@ -195,100 +216,80 @@ impl Attempt {
         Self { detects: false, ..self.clone() }
     }
 
+    /// `None` stands for the servers.
+    fn wait_at(&self, path: Option<&Arc<str>>) {
+        self.progress.lock().at = path.cloned();
+    }
+
+    /// Notes that it has been granted one of the nodes that it needs.
+    fn advance(&self) {
+        *self.progress.lock() = Progress { advanced: Moment::now(), ..Progress::default() };
+    }
+
     /// Waits until no earlier node conflicts with ours.
-    pub(crate) async fn take_turn(&self, path: &Arc<str>, kind: Kind, data: &Data) -> Result<Guard, Error> {
+    pub(crate) fn take_turn(
+        &self,
+        path: &Arc<str>,
+        kind: Kind,
+        data: &Data,
+    ) -> impl Future<Output = Result<Guard, Error>> {
+        self.hold_node(path, kind, data).map_ok(Held::into_guard)
+    }
+
+    /// The same from a `place` that it has already. The guard may have been lost since its grant.
+    pub(crate) async fn await_turn(&self, place: Joined) -> Result<Guard, Error> {
+        self.await_node(place).await.map(Held::into_guard)
+    }
+
+    /// Waits for each of `places`, which are in one queue.
+    pub(crate) async fn await_all(&self, places: Vec<Joined>) -> Result<Vec<Guard>, Error> {
+        self.wait_at(places.first().map(|place| &place.ticket.path));
+        try_join_all(places.into_iter().map(Joined::granted)).await
+    }
+
+    async fn hold_node(&self, path: &Arc<str>, kind: Kind, data: &Data) -> Result<Held, Error> {
         loop {
-            let place = self.join(path, kind, data, Rule::Turn)?;
-            let guard = match self.queues.detector.as_ref().filter(|_| self.detects) {
-                Some(detector) => Box::pin(deadlock::granted(place, kind, detector)).await?,
-                None => place.granted().await?,
-            };
-            *self.progress.lock() = Progress { advanced: Moment::now(), ..Progress::default() };
+            let held = self.await_node(self.join(path, kind, data, Rule::Turn)?).await?;
             // The caller may have been paused since the grant.
-            if guard.check().is_ok() {
-                return Ok(guard);
+            if held.hold.check().is_ok() {
+                return Ok(held);
             }
         }
+    }
+
+    fn await_node(&self, place: Joined) -> impl Future<Output = Result<Held, Error>> {
+        self.wait_at(Some(&place.ticket.path));
+        let held = match self.queues.detector.as_ref().filter(|_| self.detects) {
+            Some(detector) => Either::Left(Box::pin(deadlock::held(place, detector))),
+            None => Either::Right(place.held()),
+        };
+        held.inspect_ok(|_| self.advance())
     }
 
     /// Takes a place in the queue at `path`, before this returns.
     pub(crate) fn join(&self, path: &Arc<str>, kind: Kind, data: &Data, rule: Rule) -> Result<Joined, Error> {
+        self.wait_at(Some(path));
+        self.join_with(path, kind, data, rule, None)
+    }
+
+    fn join_with(
+        &self,
+        path: &Arc<str>,
+        kind: Kind,
+        data: &Data,
+        rule: Rule,
+        guess: Option<oneshot::Sender<()>>,
+    ) -> Result<Joined, Error> {
         let queues = &self.queues;
         let share = queues.share(path)?;
         let id = queues.next_id.fetch_add(1, Ordering::Relaxed);
         let (reply, answer) = oneshot::channel();
-        let request =
-            Request { kind, data: data.clone(), rule, patient: self.patient, reply: Some(reply), _share: share };
-        let (inbox, opened) = queues.inboxes.join(path, id, request);
-        if let Some(opened) = opened {
+        let (data, patient) = (data.clone(), self.patient);
+        let request = Request { kind, data, rule, patient, guess, reply: Some(reply), _share: share };
+        if let Some(opened) = queues.inboxes.join(path, id, request) {
             let client = queues.client;
             queues.session.spawn(move |mut links| async move { Line::new(opened, client).run(&mut links).await });
         }
-        self.progress.lock().at = Some(inbox);
-        Ok(Joined { ticket: Ticket { queues: queues.clone(), path: path.clone(), id, returned: false }, answer })
-    }
-}
-
-/// A place in a queue that has not been granted yet. Dropping it gives it up.
-pub(crate) struct Joined {
-    ticket: Ticket,
-    answer: oneshot::Receiver<Result<Hold, Error>>,
-}
-
-impl Joined {
-    pub(crate) async fn granted(self) -> Result<Guard, Error> {
-        let Self { mut ticket, answer } = self;
-        match ticket.queues.session.answer(answer).await {
-            Ok(hold) => Ok(Guard::new(hold, ticket)),
-            Err(error) => {
-                // Or else the node of this failed try could make the caller's next one fail.
-                Box::pin(timeout(BRIEFLY, contain_waker(ticket.hand_back())).map(|_| Err(error))).await
-            }
-        }
-    }
-}
-
-/// The caller's side of a node, waiting or held. Every way out passes through its `Drop`.
-struct Ticket {
-    queues: Arc<Queues>,
-    path: Arc<str>,
-    id: Id,
-    returned: bool,
-}
-
-impl Ticket {
-    fn hand_back(&mut self) -> oneshot::Receiver<Error> {
-        let (failure, outcome) = oneshot::channel();
-        // In a forked process the node is the parent's, and the inboxes may have been locked at the fork.
-        if !std::mem::replace(&mut self.returned, true) && !thread::is_forked() {
-            self.queues.inboxes.leave(&self.path, self.id, failure);
-        }
-        outcome
-    }
-}
-
-impl Release for Ticket {
-    fn release(mut self: Box<Self>) -> Confirmation {
-        let outcome = self.hand_back();
-        async move { confirm(&self.queues.session, &self.path, outcome).await }.boxed()
-    }
-}
-
-/// Waits for the outcome of a release. Its sender is dropped once the node is gone.
-pub(crate) async fn confirm(session: &Session, path: &str, outcome: oneshot::Receiver<Error>) -> Result<(), Error> {
-    thread::check_caller(path)?;
-    match session.while_answered(contain_waker(outcome)).await {
-        Ok(Ok(failure)) => Err(failure),
-        // Closing the locker deletes its nodes too.
-        Ok(Err(_)) => Ok(()),
-        Err(waited) => Err(session.unreachable(path, waited)),
-    }
-}
-
-impl Drop for Ticket {
-    fn drop(&mut self) {
-        if !self.returned {
-            self.hand_back();
-        }
+        Ok(Joined { ticket: Ticket { queues: queues.clone(), path: path.clone(), id, kind, returned: false }, answer })
     }
 }

@@ -1,19 +1,18 @@
 //! Leader election: the lowest number leads.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures_util::Stream;
 
+use super::candidate::campaign_verbs;
 use super::observe::{Sight, Subject};
 use crate::error::Error;
-use crate::guard::{Guard, Hold};
+use crate::guard::Guard;
 use crate::id::LockId;
 use crate::lock::Wait;
 use crate::queue::{Data, Dialect, Kind, Listing, Participant, Queues, describe};
-use crate::reentry::{Access, Scope, forbid_nested_wait};
+use crate::reentry::{Access, forbid_nested_wait};
 use crate::session::{Link, Until};
-use crate::user_code::log;
 
 /// A first-come, first-served leader election. It shares a path with Curator's `LeaderLatch`.
 ///
@@ -38,10 +37,12 @@ use crate::user_code::log;
 #[derive(Debug, Clone)]
 pub struct Election {
     queues: Arc<Queues>,
-    pub(crate) id: LockId,
+    id: LockId,
     kind: Kind,
     data: Data,
 }
+
+campaign_verbs!(Election);
 
 impl Election {
     pub(crate) fn new(queues: Arc<Queues>, path: &str, dialect: Dialect) -> Result<Self, Error> {
@@ -67,61 +68,8 @@ impl Election {
         Ok(Self { data: Data::queued(self.id.path(), self.kind, data.into())?, ..self.clone() })
     }
 
-    /// Waits to lead for as long as it takes, through outages and session expiry. Unlocking or
-    /// dropping the guard resigns.
-    ///
-    /// # Errors
-    ///
-    /// As [`Mutex::lock`](crate::Mutex::lock). [`Error::WrongRecipe`] means that earlier candidates
-    /// are in the other mode.
-    ///
-    /// # Cancel safety
-    ///
-    /// Dropping the future withdraws the candidate and leaves nothing behind.
-    #[doc(alias = "resign")]
-    pub async fn campaign(&self) -> Result<Guard, Error> {
-        self.acquire(Wait::Forever).await
-    }
-
-    /// Leads if nobody else does. Cancel safe.
-    ///
-    /// # Errors
-    ///
-    /// As [`Mutex::try_lock`](crate::Mutex::try_lock).
-    pub async fn try_campaign(&self) -> Result<Guard, Error> {
-        self.acquire(Wait::Never).await
-    }
-
-    /// Waits to lead for at most `timeout`. Zero means [`try_campaign`](Self::try_campaign). Cancel safe.
-    ///
-    /// # Errors
-    ///
-    /// As [`Mutex::lock_timeout`](crate::Mutex::lock_timeout).
-    pub async fn campaign_timeout(&self, timeout: Duration) -> Result<Guard, Error> {
-        self.acquire(timeout.into()).await
-    }
-
-    /// Runs `body` while leading. On loss it drops the body at its next await, stands again, and
-    /// calls `body` anew in the next term. Once a body returns while still leading, it resigns and
-    /// returns that output.
-    ///
-    /// # Errors
-    ///
-    /// As [`campaign`](Self::campaign). Closing the locker ends it with [`Error::Closed`].
-    ///
-    /// # Cancel safety
-    ///
-    /// Dropping the future drops the body, then resigns.
-    pub async fn lead<F: Future>(&self, mut body: impl FnMut(Hold) -> F) -> Result<F::Output, Error> {
-        loop {
-            if let Some(output) = serve_term(&self.id, self.access(), self.campaign().await?, &mut body).await {
-                return Ok(output);
-            }
-        }
-    }
-
     /// The first candidate in line, in either mode. A leader that has crashed is still reported
-    /// until its session expires, so only [`Hold::check`] tells a candidate that it leads. Cancel safe.
+    /// until its session expires, so only [`Hold::check`](crate::Hold::check) tells a candidate that it leads. Cancel safe.
     ///
     /// # Errors
     ///
@@ -162,6 +110,10 @@ impl Election {
         self.queues.participants(&self.id.path).await
     }
 
+    pub(crate) fn id(&self) -> &LockId {
+        &self.id
+    }
+
     pub(crate) fn access(&self) -> Access {
         self.kind.access()
     }
@@ -170,17 +122,6 @@ impl Election {
         forbid_nested_wait(&self.id, wait)?;
         self.queues.acquire(&self.id, self.kind, &self.data, wait).await
     }
-}
-
-/// Runs `body` and releases. `None` if the hold ended first, so that it is time to stand again.
-pub(super) async fn serve_term<F: Future>(
-    id: &LockId,
-    access: Access,
-    guard: Guard,
-    body: impl FnOnce(Hold) -> F,
-) -> Option<F::Output> {
-    let outcome = Scope::new(id, access, &guard).run(guard, body).await;
-    outcome.inspect_err(|error| log!(warn, %error, "standing again")).ok()
 }
 
 /// The first in line at a path.

@@ -1,6 +1,8 @@
 //! What users take from a locker. Each lock is a small rule over the queue. Observers and presences need only the session.
 
 mod any;
+mod cached;
+mod candidate;
 mod cluster;
 mod cooldown;
 mod count;
@@ -17,6 +19,9 @@ mod rwlock;
 mod semaphore;
 mod tree;
 
+pub use any::DistributedLockExt;
+pub use cached::CachedMutex;
+pub use candidate::Candidate;
 pub use cluster::{Broker, BrokerInfo, Cluster, Controller, ControllerInfo, Term};
 pub(crate) use cooldown::start_cooldown;
 pub use count::SharedCount;
@@ -29,7 +34,7 @@ pub use presence::Presence;
 pub use reentrant::ReentrantMutex;
 pub use reentrant_multi::ReentrantMultiLock;
 pub(crate) use roster::observe_participants;
-pub use rwlock::{RwLock, RwLockSide};
+pub use rwlock::{PlainRwLockSide, RwLock, RwLockSide};
 pub use semaphore::Semaphore;
 pub(crate) use tree::observe_tree;
 pub use tree::{Tree, TreeChange};

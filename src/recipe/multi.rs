@@ -1,8 +1,13 @@
-//! Several mutexes as one: take them in sorted order, so that no two callers wait for each other.
+//! Several mutexes as one.
+//!
+//! A caller asks for them all at once. It never waits for one while it has a node at a path that sorts
+//! later, so no two callers wait for each other.
 
+use std::collections::VecDeque;
 use std::pin::pin;
 use std::sync::Arc;
 
+use futures_util::future::join;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::verbs;
@@ -10,7 +15,7 @@ use crate::error::Error;
 use crate::guard::Guard;
 use crate::id::LockId;
 use crate::lock::Wait;
-use crate::queue::{Attempt, Data, Dialect, Kind, Participant, Queues};
+use crate::queue::{Attempt, Data, Dialect, Guess, Guessed, Kind, Participant, Queues, Rule};
 use crate::reentry::{Scope, Taken, forbid_nested_wait, on_behalf_of};
 
 /// Paths whose participants are read at once. Each read has a deadline of its own.
@@ -18,7 +23,8 @@ const READS_IN_FLIGHT: usize = 64;
 
 /// The mutexes at several paths, taken all or none.
 ///
-/// One deadline covers them all. A call that fails or is cancelled releases what it has taken, and
+/// If all are free, that takes one round trip. Otherwise it takes them in sorted order from the first that is
+/// not. A try always takes them one by one. One deadline covers them all. A call that fails or is cancelled releases what it has taken, and
 /// the hold is lost when any part is. Each path has its own token: see
 /// [`Hold::token_for`](crate::Hold::token_for). For re-entry, use a [`ReentrantMultiLock`](crate::ReentrantMultiLock).
 ///
@@ -93,17 +99,35 @@ impl MultiLock {
 
     async fn take_all(&self, attempt: Attempt) -> Result<Guard, Error> {
         loop {
+            let guessed = if attempt.may_guess() { &self.ids[..] } else { &[] };
+            let guesses = guessed.iter().map(|id| attempt.guess(&id.path, self.kind, &self.data, Rule::Turn));
+            let mut guesses = guesses.collect::<Result<_, _>>()?;
             let (mut parts, taken) = (Vec::new(), Arc::<Taken>::default());
             for id in self.ids.iter() {
-                match on_behalf_of(taken.clone(), pin!(attempt.take_turn(&id.path, self.kind, &self.data))).await {
+                let part = on_behalf_of(taken.clone(), pin!(self.take_next(&attempt, id, &mut guesses))).await;
+                match part {
                     Ok(part) => parts.push(taken.add(part)),
-                    Err(error) => return Err(Guard::roll_back(parts, error).await),
+                    Err(error) => {
+                        return Err(join(Guess::withdraw_all(guesses), Guard::roll_back(parts, error)).await.1);
+                    }
                 }
             }
             // An early part may have been lost while we waited for a later one.
             let guard = Guard::over(self.name.clone(), parts);
             if guard.check().is_ok() {
                 return Ok(guard);
+            }
+            guard.unlock_briefly().await;
+        }
+    }
+
+    /// `guesses` is empty, or has one for `id` and one for each later path.
+    async fn take_next(&self, attempt: &Attempt, id: &LockId, guesses: &mut VecDeque<Guess>) -> Result<Guard, Error> {
+        let Some(guess) = guesses.pop_front() else { return attempt.take_turn(&id.path, self.kind, &self.data).await };
+        match attempt.settle(guess).await? {
+            Guessed::Free(guard) => Ok(guard),
+            Guessed::Taken(place) => {
+                join(Guess::withdraw_all(std::mem::take(guesses)), attempt.await_turn(place)).await.1
             }
         }
     }

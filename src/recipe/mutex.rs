@@ -31,10 +31,10 @@ use crate::reentry::forbid_nested_wait;
 /// ```
 #[derive(Debug, Clone)]
 pub struct Mutex {
-    queues: Arc<Queues>,
-    id: LockId,
-    kind: Kind,
-    data: Data,
+    pub(super) queues: Arc<Queues>,
+    pub(super) id: LockId,
+    pub(super) kind: Kind,
+    pub(super) data: Data,
 }
 
 verbs!(Mutex);

@@ -8,7 +8,8 @@ use crate::error::Error;
 use crate::guard::Guard;
 use crate::id::LockId;
 use crate::lock::{DistributedLock, Wait};
-use crate::reentry::{Access, Owner, Scope};
+use crate::queue::Participant;
+use crate::reentry::{Access, Owner, Scope, forbid_nested_wait};
 
 /// A mutex that its holder can enter again, with no I/O and with the same token.
 ///
@@ -55,13 +56,22 @@ impl ReentrantMutex {
     /// As [`Mutex::with_data`](crate::Mutex::with_data). Also [`Error::InvalidInput`] if this wraps any other
     /// lock than a [`Mutex`].
     pub fn with_data(&self, data: impl Into<Vec<u8>>) -> Result<Self, Error> {
-        let other = || {
-            Error::invalid(
-                format!("data for {:?}", self.id().path()),
-                "only a lock made from a zklock::Mutex can carry any",
-            )
-        };
-        self.mutex.as_ref().ok_or_else(other)?.with_data(data).map(Self::new)
+        self.mutex("data for", "can carry any")?.with_data(data).map(Self::new)
+    }
+
+    /// The holder, then the waiters in order.
+    ///
+    /// # Errors
+    ///
+    /// As [`Locker::participants`](crate::Locker::participants). Also [`Error::InvalidInput`] if this wraps any
+    /// other lock than a [`Mutex`].
+    pub async fn participants(&self) -> Result<Vec<Participant>, Error> {
+        self.mutex("request for the participants of", "can list them")?.participants().await
+    }
+
+    fn mutex(&self, what: &str, ability: &str) -> Result<&Mutex, Error> {
+        let cause = format!("only a lock made from a zklock::Mutex {ability}");
+        self.mutex.as_ref().ok_or_else(|| Error::invalid(format!("{what} {:?}", self.id().path()), cause))
     }
 
     pub(crate) fn id(&self) -> &LockId {
@@ -77,6 +87,7 @@ impl ReentrantMutex {
     }
 
     async fn acquire(&self, wait: Wait, _owner: Option<&Owner>, _writer: Option<Guard>) -> Result<Guard, Error> {
+        forbid_nested_wait(self.id(), wait)?;
         self.lock.acquire(wait).await
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::reentrant_verbs;
+use super::{reentrant_verbs, verbs};
 use crate::error::Error;
 use crate::guard::Guard;
 use crate::id::LockId;
@@ -25,6 +25,8 @@ use crate::reentry::{Access, Owner, Scope, forbid_nested_wait, revalidate};
 /// # let locker = zklock::Locker::connect(&zk.connect_string()).await?;
 /// let catalog = locker.rwlock("/catalog")?;
 /// catalog.read().with_lock(|_| async { println!("reading") }).await?;
+///
+/// catalog.write().plain().lock().await?.unlock().await?;
 ///
 /// let owner = zklock::Owner::new();
 /// let writing = catalog.write().lock(&owner).await?;
@@ -93,7 +95,31 @@ impl RwLock {
 
 reentrant_verbs!(RwLockSide);
 
+/// A side of a [`RwLock`] for callers who never re-enter, so it needs no [`Owner`]. [`RwLockSide::plain`] makes one.
+///
+/// Every call queues by itself. A caller that holds the read side and asks for it again can wait for ever,
+/// behind a writer that waits for its first guard.
+#[derive(Debug, Clone)]
+pub struct PlainRwLockSide(RwLockSide);
+
+verbs!(PlainRwLockSide);
+
+impl PlainRwLockSide {
+    async fn acquire(&self, wait: Wait) -> Result<Guard, Error> {
+        self.0.acquire(wait, None, None).await
+    }
+
+    fn scope(&self, guard: &Guard) -> Scope {
+        self.0.scope(guard)
+    }
+}
+
 impl RwLockSide {
+    /// The same side without re-entry, whose calls take no [`Owner`].
+    pub fn plain(&self) -> PlainRwLockSide {
+        PlainRwLockSide(self.clone())
+    }
+
     pub(crate) fn id(&self) -> &LockId {
         &self.id
     }

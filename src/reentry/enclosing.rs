@@ -82,7 +82,7 @@ pub(crate) fn reenter_enclosing(id: &LockId, access: Access) -> Result<Option<(S
 /// Refuses to wait for a lock that an enclosing `with_lock` holds.
 pub(crate) fn forbid_nested_wait(id: &LockId, wait: Wait) -> Result<(), Error> {
     if wait != Wait::Never && with_stack(|stack| stack.stalled(id).next()).flatten().is_some() {
-        let cause = "an enclosing `with_lock` holds it; to re-enter, use `with_lock` on a reentrant lock";
+        let cause = "an enclosing `with_lock` holds it; to re-enter, use `with_lock` on a reentrant lock, or make the outer call `with_lock_as`";
         return Err(Error::deadlock(id.path(), cause));
     }
     Ok(())

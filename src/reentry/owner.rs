@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{Access, Holder, Recipe, on_behalf_of, revalidate};
+use super::{Access, Holder, Recipe, forbid_nested_wait, on_behalf_of, revalidate};
 use crate::error::Error;
 use crate::guard::{Guard, WeakGuard};
 use crate::id::LockId;
@@ -109,7 +109,11 @@ impl Owner {
         if let Some(guard) = self.guard(id, access) {
             return revalidate(guard);
         }
-        let acquiring = self.slot(id, |slot| slot.acquiring.clone());
+        let (acquiring, holds_nothing) = self.slot(id, |slot| (slot.acquiring.clone(), slot.held.is_empty()));
+        if holds_nothing {
+            // The owner's other call may be waiting for a `with_lock` around this one.
+            forbid_nested_wait(id, wait)?;
+        }
         let _alone = match (acquiring.try_lock(), wait) {
             (Ok(alone), _) => alone,
             (Err(_), Wait::Never) => return Err(Error::busy(id.path())),

@@ -80,8 +80,8 @@ impl Scope {
                 reason = guard.lost() => Err(guard.error(reason)),
             }
         };
-        guard.unlock_briefly().await;
-        outcome
+        let lost = guard.unlock_briefly().await;
+        outcome.and_then(|output| lost.map_or(Ok(output), Err))
     }
 
     /// Runs `body` in this scope, on this thread.

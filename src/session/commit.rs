@@ -71,11 +71,13 @@ async fn send_once(
     loop {
         link.connected().await;
         // Checked as it is sent: a neighbour in this session may take over before the node is deleted.
-        hold.map_or(Ok(()), Hold::check)?;
-        if !go_to(Stage::Sent) {
-            return Ok(None);
-        }
+        // It is counted first, so that a release on another thread either fails the check or sees the count.
         hold.inspect(|hold| hold.writing());
+        let held = hold.map_or(Ok(()), Hold::check);
+        if held.is_err() || !go_to(Stage::Sent) {
+            hold.inspect(|hold| hold.landed());
+            return held.map(|()| None);
+        }
         let outcome = link.try_multi(ops).await;
         let fault = outcome.as_ref().err().map(|failure| &failure.fault);
         hold.filter(|_| fault != Some(&Fault::Unknown)).inspect(|hold| hold.landed());

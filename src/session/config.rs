@@ -20,7 +20,7 @@ pub(crate) struct Config {
     #[cfg(feature = "sasl")]
     pub(crate) sasl: Option<Sasl>,
     #[cfg(feature = "tls")]
-    pub(crate) tls: Option<super::Tls>,
+    pub(crate) tls: Option<crate::Tls>,
     pub(crate) node_acl: Vec<Acl>,
     pub(crate) parent_acl: Vec<Acl>,
     pub(crate) container_parents: bool,

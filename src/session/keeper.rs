@@ -1,9 +1,11 @@
 //! The session thread: it keeps a session open, replaces it when it expires, and runs the tasks.
 
 use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
 use std::panic::AssertUnwindSafe;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures_util::future::LocalBoxFuture;
@@ -111,6 +113,16 @@ struct State {
     broken: Notify,
 }
 
+impl State {
+    /// Lets the open session do `work` whenever this is polled. Never returns.
+    fn poll_link(&self, work: fn(&Link, &mut Context<'_>)) -> impl Future<Output = ()> {
+        poll_fn(move |context| {
+            self.open.borrow().iter().for_each(|link| work(link, context));
+            Poll::Pending
+        })
+    }
+}
+
 impl Keeper {
     /// Runs until `inbox` yields `None`, the order to close, or has no sender left.
     pub(super) async fn run(self, network: &dyn Network, mut inbox: mpsc::UnboundedReceiver<Option<Task>>) {
@@ -123,16 +135,19 @@ impl Keeper {
         for round in (0..ROUNDS).cycle() {
             if round == ROUNDS - 1 {
                 while tasks.next().now_or_never().flatten().is_some() {}
+                state.open.borrow().iter().for_each(|link| link.send_outbox());
                 tokio::task::yield_now().await;
             }
             tokio::select! {
                 biased;
+                () = state.poll_link(Link::deliver) => {}
                 task = inbox.recv() => {
                     let Some(task) = task.flatten() else { break };
                     let task = AssertUnwindSafe(task(Links { notice: state.notice.clone(), seen: 0 })).catch_unwind();
                     tasks.push(task.map(|outcome| outcome.unwrap_or_else(|_| state.broken.notify_waiters())).boxed_local());
                 }
                 _ = tasks.next() => {}
+                () = state.poll_link(Link::send_outbox_when_due) => {}
             }
         }
 
@@ -165,7 +180,7 @@ impl Keeper {
 
     async fn one_session(&self, dialer: &mut Dialer<'_>, state: &State) -> Result<(), Error> {
         let handshake = dialer.open().await?;
-        let link = Rc::new(Link::new(self.config.clone(), self.servers.chroot.clone(), self.health.clone(), handshake));
+        let link = Link::new(self.config.clone(), self.servers.chroot.clone(), self.health.clone(), handshake);
         state.open.replace(Some(link.clone()));
         let serve = async {
             if self.config.create_chroot && !link.chroot.is_empty() && link.stat("/").await == Ok(None) {

@@ -26,8 +26,6 @@ pub use acl::{Acl, Permissions};
 #[cfg(feature = "kerberos")]
 pub(crate) use client::Principal;
 pub(crate) use client::Tcp;
-#[cfg(feature = "tls")]
-pub use client::Tls;
 #[cfg(feature = "sasl")]
 pub(crate) use config::Sasl;
 pub(crate) use config::{Config, Digest};
@@ -38,7 +36,7 @@ use futures_util::{FutureExt, StreamExt};
 use health::Health;
 pub(crate) use keeper::Links;
 use keeper::{Keeper, Status, Task};
-pub(crate) use link::{Demand, Ephemeral, Interest, Link, MultiFault, Name, News, Until, WatchState, batches};
+pub(crate) use link::{Demand, Ephemeral, Interest, Link, Listed, MultiFault, Name, News, Until, WatchState, batches};
 use parking_lot::Mutex;
 pub(crate) use servers::Servers;
 use tokio::sync::{broadcast, mpsc, oneshot};

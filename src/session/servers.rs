@@ -31,6 +31,10 @@ impl Servers {
             return Err(invalid(format!("ZooKeeper has no {scheme:?} scheme; write host:port,host:port/chroot")));
         }
         let (hosts, chroot) = text.split_at(text.find('/').unwrap_or(text.len()));
+        // Another client's settings, which may hold a password.
+        if hosts.contains('=') {
+            return Err(invalid("it takes no settings; write host:port,host:port/chroot".into()));
+        }
         // The JVM client would quietly take "/a,zk2:2181/a" as the chroot, so no reading of it is safe.
         if chroot.contains(',') {
             return Err(invalid("the chroot goes once, after the last host: zk1:2181,zk2:2181/chroot".into()));
@@ -111,11 +115,12 @@ mod tests {
             ("zk1:", "port"),
             (":2181", "is not host"),
             ("zk1:1 zk2:2", "commas"),
-            ("zookeeper.connect=zk1:1", "is not host"),
+            ("zookeeper.connect=zk1:1", "no settings"),
             ("zk1:1/a,zk2:2/a", "goes once"),
             ("zk1/a//b", "'//'"),
             ("zk1/zookeeper", "reserved"),
             ("http://zk1", "scheme"),
+            ("host=db password=hunter2", "no settings"),
             ("zk://ann:hunter2@zk1", "credentials"),
             ("ann:hunter2/x@zk1:2181", "credentials"),
         ] {

@@ -2,7 +2,6 @@
 //!
 //! Leases, retries, deadlines and cancellation are the same for all kinds, and are in `contender.rs`.
 
-use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -11,9 +10,10 @@ use crate::time::Moment;
 
 /// A store's connections. It lives on the store's thread.
 pub(super) trait Backend: 'static {
-    /// Whether the server keeps waiters in order. If not, one contender per path and store asks it,
-    /// and the others wait for their turn in memory.
-    const QUEUES: bool = false;
+    /// How many of a store's contenders for one path ask the servers. The others wait for their turn in memory.
+    const CONTENDERS: usize = 1;
+    /// How many attempts are under way at a time. Renewals pass the others.
+    const ATTEMPTS: usize = 256;
 
     /// Does no I/O, so that there is something to call `release` on before anything is sent.
     fn acquisition(self: Rc<Self>, path: &str) -> impl Acquisition;
@@ -22,8 +22,8 @@ pub(super) trait Backend: 'static {
 /// The requests of one `lock` call, from its first attempt to its release. Any call may be dropped
 /// half-way, and `release` comes last whatever happened. A call that failed is made again.
 pub(super) trait Acquisition {
-    /// Takes the lock if it can. `None` means that someone else is ahead.
-    async fn attempt(&mut self) -> Result<Option<Grant>, Fault>;
+    /// Takes the lock if it can.
+    async fn attempt(&mut self) -> Result<Answer, Fault>;
 
     /// Returns when another attempt is worthwhile, and after about a third of the TTL at the latest.
     async fn wait(&mut self) -> Result<(), Fault>;
@@ -37,7 +37,16 @@ pub(super) trait Acquisition {
     }
 
     /// Gives up the lock, the place in the queue, and whatever an unanswered request may have made.
-    async fn release(&mut self) -> Result<(), Fault>;
+    /// For a hold, the result says whether it still stood.
+    async fn release(&mut self) -> Result<Renewal, Fault>;
+}
+
+pub(super) enum Answer {
+    Granted(Grant),
+    /// Someone else is ahead.
+    Taken,
+    /// The holder seems to have crashed. A wait of at most this long shows whether it has.
+    Doubtful(Duration),
 }
 
 pub(super) struct Grant {
@@ -53,6 +62,8 @@ pub(super) enum Renewal {
     Gone(LossReason),
 }
 
+const TIMED_OUT: &str = "timed out";
+
 /// Why a request failed, in words that hold no secret.
 #[derive(Debug, Clone)]
 pub(super) enum Fault {
@@ -61,12 +72,24 @@ pub(super) enum Fault {
     /// The servers are up, but have not been for long enough to be trusted.
     Starting(String),
     Login(String),
+    /// What we may not do, as for [`Error::PermissionDenied`](crate::Error::PermissionDenied).
+    Denied(&'static str),
     Refused(String),
 }
 
 impl Fault {
     pub(super) fn timed_out() -> Self {
-        Self::Down("timed out".into())
+        Self::Down(TIMED_OUT.into())
+    }
+
+    pub(super) fn is_time_out(&self) -> bool {
+        matches!(self, Self::Down(cause) if cause == TIMED_OUT)
+    }
+
+    /// For a failure below the store's own protocol. No retry helps against a refused certificate.
+    pub(super) fn of_transport(cause: String) -> Self {
+        let refused = cause.contains("invalid peer certificate") || cause.contains("received fatal alert");
+        if refused { Self::Login(format!("the TLS handshake failed: {cause}")) } else { Self::Down(cause) }
     }
 }
 
@@ -87,56 +110,8 @@ impl Timing {
         self.ttl / 8
     }
 
-    /// How long one request may take. A renewal can meet two silent servers and still be in time.
+    /// How long a server may be silent at first. A renewal or a try can meet two such and still be in time.
     pub(super) fn request_timeout(self) -> Duration {
-        self.ttl / 6
-    }
-}
-
-pub(super) async fn within<T>(limit: Duration, request: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
-    tokio::time::timeout(limit, request).await.unwrap_or_else(|_| Err(Fault::timed_out()))
-}
-
-/// A connection that acquisitions share. It is made on demand, and made again after it has failed.
-pub(super) struct SharedConnection<C> {
-    /// The lock is fair, so requests go out in the order in which they were made.
-    /// The number is the value of `failures` when the connection was made.
-    current: tokio::sync::Mutex<Option<(u64, C)>>,
-    failures: Cell<u64>,
-    request_timeout: Duration,
-}
-
-impl<C: Clone> SharedConnection<C> {
-    pub(super) fn new(timing: Timing) -> Self {
-        Self {
-            current: tokio::sync::Mutex::new(None),
-            failures: Cell::new(0),
-            request_timeout: timing.request_timeout(),
-        }
-    }
-
-    /// Sends one request, and connects first if need be. `connect` is told how many connections have failed before.
-    pub(super) async fn ask<T>(
-        &self,
-        connect: impl AsyncFnOnce(u64) -> Result<C, Fault>,
-        request: impl AsyncFnOnce(C) -> Result<T, Fault>,
-    ) -> Result<T, Fault> {
-        let mut used = None;
-        let exchange = async {
-            let mut current = self.current.lock().await;
-            let number = *used.insert(self.failures.get());
-            let connection = match current.take() {
-                Some((made, connection)) if made == number => connection,
-                _ => connect(number).await?,
-            };
-            *current = Some((number, connection.clone()));
-            drop(current);
-            request(connection).await
-        };
-        let outcome = within(self.request_timeout, exchange).await;
-        if matches!(outcome, Err(Fault::Down(_))) && used == Some(self.failures.get()) {
-            self.failures.set(self.failures.get() + 1);
-        }
-        outcome
+        (self.ttl / 6).min(self.connect_timeout / 3)
     }
 }

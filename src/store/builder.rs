@@ -1,11 +1,13 @@
 //! A store's settings, and the choice of store.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use super::backend::{Backend, Timing};
 use super::handle::Store;
 use super::local::Local;
+use super::security::Security;
 use super::worker::Worker;
 use crate::error::Error;
 
@@ -27,7 +29,7 @@ impl Store {
 
 /// Settings for a [`Store`].
 ///
-/// The methods that make a store do no I/O; it connects when it is first used. Until a server has
+/// The methods that make a store only check its settings; it connects when it is first used. Until a server has
 /// answered once, even `lock` gives up after the connect timeout, so a wrong address does not hang.
 ///
 /// ```
@@ -43,20 +45,25 @@ impl Store {
 pub struct Builder {
     timing: Timing,
     credentials: Option<(String, String)>,
+    security: Security,
     restart_delay: Option<Duration>,
+    identity: Option<String>,
+    acl_token: Option<String>,
+    kubeconfig: Option<PathBuf>,
 }
 
 impl Default for Builder {
     fn default() -> Self {
         let timing = Timing { ttl: Duration::from_secs(20), connect_timeout: Duration::from_secs(10) };
-        Self { timing, credentials: None, restart_delay: None }
+        let (credentials, security, restart_delay, identity, acl_token, kubeconfig) = Default::default();
+        Self { timing, credentials, security, restart_delay, identity, acl_token, kubeconfig }
     }
 }
 
 impl Builder {
     /// How long the store keeps the lock of a holder that has gone silent: from 1 s to 24 hours, and
     /// 20 s by default. A hold is renewed after each third of it, and lost after seven eighths of it
-    /// with no renewal. A request is sent again after a sixth of it with no answer.
+    /// with no renewal.
     pub fn ttl(mut self, ttl: Duration) -> Self {
         self.timing.ttl = ttl;
         self
@@ -74,9 +81,49 @@ impl Builder {
         self
     }
 
+    /// Uses TLS, whatever the URL's scheme, with these authorities and this client certificate. Without it, a
+    /// URL that asks for TLS trusts the system's authorities.
+    ///
+    /// Needs the feature `tls`.
+    #[cfg(feature = "tls")]
+    pub fn tls(mut self, tls: crate::Tls) -> Self {
+        self.security = Security(Some(tls));
+        self
+    }
+
+    /// What others see as the holder on Kubernetes and Consul. The default is `host:pid`.
+    ///
+    /// Needs the feature `consul` or `kubernetes`.
+    #[cfg(any(feature = "consul", feature = "kubernetes"))]
+    pub fn identity(mut self, identity: impl Into<String>) -> Self {
+        self.identity = Some(identity.into());
+        self
+    }
+
+    /// The secret of Consul's ACL token.
+    ///
+    /// Needs the feature `consul`.
+    #[cfg(feature = "consul")]
+    pub fn acl_token(mut self, token: impl Into<String>) -> Self {
+        self.acl_token = Some(token.into());
+        self
+    }
+
+    /// The file that says how to reach Kubernetes. The default is `KUBECONFIG` or `~/.kube/config`, or else
+    /// the pod's service account.
+    ///
+    /// Needs the feature `kubernetes`.
+    #[cfg(feature = "kubernetes")]
+    pub fn kubeconfig(mut self, path: impl Into<PathBuf>) -> Self {
+        self.kubeconfig = Some(path.into());
+        self
+    }
+
     /// How long a Redis server must have been up before it may grant a lock, so that the holds which
     /// it forgot in a restart have run out. By default it is the TTL for Redlock, and zero for Redis.
     /// To be safe it must be at least the longest TTL of any client.
+    ///
+    /// Needs the feature `redis`.
     #[cfg(feature = "redis")]
     pub fn restart_delay(mut self, delay: Duration) -> Self {
         self.restart_delay = Some(delay);
@@ -92,19 +139,26 @@ impl Builder {
         self.start("this process".into(), Local::default)
     }
 
-    /// An etcd cluster, as `host:2379,host:2379`, with or without `http://`.
+    /// An etcd cluster, as `host:2379,host:2379`, with or without `http://`, or with `https://`.
+    ///
+    /// Needs the feature `etcd`.
     ///
     /// # Errors
     ///
     /// [`Error::InvalidInput`] for a bad endpoint, and those of [`local`](Self::local).
     #[cfg(feature = "etcd")]
     pub fn etcd(mut self, endpoints: &str) -> Result<Store, Error> {
-        let endpoints = super::etcd::parse(endpoints)?;
-        let (timing, credentials) = (self.timing, self.credentials.take());
-        self.start(endpoints.join(","), move || super::etcd::Etcd::new(endpoints, credentials, timing))
+        let endpoints = super::address::Endpoints::parse("etcd", endpoints, 2379, &self.security)?;
+        self.security.forbid_revocation_lists()?;
+        let (timing, credentials, security) = (self.timing, self.credentials.take(), self.security.clone());
+        self.start(endpoints.addresses.join(","), move || {
+            super::etcd::Etcd::new(endpoints, credentials, security, timing)
+        })
     }
 
-    /// One Redis server, 6 or later, as `redis://[user:password@]host[:port][/db]`.
+    /// One Redis server, 6 or later, as `redis://[user:password@]host[:port][/db]`, or `rediss://` for TLS.
+    ///
+    /// Needs the feature `redis`.
     ///
     /// # Errors
     ///
@@ -116,6 +170,8 @@ impl Builder {
 
     /// Three or more independent Redis servers, of which a majority grants each lock. Every client
     /// must name the same servers.
+    ///
+    /// Needs the feature `redis`.
     ///
     /// # Errors
     ///
@@ -133,24 +189,70 @@ impl Builder {
 
     #[cfg(feature = "redis")]
     fn on_redis(self, urls: &[impl AsRef<str>], default_delay: Duration) -> Result<Store, Error> {
-        let (clients, names) = super::redis::parse(urls, self.credentials.as_ref())?;
+        let (servers, names) = super::redis::parse(urls, self.credentials.as_ref(), &self.security)?;
         let (timing, delay) = (self.timing, self.restart_delay.unwrap_or(default_delay));
-        self.start(names, move || super::redis::Redis::new(clients, delay, timing))
+        self.start(names, move || super::redis::Redis::new(servers, delay, timing))
     }
 
     /// A PostgreSQL database, 14 or later, as `postgres://user:password@host/db` or `host=.. user=..`.
     ///
-    /// The connection must be direct, or through a pooler in session mode. Tokens are kept in the
+    /// `sslmode` means what it does to `psql`. The connection must be direct, or through a pooler in session mode. Tokens are kept in the
     /// table `public.zklock_tokens`, which is made if it is missing.
+    ///
+    /// Needs the feature `postgres`.
     ///
     /// # Errors
     ///
     /// [`Error::InvalidInput`] for a bad URL, and those of [`local`](Self::local).
     #[cfg(feature = "postgres")]
     pub fn postgres(self, url: &str) -> Result<Store, Error> {
-        let (config, names) = super::postgres::parse(url, self.credentials.as_ref())?;
-        let timing = self.timing;
-        self.start(names, move || super::postgres::Postgres::new(config, timing))
+        let (settings, timing) =
+            (super::postgres::Settings::parse(url, self.credentials.as_ref(), &self.security)?, self.timing);
+        self.start(settings.names(), move || super::postgres::Postgres::new(settings, timing))
+    }
+
+    /// The Leases of a Kubernetes namespace. An empty one stands for that of the kubeconfig or the pod.
+    ///
+    /// A path that is a valid name, such as `my-operator`, is its Lease's name. Any other gets one with its hash.
+    ///
+    /// Needs the feature `kubernetes`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InvalidInput`] for a bad namespace or for `credentials`, and those of [`local`](Self::local).
+    #[cfg(feature = "kubernetes")]
+    pub fn kubernetes(mut self, namespace: &str) -> Result<Store, Error> {
+        self.forbid_credentials("Kubernetes takes them from the kubeconfig or the pod")?;
+        let cluster = super::kubernetes::Cluster::new(namespace, self.kubeconfig.take(), self.security.clone())?;
+        let (timing, identity) = (self.timing, self.holder_name()?);
+        self.start(cluster.name(), move || super::kubernetes::Kubernetes::new(cluster, identity, timing))
+    }
+
+    /// One or more Consul agents of a datacenter, as `host:8500`, with or without `http://`, or with `https://`.
+    ///
+    /// Needs the feature `consul`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InvalidInput`] for a bad address or token or for `credentials`, and those of [`local`](Self::local).
+    #[cfg(feature = "consul")]
+    pub fn consul(self, agents: &str) -> Result<Store, Error> {
+        self.forbid_credentials("Consul takes an ACL token")?;
+        let endpoints = super::address::Endpoints::parse("Consul", agents, 8500, &self.security)?;
+        let (names, timing, identity) = (endpoints.addresses.join(","), self.timing, self.holder_name()?);
+        let agents = super::consul::Agents::new(endpoints, self.acl_token.as_deref(), self.security.clone(), timing)?;
+        self.start(names, move || super::consul::Consul::new(agents, identity, timing))
+    }
+
+    fn forbid_credentials(&self, cause: &str) -> Result<(), Error> {
+        self.credentials.as_ref().map_or(Ok(()), |_| Err(Error::invalid("user and password", cause)))
+    }
+
+    fn holder_name(&self) -> Result<String, Error> {
+        let default = || format!("{}:{}", gethostname::gethostname().to_string_lossy(), std::process::id());
+        Some(self.identity.clone().unwrap_or_else(default))
+            .filter(|identity| identity.len() <= 4096)
+            .ok_or_else(|| Error::invalid("identity", "the limit is 4096 bytes"))
     }
 
     fn start<B: Backend>(self, servers: String, backend: impl FnOnce() -> B + Send + 'static) -> Result<Store, Error> {

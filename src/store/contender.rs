@@ -6,22 +6,23 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::future::pending;
-use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use tokio::sync::{oneshot, watch};
+use backon::ExponentialBackoff;
+use tokio::sync::{Semaphore, oneshot, watch};
 use tokio::time::{sleep, timeout};
 
-use super::backend::{Acquisition, Backend, Fault, Grant, Renewal};
+use super::backend::{Acquisition, Answer, Backend, Fault, Grant, Renewal};
 use super::context::Context;
+use super::status::Status;
 use crate::error::{Error, LossReason};
 use crate::guard::{BRIEFLY, Confirmation, FencingToken, Guard, Hold, Lease, Release};
 use crate::id::LockId;
 use crate::lock::Wait;
-use crate::time::Moment;
+use crate::time::{Moment, back_off};
 use crate::user_code::{contain_waker, log};
 
 type Reply = oneshot::Sender<Result<Guard, Error>>;
@@ -34,51 +35,41 @@ pub(super) struct Request {
     pub(super) reply: Reply,
 }
 
-pub(super) type PathStates = RefCell<HashMap<Arc<str>, Rc<PathState>>>;
-
-/// What this store's contenders for one path share. If the servers queue waiters, each has its own.
-#[derive(Default)]
-pub(super) struct PathState {
-    /// Only the contender that has this asks the servers. It keeps it until it has released.
-    turn: tokio::sync::Mutex<()>,
-    /// What that contender last learned. It tells one that runs out of time which error to return.
-    status: watch::Sender<Status>,
+/// What all of a store's contenders share.
+pub(super) struct Shared {
+    paths: RefCell<HashMap<Arc<str>, Rc<PathState>>>,
+    attempts: Semaphore,
 }
 
-#[derive(Default)]
-enum Status {
-    #[default]
-    Unknown,
-    HeldHere(Hold),
-    HeldElsewhere,
-    Down(String),
-}
-
-impl Status {
-    fn is_busy(&self) -> bool {
-        matches!(self, Self::HeldElsewhere) || matches!(self, Self::HeldHere(hold) if hold.check().is_ok())
+impl Shared {
+    pub(super) fn new(attempts: usize) -> Self {
+        Self { paths: RefCell::default(), attempts: Semaphore::new(attempts) }
     }
 }
 
-pub(super) async fn contend<B: Backend>(
-    backend: Rc<B>,
-    context: Arc<Context>,
-    paths: Rc<PathStates>,
-    request: Request,
-) {
+/// What the contenders for one path share.
+struct PathState {
+    /// Only a contender that has one of these asks the servers. It keeps it until it has released.
+    turns: Semaphore,
+    status: watch::Sender<Status>,
+}
+
+pub(super) async fn contend<B: Backend>(backend: Rc<B>, context: Arc<Context>, shared: Rc<Shared>, request: Request) {
     let Request { id, wait, start, reply } = request;
-    let state = if B::QUEUES { Rc::default() } else { paths.borrow_mut().entry(id.path.clone()).or_default().clone() };
-    Contender { context: &context, state: &state, id: &id, wait, start }
+    let new = || Rc::new(PathState { turns: Semaphore::new(B::CONTENDERS), status: watch::Sender::default() });
+    let state = shared.paths.borrow_mut().entry(id.path.clone()).or_insert_with(new).clone();
+    Contender { context: &context, attempts: &shared.attempts, state: &state, id: &id, wait, start }
         .run(backend.acquisition(id.path()), reply)
         .await;
     // Only the map and this contender refer to it, so nobody else here wants the path.
     if Rc::strong_count(&state) == 2 {
-        paths.borrow_mut().remove(id.path());
+        shared.paths.borrow_mut().remove(id.path());
     }
 }
 
 struct Contender<'a> {
     context: &'a Context,
+    attempts: &'a Semaphore,
     state: &'a PathState,
     id: &'a LockId,
     wait: Wait,
@@ -93,16 +84,16 @@ impl Contender<'_> {
             () = reply.closed() => Err(Error::Closed),
             () = self.context.until_closed() => Err(Error::Closed),
             outcome = async {
-                turn = Some(self.state.turn.lock().await);
-                self.acquire(&mut acquisition).await
+                turn = Some(self.state.turns.acquire().await);
+                Box::pin(self.acquire(&mut acquisition)).await
             } => outcome,
             error = self.deadline() => Err(error),
         };
         match outcome {
-            Ok(grant) => self.hold(&mut acquisition, grant, reply).await,
+            Ok(grant) => Box::pin(self.hold(&mut acquisition, grant, reply)).await,
             Err(error) if turn.is_none() => drop(reply.send(Err(error))),
             Err(error) => {
-                let mut leaving = pin!(self.leave(&mut acquisition));
+                let mut leaving = Box::pin(self.leave(&mut acquisition));
                 // What a failed `try_lock` put in the queue must not make the next one fail.
                 let leave_first = self.wait == Wait::Never && matches!(error, Error::Busy { .. });
                 let left = leave_first && timeout(BRIEFLY, &mut leaving).await.is_ok();
@@ -115,26 +106,33 @@ impl Contender<'_> {
     }
 
     async fn acquire(&self, acquisition: &mut impl Acquisition) -> Result<Grant, Error> {
-        let mut failures = 0;
+        let (mut pauses, mut _behind) = (None, None);
         loop {
-            let attempt = acquisition.attempt().await;
-            if attempt.is_ok() {
+            let slot = self.attempts.acquire().await;
+            let answer = acquisition.attempt().await;
+            drop(slot);
+            if answer.is_ok() {
                 self.context.reached.store(true, Relaxed);
-                failures = 0;
+                self.note(|status| status.down = None);
             }
-            let step = match attempt {
-                Ok(Some(grant)) if self.lease_end(grant.since) > Moment::now() => return Ok(grant),
+            let step = match answer {
+                Ok(Answer::Granted(grant)) if self.lease_end(grant.since) > Moment::now() => return Ok(grant),
                 // The answer took so long that the lease is used up.
-                Ok(Some(_)) => Err(Fault::timed_out()),
-                Ok(None) if self.wait == Wait::Never => return Err(Error::busy(self.id.path())),
-                Ok(None) => {
-                    self.state.status.send_replace(Status::HeldElsewhere);
+                Ok(Answer::Granted(_)) => Err(Fault::timed_out()),
+                Ok(Answer::Doubtful(left)) if self.wait == Wait::Never => {
+                    self.note(|status| status.doubt_until = Moment::now() + left);
+                    acquisition.wait().await
+                }
+                Ok(_) if self.wait == Wait::Never => return Err(Error::busy(self.id.path())),
+                Ok(_) => {
+                    _behind = Some(Status::behind(&self.state.status));
                     acquisition.wait().await
                 }
                 Err(fault) => Err(fault),
             };
-            if let Err(fault) = step {
-                self.recover(fault, &mut failures).await?;
+            match step {
+                Ok(()) => pauses = None,
+                Err(fault) => self.recover(fault, &mut pauses).await?,
             }
         }
     }
@@ -142,19 +140,30 @@ impl Contender<'_> {
     /// Returns when the call has to give up, with the reason.
     async fn deadline(&self) -> Error {
         let limit = if let Wait::For(limit) = self.wait { limit } else { self.context.timing.connect_timeout };
-        let left = || (self.start + limit).since(Moment::now());
         let mut status = self.state.status.subscribe();
-        let busy = timeout(left(), status.wait_for(Status::is_busy)).await.is_ok();
+        let left = || {
+            let doubt = if self.wait == Wait::Never { self.state.status.borrow().doubt_until } else { self.start };
+            (self.start.max(doubt) + limit).since(Moment::now())
+        };
+        let mut busy = status.borrow().is_busy();
+        while !busy && !left().is_zero() {
+            busy = timeout(left(), status.wait_for(Status::is_busy)).await.is_ok();
+        }
         match self.wait {
             Wait::Forever if self.context.reached.load(Relaxed) => pending().await,
             Wait::For(_) => sleep(left()).await,
             _ => {}
         }
         match &*status.borrow() {
-            Status::Down(cause) => self.context.unreachable(self.id.path(), limit, Some(cause)),
-            _ if busy => Error::busy(self.id.path()),
-            _ => self.context.unreachable(self.id.path(), limit, None),
+            Status { down: None, doubt_until, .. } if busy || Moment::now() < *doubt_until => {
+                Error::busy(self.id.path())
+            }
+            Status { down, .. } => self.context.unreachable(self.id.path(), limit, down.as_deref()),
         }
+    }
+
+    fn note(&self, change: impl FnOnce(&mut Status)) {
+        Status::update(&self.state.status, change);
     }
 
     /// Hands out the guard, keeps its lease going until the hold ends, and leaves.
@@ -163,7 +172,7 @@ impl Contender<'_> {
         let lease = Arc::new(Lease::new(self.lease_end(grant.since)));
         let hold = Hold::new(self.id.clone(), grant.node, FencingToken::new(grant.token), lease.clone());
         holds.lock().insert(self.id.path.clone(), hold.clone());
-        self.state.status.send_replace(Status::HeldHere(hold.clone()));
+        self.note(|status| (status.hold, status.doubt_until) = (Some(hold.clone()), Moment::default()));
         let (confirm, confirmed) = oneshot::channel();
         let (alive, dropped) = oneshot::channel();
         let unanswered = self.context.unreachable(self.id.path(), timing.connect_timeout, None);
@@ -180,17 +189,24 @@ impl Contender<'_> {
         let successor = holds.lock().remove_entry(self.id.path()).filter(|(_, other)| other.check().is_ok());
         holds.lock().extend(successor);
         if reason == LossReason::LeaseExpired {
-            self.state.status.send_replace(Status::Down("a lease ran out".into()));
+            self.note(|status| status.down = Some("a lease ran out".into()));
             // Even if the servers are back, the holder gets the margin to stop its work and drop the guard.
             let _ = timeout(timing.margin(), dropped).await;
         }
-        let _ = confirm.send(self.leave(acquisition).await);
+        let _ = confirm.send(match self.leave(acquisition).await {
+            Ok(Renewal::Gone(found)) if reason == LossReason::Released => {
+                log!(warn, path = self.id.path(), token = grant.token, reason = %found, "lost");
+                crate::telemetry::count_loss(found);
+                Err(hold.error(found))
+            }
+            outcome => outcome.map(drop),
+        });
     }
 
     /// Returns only if the servers say that the lock is gone.
     async fn renew(&self, acquisition: &mut impl Acquisition, lease: &Lease, since: Moment) -> LossReason {
         let mut due = since + self.context.timing.renewal_interval();
-        let mut failures = 0;
+        let mut pauses = None;
         loop {
             if let Ok(reason) = timeout(due.since(Moment::now()), acquisition.lost()).await {
                 return reason;
@@ -200,56 +216,58 @@ impl Contender<'_> {
                 Ok(Renewal::Gone(reason)) => return reason,
                 Ok(Renewal::Kept) => {
                     lease.extend(self.lease_end(sent));
-                    failures = 0;
+                    pauses = None;
                     sent + self.context.timing.renewal_interval()
                 }
-                Err(fault) => Moment::now() + self.back_off(&fault, &mut failures),
+                Err(fault) => Moment::now() + self.back_off(&fault, &mut pauses),
             };
         }
     }
 
     /// Releases, and keeps trying until the servers would have dropped the lock or the waiter anyway.
-    async fn leave(&self, acquisition: &mut impl Acquisition) -> Result<(), Error> {
-        self.state.status.send_modify(|status| {
-            if !matches!(status, Status::Down(_)) {
-                *status = Status::Unknown;
-            }
-        });
+    async fn leave(&self, acquisition: &mut impl Acquisition) -> Result<Renewal, Error> {
         let release = async {
-            let mut failures = 0;
-            while let Err(fault) = acquisition.release().await {
-                self.recover(fault, &mut failures).await?;
+            let mut pauses = None;
+            loop {
+                match acquisition.release().await {
+                    Ok(stood) => {
+                        self.note(|status| status.down = None);
+                        // If the lock is gone after a failed try, that try may have released it.
+                        return Ok(if pauses.is_some() { Renewal::Kept } else { stood });
+                    }
+                    Err(fault) => self.recover(fault, &mut pauses).await?,
+                }
             }
-            self.state.status.send_replace(Status::Unknown);
-            Ok(())
         };
         let ttl = self.context.timing.ttl;
         timeout(ttl, release).await.unwrap_or_else(|_| Err(self.context.unreachable(self.id.path(), ttl, None)))
     }
 
     /// Waits before the next try, or fails if trying again cannot help.
-    async fn recover(&self, fault: Fault, failures: &mut u32) -> Result<(), Error> {
-        let pause = self.back_off(&fault, failures);
+    async fn recover(&self, fault: Fault, pauses: &mut Option<ExponentialBackoff>) -> Result<(), Error> {
+        let (pause, path) = (self.back_off(&fault, pauses), self.id.path().into());
         let cause = match fault {
             Fault::Login(cause) => return Err(Error::AuthFailed { servers: self.context.servers.clone(), cause }),
-            Fault::Refused(cause) => return Err(Error::Other { path: self.id.path().into(), action: "use", cause }),
+            Fault::Denied(action) => return Err(Error::PermissionDenied { path, action }),
+            Fault::Refused(cause) => return Err(Error::Other { path, action: "use", cause }),
             Fault::Down(cause) => cause,
             Fault::Starting(cause) => {
                 self.context.reached.store(true, Relaxed);
                 cause
             }
         };
-        self.state.status.send_replace(Status::Down(cause));
+        self.note(|status| status.down = Some(cause));
         sleep(pause).await;
         Ok(())
     }
 
-    fn back_off(&self, fault: &Fault, failures: &mut u32) -> Duration {
-        if *failures == 0 {
+    /// `pauses` is `None` after a success.
+    fn back_off(&self, fault: &Fault, pauses: &mut Option<ExponentialBackoff>) -> Duration {
+        let pauses = pauses.get_or_insert_with(|| {
             log!(warn, path = self.id.path(), servers = self.context.servers, ?fault, "a request failed");
-        }
-        *failures = (*failures + 1).min(7);
-        Duration::from_millis(5 << *failures).min(self.context.timing.ttl / 16)
+            back_off(Duration::from_millis(10), Duration::from_millis(640).min(self.context.timing.ttl / 16))
+        });
+        pauses.next().unwrap_or_default()
     }
 
     fn lease_end(&self, since: Moment) -> Moment {

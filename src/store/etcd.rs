@@ -9,68 +9,73 @@ use etcd_client::{
     SortOrder, SortTarget, Txn, TxnOp, TxnOpResponse, WatchStream,
 };
 
-use super::backend::{Acquisition, Backend, Fault, Grant, Renewal, SharedConnection, Timing};
-use crate::error::{Error, LossReason, root_cause};
+use super::address::Endpoints;
+use super::backend::{Acquisition, Answer, Backend, Fault, Grant, Renewal, Timing};
+use super::connection::SharedConnection;
+use super::security::Security;
+use crate::error::{LossReason, root_cause};
 use crate::time::Moment;
 
 /// How many keys to read at first. More than two, to see past a few locks on longer paths.
 const PAGE: i64 = 8;
 
-pub(super) fn parse(endpoints: &str) -> Result<Vec<String>, Error> {
-    let one = |endpoint: &str| {
-        let address = endpoint.trim().trim_start_matches("http://").trim_end_matches('/');
-        let plain = |c: char| c.is_ascii_alphanumeric() || ".-_:[]".contains(c);
-        let cause = if address.starts_with("https://") {
-            "TLS is not supported"
-        } else if endpoints.contains('@') {
-            "give the user and password to `credentials`"
-        } else {
-            match address.rsplit_once(':').filter(|_| !address.ends_with(']')) {
-                _ if address.is_empty() || !address.chars().all(plain) => "each must be host:port",
-                None => return Ok(format!("{address}:2379")),
-                Some((host, port)) if !host.is_empty() && port.parse::<u16>().is_ok() => return Ok(address.into()),
-                Some(_) => "each must be host:port",
-            }
-        };
-        Err(Error::invalid("etcd endpoints", cause))
-    };
-    endpoints.split(',').map(one).collect()
-}
-
 pub(super) struct Etcd {
-    endpoints: Vec<String>,
+    endpoints: Endpoints,
     options: ConnectOptions,
+    #[cfg_attr(not(feature = "tls"), allow(dead_code))]
+    security: Security,
     client: SharedConnection<Client>,
     timing: Timing,
 }
 
 impl Etcd {
-    pub(super) fn new(mut endpoints: Vec<String>, credentials: Option<(String, String)>, timing: Timing) -> Self {
-        fastrand::shuffle(&mut endpoints);
+    pub(super) fn new(
+        mut endpoints: Endpoints,
+        credentials: Option<(String, String)>,
+        security: Security,
+        timing: Timing,
+    ) -> Self {
+        fastrand::shuffle(&mut endpoints.addresses);
         let mut options = ConnectOptions::new().with_require_leader(true).with_auto_token_refresh(true);
         if let Some((user, password)) = credentials {
             options = options.with_user(user, password);
         }
-        Self { endpoints, options, client: SharedConnection::new(timing), timing }
+        let client = SharedConnection::new(timing, endpoints.addresses.len(), 1024);
+        Self { endpoints, options, security, client, timing }
+    }
+
+    async fn connect(&self, member: usize) -> Result<Client, Fault> {
+        let options = self.options.clone();
+        #[cfg(feature = "tls")]
+        let options = if self.endpoints.secure { options.with_tls(self.tls()?) } else { options };
+        Client::connect([self.endpoints.url(member)], Some(options)).await.map_err(fault)
+    }
+
+    #[cfg(feature = "tls")]
+    fn tls(&self) -> Result<etcd_client::TlsOptions, Fault> {
+        let tls = etcd_client::TlsOptions::new();
+        let Some(material) = self.security.read()? else { return Ok(tls.with_native_roots()) };
+        let tls = tls.ca_certificate(etcd_client::Certificate::from_pem(material.ca.text));
+        Ok(match material.client {
+            Some((certificate, key)) => tls.identity(etcd_client::Identity::from_pem(certificate.text, key.text)),
+            None => tls,
+        })
     }
 
     /// Talks to one member at a time, since the client's balancer keeps sending requests to a silent
     /// one. `None` means that the request's etcd lease is gone.
     async fn ask<T>(&self, request: impl AsyncFnOnce(Client) -> Result<T, EtcdError>) -> Result<Option<T>, Fault> {
-        let connect = async |failures| {
-            let endpoint = &self.endpoints[failures as usize % self.endpoints.len()];
-            Client::connect([endpoint], Some(self.options.clone())).await.map_err(fault)
-        };
         let request = async |client| match request(client).await {
             Err(error) if error.to_string().contains("lease not found") => Ok(None),
             outcome => outcome.map(Some).map_err(fault),
         };
-        self.client.ask(connect, request).await
+        self.client.ask(async |member| self.connect(member).await, request).await
     }
 }
 
 impl Backend for Etcd {
-    const QUEUES: bool = true;
+    /// Each costs the cluster an etcd lease to renew. Up to this many keep their order with other stores' waiters.
+    const CONTENDERS: usize = 8;
 
     fn acquisition(self: Rc<Self>, path: &str) -> impl Acquisition {
         EtcdAcquisition {
@@ -80,6 +85,7 @@ impl Backend for Etcd {
             renewed: None,
             revision: 0,
             ahead: Vec::new(),
+            granted: false,
         }
     }
 }
@@ -95,16 +101,22 @@ struct EtcdAcquisition {
     revision: i64,
     /// The key just before ours, which `wait` watches.
     ahead: Vec<u8>,
+    granted: bool,
 }
 
 impl EtcdAcquisition {
     fn key(&self) -> String {
-        format!("{}{:x}", self.prefix, self.etcd_lease)
+        self.key_of(self.etcd_lease)
+    }
+
+    /// Go prints a negative number with a sign.
+    fn key_of(&self, etcd_lease: i64) -> String {
+        format!("{}{}{:x}", self.prefix, if etcd_lease < 0 { "-" } else { "" }, etcd_lease.unsigned_abs())
     }
 
     /// Makes sure of an etcd lease with most of its time left, and returns when that time began.
     async fn fresh_etcd_lease(&mut self) -> Result<Moment, Fault> {
-        if self.renewed.is_some_and(|renewed| Moment::now().since(renewed) > self.etcd.timing.request_timeout())
+        if self.renewed.is_some_and(|renewed| Moment::now().since(renewed) > self.etcd.timing.ttl / 6)
             && let Renewal::Gone(_) = self.renew().await?
         {
             self.renewed = None;
@@ -121,11 +133,26 @@ impl EtcdAcquisition {
         Ok(*self.renewed.insert(sent))
     }
 
+    /// Returns the Raft term of the leader that kept the etcd lease alive, and our key as a quorum knows it afterwards.
+    /// Each round trip is asked for by itself, or else a slow member would count as a silent one.
+    async fn keep_alive_and_read(&self) -> Result<Option<(Option<u64>, GetResponse)>, Fault> {
+        // This sends one keep-alive too, but does not show the term of its reply.
+        let opened = self.etcd.ask(async |mut client| client.lease_keep_alive(self.etcd_lease).await).await?;
+        let Some((mut keeper, mut replies)) = opened else { return Ok(None) };
+        let keep = async |_| {
+            keeper.keep_alive().await?;
+            replies.message().await
+        };
+        let kept = self.etcd.ask(keep).await?.flatten().filter(|reply| reply.ttl() > 0);
+        let term = kept.and_then(|reply| reply.header().map(|header| header.raft_term()));
+        Ok(self.etcd.ask(async |mut client| client.get(self.key(), None).await).await?.map(|own| (term, own)))
+    }
+
     /// Puts our key if it may be missing, and in the same revision reads it and the keys before it.
     /// Returns its create revision and up to `limit` keys, newest first, or `None` if our key is gone.
     async fn put_and_list(&self, limit: i64) -> Result<Option<(i64, GetResponse)>, Fault> {
         let put = TxnOp::put(self.key(), "", Some(PutOptions::new().with_lease(self.etcd_lease)));
-        let queue = GetOptions::new().with_prefix().with_keys_only().with_max_create_revision(self.revision);
+        let queue = GetOptions::new().with_prefix().with_max_create_revision(self.revision);
         let queue = queue.with_sort(SortTarget::Create, SortOrder::Descend).with_limit(limit);
         let reads = [TxnOp::get(self.key(), None), TxnOp::get(&*self.prefix, Some(queue))];
         let steps: Vec<_> = (self.revision == 0).then_some(put).into_iter().chain(reads).collect();
@@ -144,7 +171,8 @@ impl EtcdAcquisition {
 }
 
 impl Acquisition for EtcdAcquisition {
-    async fn attempt(&mut self) -> Result<Option<Grant>, Fault> {
+    async fn attempt(&mut self) -> Result<Answer, Fault> {
+        self.granted = false;
         let mut limit = PAGE;
         loop {
             let since = self.fresh_etcd_lease().await?;
@@ -156,30 +184,36 @@ impl Acquisition for EtcdAcquisition {
                 continue;
             };
             self.revision = revision;
-            // The prefix of `/a` also covers the contenders for `/a/b`.
-            let contends = |other: &&KeyValue| !other.key().iter().skip(self.prefix.len()).any(|byte| *byte == b'/');
+            // The prefix of `/a` also covers plain data, and the contenders for `/a/b`.
+            let contends =
+                |other: &&KeyValue| other.lease() != 0 && other.key() == self.key_of(other.lease()).as_bytes();
             match queue.kvs().iter().filter(contends).find(|other| other.create_revision() < revision) {
                 Some(ahead) => {
                     self.ahead = ahead.key().into();
-                    return Ok(None);
+                    return Ok(Answer::Taken);
                 }
                 None if queue.more() => limit = 0,
-                None => return Ok(Some(Grant { token: revision, node: self.key(), since })),
+                None => {
+                    self.granted = true;
+                    return Ok(Answer::Granted(Grant { token: revision, node: self.key(), since }));
+                }
             }
         }
     }
 
     /// Watches from now and then reads, instead of watching from a revision that may be compacted.
     async fn wait(&mut self) -> Result<(), Fault> {
-        let watch = async |mut client: Client| -> Result<Option<WatchStream>, EtcdError> {
+        let watch = async |mut client: Client| -> Result<WatchStream, EtcdError> {
             let mut events = client.watch(&*self.ahead, None).await?;
             if let Some(refusal) = events.message().await?.filter(|created| created.canceled()) {
                 return Err(EtcdError::WatchError(refusal.cancel_reason().into()));
             }
-            let still_there = !client.get(&*self.ahead, None).await?.kvs().is_empty();
-            Ok(still_there.then_some(events))
+            Ok(events)
         };
-        if let Some(mut events) = self.etcd.ask(watch).await?.flatten() {
+        let still_there = async |mut client: Client| Ok(!client.get(&*self.ahead, None).await?.kvs().is_empty());
+        if let Some(mut events) = self.etcd.ask(watch).await?
+            && self.etcd.ask(still_there).await? == Some(true)
+        {
             // Whatever comes, be it an event, an error or nothing, the next attempt finds the truth.
             let _ = tokio::time::timeout(self.etcd.timing.renewal_interval(), events.message()).await;
         }
@@ -190,22 +224,13 @@ impl Acquisition for EtcdAcquisition {
     /// a quorum read that follows it finds the same Raft term.
     async fn renew(&mut self) -> Result<Renewal, Fault> {
         let sent = Moment::now();
-        let renew = async |mut client: Client| {
-            // This sends one keep-alive too, but does not show the term of its reply.
-            let (mut keeper, mut replies) = client.lease_keep_alive(self.etcd_lease).await?;
-            keeper.keep_alive().await?;
-            let kept = replies.message().await?.filter(|reply| reply.ttl() > 0);
-            let own = client.get(self.key(), None).await?;
-            let term = kept.and_then(|reply| reply.header().map(|header| header.raft_term()));
-            Ok((term.is_some() && term == own.header().map(|header| header.raft_term()), own))
-        };
-        let Some((same_term, own)) = self.etcd.ask(renew).await? else {
+        let Some((term, own)) = self.keep_alive_and_read().await? else {
             return Ok(Renewal::Gone(LossReason::SessionExpired));
         };
         if self.revision != 0 && own.kvs().first().map(KeyValue::create_revision) != Some(self.revision) {
             return Ok(Renewal::Gone(LossReason::NodeDeleted));
         }
-        if !same_term {
+        if term.is_none() || term != own.header().map(|header| header.raft_term()) {
             return Err(Fault::Down("the leader changed".into()));
         }
         self.renewed = Some(sent);
@@ -213,11 +238,20 @@ impl Acquisition for EtcdAcquisition {
     }
 
     /// Revoking the etcd lease deletes the key, and makes a put that is still on its way fail.
-    async fn release(&mut self) -> Result<(), Fault> {
-        if self.etcd_lease != 0 {
-            self.etcd.ask(async |mut client| client.lease_revoke(self.etcd_lease).await).await?;
+    async fn release(&mut self) -> Result<Renewal, Fault> {
+        let (etcd, etcd_lease) = (self.etcd.clone(), self.etcd_lease);
+        let revoke = async move { etcd.ask(async |mut client| client.lease_revoke(etcd_lease).await).await };
+        if self.granted {
+            // Only a delete says whether the key was still there.
+            let reply = self.etcd.ask(async |mut client| client.delete(self.key(), None).await).await?;
+            tokio::task::spawn_local(revoke);
+            if reply.is_none_or(|reply| reply.deleted() == 0) {
+                return Ok(Renewal::Gone(LossReason::NodeDeleted));
+            }
+        } else if etcd_lease != 0 {
+            revoke.await?;
         }
-        Ok(())
+        Ok(Renewal::Kept)
     }
 }
 
@@ -232,14 +266,16 @@ fn fault(error: EtcdError) -> Fault {
         EtcdError::GRpcStatus(status) => {
             let cause = std::error::Error::source(&status).map_or_else(|| status.message().into(), root_cause);
             match status.code().into() {
+                // Any change to users or roles outdates a JWT. The next connection logs in again.
+                _ if cause.contains("revision") && cause.contains("old") => Fault::Down(cause),
                 UNAUTHENTICATED => Fault::Login(cause),
                 INVALID_ARGUMENT if cause.contains("authentication") || cause.contains("user") => Fault::Login(cause),
                 INVALID_ARGUMENT | PERMISSION_DENIED | FAILED_PRECONDITION | UNIMPLEMENTED => Fault::Refused(cause),
                 _ if cause.contains("space exceeded") => Fault::Refused(cause),
-                _ => Fault::Down(cause),
+                _ => Fault::of_transport(cause),
             }
         }
         EtcdError::InvalidArgs(_) | EtcdError::InvalidUri(_) => Fault::Refused(error.to_string()),
-        _ => Fault::Down(error.to_string()),
+        _ => Fault::of_transport(root_cause(&error)),
     }
 }

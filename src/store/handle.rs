@@ -5,7 +5,7 @@ use std::fmt;
 use super::mutex::Mutex;
 use super::worker::Worker;
 use crate::error::Error;
-use crate::recipe::ReentrantMutex;
+use crate::recipe::{Candidate, ReentrantMutex};
 
 /// A client of one store. It is a cheap clone, and works under any runtime or none.
 ///
@@ -16,6 +16,7 @@ pub struct Store(pub(super) Worker);
 
 impl Store {
     /// The lock named `path`. Does no I/O. Paths do not nest: `/a` and `/a/b` are unrelated.
+    /// For threads, pass it to [`blocking::AnyMutex::new`](crate::blocking::AnyMutex::new).
     ///
     /// # Errors
     ///
@@ -32,6 +33,15 @@ impl Store {
     /// As [`mutex`](Self::mutex).
     pub fn reentrant_mutex(&self, path: &str) -> Result<ReentrantMutex, Error> {
         self.mutex(path).map(ReentrantMutex::new)
+    }
+
+    /// Leader election on the lock named `path`.
+    ///
+    /// # Errors
+    ///
+    /// As [`mutex`](Self::mutex).
+    pub fn election(&self, path: &str) -> Result<Candidate, Error> {
+        self.mutex(path).map(Candidate::new)
     }
 
     /// For tests: ends this store's hold on `path` with

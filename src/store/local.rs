@@ -4,7 +4,7 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
-use super::backend::{Acquisition, Backend, Fault, Grant, Renewal};
+use super::backend::{Acquisition, Answer, Backend, Fault, Grant, Renewal};
 use crate::time::Moment;
 
 #[derive(Default)]
@@ -24,10 +24,10 @@ impl Backend for Local {
 }
 
 impl Acquisition for LocalAcquisition {
-    async fn attempt(&mut self) -> Result<Option<Grant>, Fault> {
+    async fn attempt(&mut self) -> Result<Answer, Fault> {
         let token = self.store.last_token.get() + 1;
         self.store.last_token.set(token);
-        Ok(Some(Grant { token, node: self.path.clone(), since: Moment::now() }))
+        Ok(Answer::Granted(Grant { token, node: self.path.clone(), since: Moment::now() }))
     }
 
     async fn wait(&mut self) -> Result<(), Fault> {
@@ -38,7 +38,7 @@ impl Acquisition for LocalAcquisition {
         Ok(Renewal::Kept)
     }
 
-    async fn release(&mut self) -> Result<(), Fault> {
-        Ok(())
+    async fn release(&mut self) -> Result<Renewal, Fault> {
+        Ok(Renewal::Kept)
     }
 }

@@ -6,6 +6,7 @@ use crate::guard::Guard;
 use crate::id::LockId;
 use crate::lock::Wait;
 use crate::reentry::forbid_nested_wait;
+use crate::telemetry::Waiting;
 use crate::verbs::{exclusive, verbs};
 
 /// Bytes. A row of a PostgreSQL index holds about 2,700.
@@ -13,9 +14,7 @@ const LONGEST_PATH: usize = 1024;
 
 /// A fenced lock in a [`Store`](super::Store) that is not reentrant.
 ///
-/// Every call contends on its own, so two tasks exclude each other even through one handle. Beside
-/// the errors that each method lists, a server's refusal is [`Error::Other`], and
-/// [`lock`](Self::lock) fails with [`Error::Unreachable`] if the store has never reached a server.
+/// Every call contends on its own, so two tasks exclude each other even through one handle.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> Result<(), zklock::Error> {
@@ -32,7 +31,7 @@ pub struct Mutex {
     id: LockId,
 }
 
-verbs!(Mutex);
+verbs!(Mutex, "[`Error::Unreachable`] if the store has never reached a server, [`Error::Other`] if a server refuses,");
 exclusive!(Mutex);
 
 impl Mutex {
@@ -51,6 +50,6 @@ impl Mutex {
 
     async fn acquire(&self, wait: Wait) -> Result<Guard, Error> {
         forbid_nested_wait(&self.id, wait)?;
-        self.worker.acquire(&self.id, wait).await
+        Waiting::start().finish(self.worker.acquire(&self.id, wait).await)
     }
 }

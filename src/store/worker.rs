@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::panic::AssertUnwindSafe;
+use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -11,7 +12,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::LocalSet;
 
 use super::backend::{Backend, Timing};
-use super::contender::{PathStates, Request, contend};
+use super::contender::{Request, Shared, contend};
 use super::context::Context;
 use crate::error::{Error, LossReason};
 use crate::guard::Guard;
@@ -74,13 +75,13 @@ impl Worker {
 
     pub(super) async fn close(&self) {
         self.context.closed.send_replace(true);
-        timeout(self.context.timing.connect_timeout, self.requests.closed()).await;
+        timeout(self.context.timing.connect_timeout, contain_waker(pin!(self.requests.closed()))).await;
     }
 }
 
 /// Runs until the store is closed or dropped, and every contender has left.
 async fn serve<B: Backend>(backend: Rc<B>, context: Arc<Context>, mut inbox: mpsc::UnboundedReceiver<Request>) {
-    let paths = Rc::new(PathStates::default());
+    let shared = Rc::new(Shared::new(B::ATTEMPTS));
     // Not tasks of the `LocalSet`: to wake one of those from a thread that is ending aborts the process.
     let mut contenders = FuturesUnordered::new();
     let mut open = true;
@@ -90,7 +91,7 @@ async fn serve<B: Backend>(backend: Rc<B>, context: Arc<Context>, mut inbox: mps
             () = context.until_closed(), if open => open = false,
             request = inbox.recv(), if open || !inbox.is_closed() => match request {
                 Some(request) if open => {
-                    let contender = contend(backend.clone(), context.clone(), paths.clone(), request);
+                    let contender = contend(backend.clone(), context.clone(), shared.clone(), request);
                     contenders.push(AssertUnwindSafe(contender).catch_unwind());
                 }
                 _ => open = false,

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use crate::backend::{Backend, Host};
 use crate::error::{Error, Result};
+use crate::runtime::in_background;
 use crate::{Ensemble, ZooKeeper, snapshot};
 
 const QUICK_START: [&str; 5] =
@@ -34,6 +35,7 @@ const RESERVED: [&str; 6] =
 pub struct Builder {
     pub(crate) backend: Option<Backend>,
     pub(crate) image: Option<String>,
+    pub(crate) network: Option<String>,
     pub(crate) secure: bool,
     pub(crate) controlled_disk: bool,
     config: BTreeMap<String, String>,
@@ -48,6 +50,7 @@ impl Builder {
         Self {
             backend: None,
             image: None,
+            network: None,
             secure: false,
             controlled_disk: false,
             config: DEFAULT_CONFIG.map(|(k, v)| (k.into(), v.into())).into(),
@@ -120,6 +123,13 @@ impl Builder {
         self
     }
 
+    /// Insists on Docker, and joins this network, which is made if it is missing. Containers in it reach the
+    /// servers at [`ZooKeeper::network_connect_string`] or [`Ensemble::network_connect_string`].
+    pub fn network(mut self, name: impl Into<String>) -> Self {
+        self.network = Some(name.into());
+        self
+    }
+
     /// Starts with `path` as a persistent node, open to all, whose next sequence number is `next`.
     pub fn sequence_counter(mut self, path: impl Into<String>, next: i32) -> Self {
         self.counters.insert(path.into(), next);
@@ -138,6 +148,18 @@ impl Builder {
         Ensemble::launch(self, size)
     }
 
+    /// As [`start`](Self::start), without blocking. If the future is dropped, the server is removed once it has started.
+    pub fn start_async(&self) -> impl Future<Output = Result<ZooKeeper>> + Send + use<> {
+        let builder = self.clone();
+        in_background(move || builder.start())
+    }
+
+    /// As [`start_ensemble`](Self::start_ensemble), without blocking.
+    pub fn start_ensemble_async(&self, size: usize) -> impl Future<Output = Result<Ensemble>> + Send + use<> {
+        let builder = self.clone();
+        in_background(move || builder.start_ensemble(size))
+    }
+
     fn check(&self) -> Result<()> {
         let invalid = |message| Err(Error::Invalid(message));
         for key in self.config.keys().chain(self.properties.keys()) {
@@ -151,6 +173,9 @@ impl Builder {
         }
         if self.controlled_disk && self.config.get("forceSync").is_some_and(|value| value == "no") {
             return invalid("with forceSync=no the server never waits for its controlled disk; leave it out".into());
+        }
+        if self.network.as_deref().is_some_and(|name| ["", "bridge", "host", "none"].contains(&name)) {
+            return invalid("containers find each other by name only in a network of your own; give it a name".into());
         }
         if self.tick().is_none() {
             return invalid("the tick time must be between 1 ms and 1 hour".into());

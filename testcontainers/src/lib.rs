@@ -13,7 +13,8 @@
 //! # Ok::<(), zklock_testcontainers::Error>(())
 //! ```
 //!
-//! Every method blocks, and works the same in a plain test and inside any tokio runtime: the kit
+//! Servers can be started with `await`, and `ZooKeeperImage` is a plain testcontainers image.
+//! Every other method blocks, and works the same in a plain test and inside any tokio runtime: the kit
 //! does its work on a thread of its own. A server goes away when its handle is dropped or the
 //! process ends, however it ends. See [`Backend`] for where servers run.
 
@@ -23,6 +24,8 @@ mod builder;
 mod disk;
 mod ensemble;
 mod error;
+#[cfg(not(feature = "without-docker"))]
+mod image;
 mod listener;
 mod proxy;
 mod runtime;
@@ -36,5 +39,9 @@ pub use backend::Backend;
 pub use builder::Builder;
 pub use ensemble::Ensemble;
 pub use error::Error;
+#[cfg(not(feature = "without-docker"))]
+pub use image::ZooKeeperImage;
 pub use proxy::{Cut, Op, Proxy, Request, Trap};
+#[cfg(not(feature = "without-docker"))]
+pub use testcontainers;
 pub use zookeeper::ZooKeeper;

@@ -26,3 +26,8 @@ pub(crate) fn block_on<T: Send>(future: impl Future<Output = Result<T>> + Send) 
             .map_err(Error::io("run a thread"))?
     })
 }
+
+/// Runs blocking `work` on a thread of the kit's.
+pub(crate) async fn in_background<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    runtime()?.spawn_blocking(work).await.map_err(|error| Error::io("run a thread")(error.into()))?
+}

@@ -23,6 +23,11 @@ impl ZooKeeper {
         Self::builder().start()
     }
 
+    /// As [`start`](Self::start), without blocking. It works under any runtime.
+    pub async fn start_async() -> Result<Self> {
+        Self::builder().start_async().await
+    }
+
     /// Returns the default settings, to be changed.
     pub fn builder() -> Builder {
         Builder::new()
@@ -31,7 +36,7 @@ impl ZooKeeper {
     pub(crate) fn launch(builder: &Builder) -> Result<Self> {
         block_on(retry_port_race(|| async {
             let platform = Platform::choose(builder).await?;
-            let host = platform.host(builder.secure).await?;
+            let host = platform.host(builder).await?;
             let server = Server::launch(host, builder, 1).await?;
             server.wait_serving().await?;
             Ok(Self { server })
@@ -56,6 +61,11 @@ impl ZooKeeper {
     /// The address for clients, as text.
     pub fn connect_string(&self) -> String {
         self.addr().to_string()
+    }
+
+    /// The address for other containers; an error without [`Builder::network`].
+    pub fn network_connect_string(&self) -> Result<String> {
+        self.server.host.network_addr().map(Into::into)
     }
 
     /// Kills the server with `SIGKILL`, if it runs. Its data stays.

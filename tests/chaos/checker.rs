@@ -80,8 +80,10 @@ impl Verdict {
         // The highest so far among exclusive holds, and among shared ones.
         let mut highest: [Option<&Tenure>; 2] = [None; 2];
         for &tenure in tenures {
-            if let Some(earlier) = highest.iter().flatten().find(|top| conflict(top, tenure) && key(top) >= key(tenure))
-            {
+            let same_node =
+                |top: &Tenure| top.cached && tenure.cached && (top.client, top.token) == (tenure.client, tenure.token);
+            let out_of_order = |top: &&&Tenure| conflict(top, tenure) && key(top) >= key(tenure) && !same_node(top);
+            if let Some(earlier) = highest.iter().flatten().find(out_of_order) {
                 self.flaws.push((flaw, format!("{tenure:?} came after {earlier:?}")));
             }
             let top = &mut highest[usize::from(tenure.shared)];

@@ -84,12 +84,14 @@ async fn run(orders: &Orders) {
     let locker = Locker::builder().session_timeout(orders.session_timeout).connect_lazy(&orders.servers).unwrap();
     let mut random = Rng::with_seed(orders.seed);
     // Several tasks on one path exercise the hand-over within a session.
-    let locks = Lock::ALL.iter().chain(&[Lock::Mutex; 47]).chain(&[Lock::OtherMutex, Lock::ReadWrite]);
+    let locks = Lock::ALL.iter().chain(&[Lock::Mutex; 47]).chain(&[Lock::Cached; 3]);
+    let locks = locks.chain(&[Lock::OtherMutex, Lock::ReadWrite]);
     let task = |&lock| Task {
         client: orders.client,
         session_timeout: orders.session_timeout,
         locker: locker.clone(),
         lock,
+        cached: false,
         random: random.fork(),
     };
     tokio::select! {
@@ -104,12 +106,15 @@ struct Task {
     session_timeout: Duration,
     locker: Locker,
     lock: Lock,
+    /// Whether the present attempt is for a cached mutex.
+    cached: bool,
     random: Rng,
 }
 
 impl Task {
     async fn run(mut self) {
         while running() {
+            self.cached = self.lock == Lock::Cached && self.random.u8(..8) > 0;
             let shared = self.lock == Lock::Semaphore || self.lock == Lock::ReadWrite && self.random.u8(..3) > 0;
             let short = Duration::from_micros(self.random.u64(..30_000) >> self.random.u8(..5));
             let outcome = match self.random.u8(..if self.lock == Lock::Mutex { 80 } else { 20 }) {
@@ -127,8 +132,12 @@ impl Task {
                 Some(Err(error)) => panic!("{:?}: {error}", self.lock),
             }
             // The other locks leave most of the CPU to the busiest.
-            if self.lock != Lock::Mutex {
-                sleep(short * 100).await;
+            match self.lock {
+                Lock::Mutex => {}
+                Lock::Cached => sleep(short * 20).await,
+                // Until the next full second, so that they all start together.
+                Lock::Shard(_) => sleep(Duration::from_nanos((1_000_000_000 - now().subsec_nanos()).into())).await,
+                _ => sleep(short * 100).await,
             }
         }
     }
@@ -145,7 +154,10 @@ impl Task {
         }
         let (locker, path) = (&self.locker, &self.lock.path());
         let guard = match self.lock {
-            Lock::Mutex | Lock::OtherMutex | Lock::SlowMutex => take!(locker.mutex(path)?, lock, lock_timeout),
+            _ if self.cached => take!(locker.mutex(path)?.cached(self.session_timeout / 8), lock, lock_timeout),
+            Lock::Mutex | Lock::OtherMutex | Lock::SlowMutex | Lock::Cached | Lock::Shard(_) => {
+                take!(locker.mutex(path)?, lock, lock_timeout)
+            }
             Lock::ReadWrite if shared => take!(locker.rwlock(path)?.read(), lock, lock_timeout, &Owner::new()),
             Lock::ReadWrite => take!(locker.rwlock(path)?.write(), lock, lock_timeout, &Owner::new()),
             Lock::Semaphore => take!(locker.semaphore(path, PERMITS)?, lock, lock_timeout),
@@ -174,15 +186,15 @@ impl Task {
     }
 
     async fn hold(&mut self, hold: &Hold, shared: bool, place: i64) {
-        let Self { client, lock, ref locker, .. } = *self;
+        let Self { client, lock, cached, ref locker, .. } = *self;
         let (granted, session, token) = (now(), locker.session_id(), hold.token().get());
-        let mut tenure = Tenure { client, session, lock, shared, token, place, granted, ..Tenure::default() };
+        let mut tenure = Tenure { client, session, lock, shared, cached, token, place, granted, ..Tenure::default() };
         let dwell = match lock {
-            Lock::Mutex => Duration::ZERO,
+            Lock::Mutex | Lock::Cached | Lock::Shard(_) => Duration::ZERO,
             Lock::OtherMutex | Lock::ReadWrite | Lock::Semaphore => Duration::from_millis(self.random.u64(..100)),
             _ => self.session_timeout.mul_f64(self.random.f64().powi(2) / 5.0),
         };
-        let brief = lock == Lock::Mutex && self.random.u8(..48) > 0;
+        let brief = dwell.is_zero() && self.random.u8(..if lock == Lock::Mutex { 48 } else { 4 }) > 0;
         let (mut read, mut write) = (None, None);
         let update = async {
             if brief {

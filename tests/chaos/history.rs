@@ -28,6 +28,10 @@ pub(crate) enum Lock {
     Controller,
     /// The registration of one broker id.
     Broker,
+    /// A mutex that most callers cache.
+    Cached,
+    /// One of several mutexes that a client takes at the same moment, so that their requests travel together.
+    Shard(u8),
 }
 
 impl Lock {
@@ -40,6 +44,12 @@ impl Lock {
         Self::Election,
         Self::Controller,
         Self::Broker,
+        Self::Cached,
+        Self::Shard(0),
+        Self::Shard(1),
+        Self::Shard(2),
+        Self::Shard(3),
+        Self::Shard(4),
     ];
 
     pub(crate) fn path(self) -> String {
@@ -59,6 +69,8 @@ pub(crate) struct Tenure {
     pub(crate) session: Option<i64>,
     pub(crate) lock: Lock,
     pub(crate) shared: bool,
+    /// Whether it is a turn on a kept node, which may share its token and place with the client's turn before.
+    pub(crate) cached: bool,
     pub(crate) token: i64,
     /// The node's sequence number, a controller's epoch, or a broker's token.
     pub(crate) place: i64,

@@ -124,6 +124,13 @@ impl Running {
         self.child.try_wait().unwrap().is_none()
     }
 
+    /// Closes its input first.
+    #[allow(dead_code, reason = "only some test binaries use it")]
+    pub(crate) async fn finish(mut self) -> Outcome {
+        drop(self.child.stdin.take());
+        self.end().await
+    }
+
     pub(crate) async fn end(mut self) -> Outcome {
         let status = until_some("zklock to exit", async || self.child.try_wait().unwrap()).await;
         Outcome { code: status.code(), out: self.out(), err: self.err() }

@@ -20,7 +20,7 @@ async fn bad_input_is_2_and_names_the_cause() {
         ("run --permits 0 /a -- touch ran", "zero"),
         ("run --wait soon /a -- touch ran", "30s"),
         ("run --grace 5001ms /a -- touch ran", "allows 5s"),
-        ("run --session-timeout 1h --grace 3m /a -- touch ran", "granted a session timeout of 600s"),
+        ("run --session-timeout 1h --grace 3m /a -- touch ran", "the session timeout in force is 600s"),
         ("run --session-timeout 0 /a -- touch ran", "session timeout"),
         ("run --permits 2 /mutex -- touch ran", "use a mutex"),
         ("run --acl creator /a -- touch ran", "needs credentials"),

@@ -4,8 +4,11 @@
 #[macro_use]
 mod support;
 
+mod batches;
 mod blocking;
+mod cached;
 mod cleanup;
+mod contended;
 mod controller;
 mod cooldown;
 mod counter;
@@ -13,11 +16,13 @@ mod data;
 mod deadlocks;
 mod election;
 mod fenced_writes;
+mod guesses;
 mod loss;
 mod moves;
 mod multi;
 mod mutex;
 mod observers;
+mod own_store;
 mod participants;
 mod presence;
 mod prune;

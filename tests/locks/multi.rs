@@ -36,7 +36,7 @@ async fn a_call_that_fails_times_out_or_is_cancelled_half_way_rolls_back() {
     world.enqueue("/b", async move { cancelled.lock().await }).await.abort();
     world.queue_of("/a", 0).await;
     world.queue_of("/b", 1).await;
-    assert_eq!(world.raw.check_stat("/c").await, Ok(None));
+    world.queue_of("/c", 0).await;
 }
 
 #[tokio::test]
@@ -109,4 +109,20 @@ async fn a_reentrant_one_nests_in_with_lock_either_way() {
     let (outer, inner) = soon(tokens).await.unwrap();
     assert_eq!(outer, inner);
     assert!(world.queue("/a").await.is_empty() && world.queue("/b").await.is_empty());
+}
+
+#[tokio::test]
+async fn a_hold_lists_its_paths_and_has_a_token_for_each() {
+    let locker = World::new().await.locker().await;
+    let guards = [
+        (locker.multi_lock(["/b", "/a"]).unwrap().lock().await, vec!["/a", "/b"]),
+        (locker.multi_lock(["/c"]).unwrap().lock().await, vec!["/c"]),
+        (locker.semaphore("/d", 2).unwrap().permits(2).unwrap().lock().await, vec!["/d"]),
+        (locker.mutex("/e").unwrap().cached(QUIET).lock().await, vec!["/e"]),
+    ];
+    for (guard, paths) in guards {
+        let guard = guard.unwrap();
+        assert_eq!(Vec::from_iter(guard.paths()), paths);
+        assert!(guard.paths().all(|path| guard.token_for(path).is_some()));
+    }
 }

@@ -173,7 +173,7 @@ async fn a_tree_is_followed_through_throttling_and_a_refused_watch() {
     let refusal = soon(trees.next()).await.unwrap().unwrap_err();
     assert!(refusal.to_string().contains("watch"), "{refusal}");
     for op in [ADD_WATCH, Op::MultiRead, Op::Sync] {
-        proxy.refuse(op, -127, 3);
+        proxy.refuse(op, THROTTLED, 3);
     }
     for round in 0..3 {
         writer.create(&format!("/t/{round}"), "").await.unwrap();

@@ -43,11 +43,8 @@ async fn readers_writers_and_permits_say_who_holds() {
     for semaphore in [semaphore.clone(), semaphore.clone()] {
         tasks.push(world.enqueue("/s/locks", async move { semaphore.lock().await }).await);
     }
-    world.queue_of("/s/leases", 3).await;
-    assert_eq!(
-        summary(semaphore.participants().await),
-        [(Permit, true), (Permit, true), (Permit, false), (Permit, false)]
-    );
+    let expected = [(Permit, true), (Permit, true), (Permit, false), (Permit, false)];
+    until("two holders and two waiters", async || summary(semaphore.participants().await) == expected).await;
 }
 
 #[tokio::test]

@@ -231,3 +231,32 @@ async fn a_body_reenters_only_through_recipes_that_share_its_nodes() {
         assert_eq!(soon(locker.semaphore(path, 1).unwrap().with_lock(ways_in)).await, Ok([false; 3]));
     }
 }
+
+#[tokio::test]
+async fn with_lock_as_lets_both_forms_reenter() {
+    let world = World::new().await;
+    let (mutex, owner) = (world.locker().await.reentrant_mutex("/a").unwrap(), Owner::new());
+    let outer = mutex.lock(&owner).await.unwrap();
+    let both = async |_| {
+        (mutex.with_lock(async |hold| hold.token()).await, mutex.lock(&owner).await.map(|guard| guard.token()))
+    };
+    assert_eq!(soon(mutex.with_lock_as(&owner, both)).await, Ok((Ok(outer.token()), Ok(outer.token()))));
+    assert_eq!(mutex.participants().await.unwrap()[0].token, outer.token());
+    outer.unlock().await.unwrap();
+
+    let (first, second) = soon(mutex.with_lock_as(&owner, both)).await.unwrap();
+    assert_eq!(first.unwrap(), second.unwrap());
+    assert_eq!(mutex.participants().await, Ok(Vec::new()));
+}
+
+#[tokio::test]
+async fn an_owner_that_waits_for_the_enclosing_with_lock_is_not_waited_for() {
+    let world = World::new().await;
+    let (mutex, owner) = (world.locker().await.reentrant_mutex("/a").unwrap(), Owner::new());
+    let body = async |_| {
+        let (theirs, same) = (mutex.clone(), owner.clone());
+        let _waiter = world.enqueue("/a", async move { theirs.lock(&same).await }).await;
+        mutex.lock(&owner).await
+    };
+    assert_err!(soon(mutex.with_lock(body)).await.unwrap(), zklock::Error::Deadlock { .. });
+}

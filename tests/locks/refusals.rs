@@ -9,8 +9,6 @@ use zookeeper_client as zk;
 
 use crate::support::*;
 
-const THROTTLED: i32 = -127;
-
 fn count(proxy: &Proxy, op: Op) -> usize {
     ops(proxy).into_iter().filter(|sent| *sent == op).count()
 }

@@ -103,3 +103,16 @@ async fn a_crowd_that_reads_writes_downgrades_and_gives_up_never_conflicts() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn plain_sides_need_no_owner_and_never_reenter() {
+    let world = World::new().await;
+    let rwlock = world.locker().await.rwlock("/a").unwrap();
+    let (read, write) = (rwlock.read().plain(), rwlock.write().plain());
+    let readers = (read.lock().await.unwrap(), read.try_lock().await.unwrap());
+    assert_err!(write.try_lock().await, zklock::Error::Busy { .. });
+    drop(readers);
+    let _writer = soon(write.lock()).await.unwrap();
+    assert_err!(write.try_lock().await, zklock::Error::Busy { .. });
+    assert_err!(read.try_lock().await, zklock::Error::Busy { .. });
+}

@@ -1,62 +1,19 @@
-//! Certificates, secured servers, and the steps that the tests on them share.
+//! Secured servers, and the steps that the tests on them share.
 
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use tempfile::TempDir;
-use zklock::{Acl, Builder, Error, Locker, Permissions, SessionEvent, Tls};
+use zklock::{Acl, Builder, Error, Locker, Permissions, SessionEvent};
 use zklock_testcontainers::ZooKeeper;
 
+pub(crate) use crate::support::pki::*;
 use crate::support::relay::Relay;
 use crate::support::{DEADLINE, server_builder, soon, until_event};
 
 const JAAS: &str = r#"Server {
     org.apache.zookeeper.server.auth.DigestLoginModule required user_ann="hunter2" user_eve="letmein";
 };"#;
-
-/// Runs a tool of the Debian package `package`.
-pub(crate) fn tool(command: &mut Command, package: &str) {
-    let output = command.output().unwrap_or_else(|e| panic!("{command:?}: {e}; `make test` installs {package}"));
-    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
-}
-
-/// `name.pem` and `name.key` for the authorities `ca` and `rogue`, and for those that they signed.
-/// A static is never dropped, so the directory lies where `cargo clean` finds it.
-static PKI: LazyLock<TempDir> = LazyLock::new(|| {
-    let dir = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    let signed = [("server", "ca"), ("ann", "ca"), ("eve", "ca"), ("mallory", "rogue")];
-    for (name, issuer) in [("ca", ""), ("rogue", "")].into_iter().chain(signed) {
-        let mut line = format!(
-            "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} -keyout {name}.key -out {name}.pem"
-        );
-        if !issuer.is_empty() {
-            line += &format!(" -CA {issuer}.pem -CAkey {issuer}.key");
-            line += " -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1";
-        }
-        tool(Command::new("openssl").args(line.split(' ')).current_dir(&dir), "openssl");
-    }
-    dir
-});
-
-pub(crate) fn file(name: &str) -> PathBuf {
-    PKI.path().join(name)
-}
-
-pub(crate) fn pem(name: &str) -> String {
-    std::fs::read_to_string(file(name)).unwrap()
-}
-
-/// Writes a client's key and certificate into one file.
-pub(crate) fn bundle(name: &str, to: &Path) {
-    std::fs::write(to, pem(&format!("{name}.key")) + &pem(&format!("{name}.pem"))).unwrap();
-}
-
-pub(crate) fn tls_as(name: &str) -> Tls {
-    Tls::from_ca_pem(pem("ca.pem")).client_pem(pem(&format!("{name}.pem")), pem(&format!("{name}.key")))
-}
 
 pub(crate) fn secured(protocol: &str) -> zklock_testcontainers::Builder {
     server_builder()

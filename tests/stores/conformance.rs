@@ -9,7 +9,7 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use rustix::process::Signal;
 use tokio::time::{sleep, timeout};
-use zklock::{Error, LossReason, Owner, ReentrantMutex};
+use zklock::{Candidate, Error, LossReason, Owner, ReentrantMutex};
 
 use crate::site::{Kind, Site};
 use crate::support::child::{self, Child};
@@ -20,7 +20,8 @@ const MOMENT: Duration = Duration::from_millis(300);
 /// The in-process store has no link to cut and no other process to crash.
 macro_rules! conformance {
     ($kind:ident without a link) => {
-        conformance!($kind:
+        conformance!($kind in conformance:
+            a_leader_is_followed_by_the_next_candidate,
             contenders_exclude_each_other_and_tokens_grow,
             a_timeout_behind_a_holder_is_busy,
             a_call_cancelled_at_any_point_leaves_the_lock_free,
@@ -31,8 +32,20 @@ macro_rules! conformance {
         );
     };
     ($kind:ident) => {
+        conformance!($kind with a link);
+        conformance!($kind in load:
+            slow_answers_only_set_the_pace,
+            ten_thousand_waiters_cost_no_holder_its_lock,
+            hundreds_of_locks_are_held_at_once
+        );
+        conformance!($kind in command:
+            the_command_shares_the_lock_and_passes_on_the_token,
+            the_command_stops_its_job_when_the_link_goes_silent
+        );
+    };
+    ($kind:ident with a link) => {
         conformance!($kind without a link);
-        conformance!($kind:
+        conformance!($kind in conformance:
             a_grant_whose_reply_came_too_late_is_given_back,
             a_release_during_an_outage_is_seen_through,
             a_crashed_holder_frees_the_lock,
@@ -40,10 +53,10 @@ macro_rules! conformance {
             closing_ends_holds_and_waits_and_frees_the_lock
         );
     };
-    ($kind:ident: $($test:ident),*) => {$(
+    ($kind:ident in $module:ident: $($test:ident),*) => {$(
         #[tokio::test]
         async fn $test() {
-            crate::conformance::$test(crate::site::Kind::$kind).await;
+            crate::$module::$test(crate::site::Kind::$kind).await;
         }
     )*};
 }
@@ -67,6 +80,21 @@ pub(crate) async fn contenders_exclude_each_other_and_tokens_grow(kind: Kind) {
     let tokens = tokens.lock();
     assert_eq!(tokens.len(), 60);
     assert!(tokens.is_sorted_by(|a, b| a < b), "{tokens:?}");
+}
+
+pub(crate) async fn a_leader_is_followed_by_the_next_candidate(kind: Kind) {
+    let site = Site::new(kind).await;
+    let (first, second) = (site.client(QUIET).await, site.client(QUIET).await);
+    let term = soon(Candidate::from(first.mutex.clone()).campaign()).await.unwrap();
+    let (rival, for_threads) = (Candidate::from(second.mutex.clone()), zklock::blocking::AnyMutex::from(second.mutex));
+    assert_err!(rival.try_campaign().await, Error::Busy { .. });
+    assert_err!(std::thread::spawn(move || for_threads.try_lock().map(drop)).join().unwrap(), Error::Busy { .. });
+    let next = tokio::spawn(async move { rival.lead(async |hold| hold.token()).await });
+    settle().await;
+    assert!(!next.is_finished());
+    let token = term.token();
+    term.unlock().await.unwrap();
+    assert!(soon(next).await.unwrap().unwrap() > token);
 }
 
 pub(crate) async fn a_timeout_behind_a_holder_is_busy(kind: Kind) {
@@ -248,4 +276,29 @@ pub(crate) async fn refusal(store: Result<zklock::store::Store, Error>) -> Resul
     };
     assert!(!format!("{error} {error:?}").contains("hunter2"), "{error}");
     Err(error)
+}
+
+/// `secure` makes a store for a server that speaks only TLS and wants a client certificate. `downgraded` asks
+/// for TLS of a server that has none.
+pub(crate) async fn insists_on_tls(
+    secure: impl Fn(zklock::store::Builder) -> Result<zklock::store::Store, Error>,
+    downgraded: impl Fn(zklock::store::Builder) -> Result<zklock::store::Store, Error>,
+) {
+    use zklock::Tls;
+
+    use crate::support::pki::{file, tls_as};
+    let builder = |limit| zklock::store::Store::builder().connect_timeout(limit);
+    let mutex = secure(builder(DEADLINE).tls(tls_as("ann"))).unwrap().mutex("secure").unwrap();
+    soon(mutex.lock()).await.unwrap().unlock().await.unwrap();
+
+    let misled = Tls::from_ca_file(file("rogue.pem")).client_files(file("ann.pem"), file("ann.key"));
+    for builder in [builder(DEADLINE).tls(misled), builder(DEADLINE)] {
+        assert_err!(refusal(secure(builder)).await, Error::AuthFailed { cause, .. } if cause.contains("certificate"));
+    }
+    // In TLS 1.3 a server refuses a client after the handshake, so that can look like a broken connection.
+    let brief = || builder(Duration::from_secs(2));
+    for store in [secure(brief().tls(tls_as("mallory"))), downgraded(brief().tls(tls_as("ann"))), downgraded(brief())] {
+        assert_err!(refusal(store).await, Error::AuthFailed { .. } | Error::Unreachable { .. });
+    }
+    assert_err!(secure(brief().tls(Tls::from_ca_file("/no/such.pem"))), Error::InvalidInput { .. });
 }

@@ -1,4 +1,4 @@
-//! The cycle times in `docs/stores.md`.
+//! Times a free lock and unlock on several stores. `docs/stores.md` has the command.
 
 use std::time::Instant;
 

@@ -1,4 +1,6 @@
-//! Debian's etcd, Redis and PostgreSQL, each on a free loopback port and in a directory of its own.
+//! The stores' servers, each on a free loopback port and in a directory of its own.
+
+#![allow(dead_code, reason = "each test binary starts some of them")]
 
 use std::fs::File;
 use std::io::{Seek, read_to_string};
@@ -11,6 +13,7 @@ use std::time::{Duration, Instant};
 use tokio::net::TcpSocket;
 
 use crate::support::DEADLINE;
+use crate::support::pki::pem;
 
 const NOBODY: u32 = 65534;
 
@@ -40,22 +43,38 @@ pub(crate) struct Daemon {
 impl Daemon {
     /// `options` is a list of words.
     pub(crate) fn redis(options: &str) -> Self {
+        Self::redis_on("--port", options)
+    }
+
+    /// It speaks only TLS, and wants a client certificate.
+    pub(crate) fn secure_redis() -> Self {
+        Self::redis_on(
+            "--port 0 --tls-port",
+            "--tls-cert-file server.pem --tls-key-file server.key --tls-ca-cert-file ca.pem",
+        )
+    }
+
+    fn redis_on(port_option: &str, options: &str) -> Self {
         let port = Port::reserve();
-        let words = format!("--bind 127.0.0.1 --port {} --appendonly no {options}", port.addr.port());
+        let words = format!("--bind 127.0.0.1 {port_option} {} --appendonly no {options}", port.addr.port());
         let mut daemon = Self::new("KILL", "", "redis-server", &words, vec![port]);
         daemon.command.args(["--save", ""]);
         daemon.started()
     }
 
     pub(crate) fn etcd(members: usize) -> Vec<Self> {
+        Self::etcd_with(members, "http", "")
+    }
+
+    pub(crate) fn etcd_with(members: usize, scheme: &str, options: &str) -> Vec<Self> {
         let ports: Vec<_> = (0..members).map(|_| vec![Port::reserve(), Port::reserve()]).collect();
         let cluster: Vec<_> =
             ports.iter().enumerate().map(|(n, ports)| format!("m{n}=http://{}", ports[1].addr)).collect();
         let member = |(n, ports): (usize, Vec<Port>)| {
             let (client, peer, cluster) = (ports[0].addr, ports[1].addr, cluster.join(","));
             let words = format!(
-                "--name m{n} --initial-cluster {cluster} --unsafe-no-fsync --bcrypt-cost 4 \
-                 --listen-client-urls http://{client} --advertise-client-urls http://{client} \
+                "--name m{n} --initial-cluster {cluster} --unsafe-no-fsync --bcrypt-cost 4 {options} \
+                 --listen-client-urls {scheme}://{client} --advertise-client-urls {scheme}://{client} \
                  --listen-peer-urls http://{peer} --initial-advertise-peer-urls http://{peer}"
             );
             Self::new("KILL", "", "etcd", &words, ports).started()
@@ -65,22 +84,75 @@ impl Daemon {
 
     /// Its superuser is `postgres`, with the password `secret`.
     pub(crate) fn postgres() -> Self {
+        Self::postgres_with("host all all all password", "")
+    }
+
+    /// `access` is all of its `pg_hba.conf`.
+    pub(crate) fn postgres_with(access: &str, options: &str) -> Self {
         let port = Port::reserve();
         let prepare = format!(
-            "echo secret >password && '{}' -D data -U postgres -A password --pwfile password -E UTF8 --no-locale -N",
+            "echo secret >password && '{}' -D data -U postgres -A password --pwfile password -E UTF8 --no-locale -N \
+             && cp *.pem *.key data && echo '{access}' >data/pg_hba.conf",
             program("initdb").display()
         );
-        let words = format!("-D data -F -h 127.0.0.1 -p {} -c unix_socket_directories=", port.addr.port());
-        let mut daemon = Self::new("QUIT", &prepare, "postgres", &words, vec![port]);
-        if rustix::process::geteuid().is_root() {
-            daemon.command.uid(NOBODY).gid(NOBODY).env_remove("TMPDIR");
-        }
+        let words = format!("-D data -F -h 127.0.0.1 -p {} -c unix_socket_directories= {options}", port.addr.port());
+        Self::new("QUIT", &prepare, "postgres", &words, vec![port]).unprivileged().started()
+    }
+
+    pub(crate) fn pgbouncer(server: SocketAddr, mode: &str) -> Self {
+        let port = Port::reserve();
+        let prepare = format!(
+            "printf '%s\\n' '[databases]' '* = host=127.0.0.1 port={} user=postgres password=secret' '[pgbouncer]' \
+             listen_addr=127.0.0.1 listen_port={} unix_socket_dir= auth_type=any pool_mode={mode} >pool.ini",
+            server.port(),
+            port.addr.port()
+        );
+        Self::new("KILL", &prepare, "pgbouncer", "pool.ini", vec![port]).unprivileged().started()
+    }
+
+    /// The tokens `admin` and `ann` are known, and `ann` has no rights.
+    pub(crate) fn kubernetes(etcd: SocketAddr) -> Self {
+        let port = Port::reserve();
+        let words = format!(
+            "--etcd-servers=http://{etcd} --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --secure-port={} \
+             --endpoint-reconciler-type=none --tls-cert-file=server.pem --tls-private-key-file=server.key \
+             --client-ca-file=ca.pem --token-auth-file=tokens --authorization-mode=RBAC \
+             --service-account-issuer=https://localhost --service-account-key-file=server.pem \
+             --service-account-signing-key-file=server.key",
+            port.addr.port()
+        );
+        let prepare = "printf '%s\\n' admin,admin,1,system:masters ann,ann,2 >tokens";
+        Self::new("KILL", prepare, "kube-apiserver", &words, vec![port]).started()
+    }
+
+    /// It serves only `scheme`. `settings` are in HCL.
+    pub(crate) fn consul(scheme: &str, settings: &str) -> Self {
+        let ports = Vec::from_iter((0..3).map(|_| Port::reserve()));
+        let [api, server, gossip] = [0, 1, 2].map(|n| ports[n].addr.port());
+        let other = if scheme == "http" { "https" } else { "http" };
+        let settings = format!(
+            "disable_update_check = true, session_ttl_min = \"1s\", log_level = \"warn\", connect {{ enabled = false }}, \
+             ports {{ {scheme} = {api}, {other} = -1, server = {server}, serf_lan = {gossip}, serf_wan = -1, dns = -1, grpc = -1 }}, {settings}"
+        );
+        let mut daemon = Self::new("KILL", "", "consul", "agent -dev -bind 127.0.0.1 -client 127.0.0.1 -hcl", ports);
+        daemon.command.arg(settings);
         daemon.started()
     }
 
+    /// For programs that refuse to run as root.
+    fn unprivileged(mut self) -> Self {
+        if rustix::process::geteuid().is_root() {
+            self.command.uid(NOBODY).gid(NOBODY).env_remove("TMPDIR");
+        }
+        self
+    }
+
+    /// Its directory has `ca.pem`, `server.pem` and `server.key`.
     fn new(signal: &str, prepare: &str, name: &str, words: &str, ports: Vec<Port>) -> Self {
         let log = tempfile::tempfile().unwrap();
-        let mut command = supervised(signal, prepare, name);
+        let files = r#"umask 077; echo "$CA" >ca.pem; echo "$CERTIFICATE" >server.pem; echo "$KEY" >server.key"#;
+        let mut command = supervised(signal, &format!("{files}; {prepare}"), name);
+        command.envs([("CA", pem("ca.pem")), ("CERTIFICATE", pem("server.pem")), ("KEY", pem("server.key"))]);
         command.args(words.split_whitespace()).stdout(log.try_clone().unwrap()).stderr(log.try_clone().unwrap());
         Self { addr: ports[0].addr, command, supervisor: None, log, _ports: ports }
     }
@@ -125,11 +197,15 @@ pub(crate) fn supervised(signal: &str, prepare: &str, name: &str) -> Command {
     command
 }
 
-/// Looks on the `PATH`, then where Debian keeps PostgreSQL's programs.
-fn program(name: &str) -> PathBuf {
+/// Looks on the `PATH`, then where Debian keeps PostgreSQL's programs and PgBouncer.
+pub(crate) fn program(name: &str) -> PathBuf {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let versions = std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
-    let directories = std::env::split_paths(&path).chain(versions.map(|version| version.path().join("bin")));
+    let directories = std::env::split_paths(&path)
+        .chain(versions.map(|version| version.path().join("bin")))
+        .chain(["/usr/sbin".into()]);
     let found = directories.map(|directory| directory.join(name)).find(|program| program.is_file());
-    found.unwrap_or_else(|| panic!("{name} is not installed; `make test` installs it"))
+    found.unwrap_or_else(|| {
+        panic!("{name} is not installed; `make test` installs it, or `make test-conda` for Kubernetes and Consul")
+    })
 }

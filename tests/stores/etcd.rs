@@ -9,8 +9,9 @@ use etcd_client::GetOptions;
 use zklock::store::Store;
 use zklock::{Error, LossReason};
 
-use crate::conformance::refusal;
+use crate::conformance::{insists_on_tls, refusal};
 use crate::daemon::{Daemon, Port, supervised};
+use crate::load::until_renewed;
 use crate::site::{Kind, Site};
 use crate::support::relay::Relay;
 use crate::support::{DEADLINE, NORMAL, QUIET, SHORT, granted, settle, soon, until, until_some};
@@ -134,10 +135,100 @@ async fn a_wrong_password_or_address_is_named() {
         assert_err!(refusal(builder.etcd(&url)).await, Error::AuthFailed { .. });
     }
 
-    for bad in ["", "a:1,", "a:port", "https://a:1", "me:hunter2@a:1", "a b"] {
+    for bad in [
+        "",
+        "a:1,",
+        "a:port",
+        "ftp://a:1",
+        "https://a:1,http://b:1",
+        "a:1?tls=true",
+        "a:1:2",
+        "::1",
+        "me:hunter2@a:1",
+        "a b",
+    ] {
         assert_err!(Store::builder().etcd(bad), Error::InvalidInput { cause, .. } if !cause.contains("hunter2"));
     }
     let closed = Port::reserve();
     let store = Store::builder().connect_timeout(Duration::from_secs(1)).etcd(&closed.addr.to_string());
     assert_err!(refusal(store).await, Error::Unreachable { servers, .. } if servers.contains("refused"));
+}
+
+#[tokio::test]
+async fn a_release_finds_that_the_key_or_its_etcd_lease_has_gone() {
+    let site = Site::new(Kind::Etcd).await;
+    let (client, mut raw) = (site.client(QUIET).await, raw(site.addrs[0]).await);
+    for revoke in [false, true] {
+        let guard = client.lock().await;
+        let etcd_lease = raw.get(guard.node_path(), None).await.unwrap().kvs()[0].lease();
+        if revoke {
+            raw.lease_revoke(etcd_lease).await.map(drop)
+        } else {
+            raw.delete(guard.node_path(), None).await.map(drop)
+        }
+        .unwrap();
+        assert_err!(guard.unlock().await, Error::Lost { .. });
+    }
+    let remove = async |hold: zklock::Hold| raw.delete(hold.node_path(), None).await.map(drop).unwrap();
+    assert_err!(client.mutex.with_lock(remove).await, Error::Lost { .. });
+}
+
+#[tokio::test]
+async fn it_logs_in_again_when_a_change_to_the_users_outdates_its_jwt() {
+    let server = Daemon::etcd_with(1, "http", "--auth-token jwt,priv-key=server.key,sign-method=HS256").remove(0);
+    let mut open = raw(server.addr).await;
+    until("etcd", async || open.user_add("root", "secret", None).await.is_ok()).await;
+    open.user_grant_role("root", "root").await.unwrap();
+    open.auth_enable().await.unwrap();
+    let store = Store::builder().ttl(SHORT).credentials("root", "secret").etcd(&server.addr.to_string()).unwrap();
+    let guard = soon(store.mutex("/a").unwrap().lock()).await.unwrap();
+    let root = Some(etcd_client::ConnectOptions::new().with_user("root", "secret"));
+    let mut root = etcd_client::Client::connect([server.addr.to_string()], root).await.unwrap();
+    root.user_add("unrelated", "secret", None).await.unwrap();
+    until_renewed(&guard).await;
+    until_renewed(&guard).await;
+    guard.unlock().await.unwrap();
+    store.mutex("/b").unwrap().try_lock().await.unwrap().unlock().await.unwrap();
+}
+
+#[tokio::test]
+async fn thousands_of_waiters_have_only_a_few_keys() {
+    let site = Site::new(Kind::Etcd).await;
+    let (_guard, client) = (site.client(QUIET).await.lock().await, site.client(QUIET).await);
+    let _waiters = Vec::from_iter((0..2000).map(|_| client.waiter()));
+    until_keys(&site, 9).await;
+    settle().await;
+    until_keys(&site, 9).await;
+}
+
+#[tokio::test]
+async fn a_frozen_member_is_left_within_the_connect_timeout_whatever_the_ttl() {
+    let site = Site::new(Kind::Etcd).await;
+    let frozen = Relay::to(&site.addrs);
+    frozen.silence();
+    let endpoints = format!("{},{}", frozen.addrs[0], site.addrs[0]);
+    // Each store picks its first member at random.
+    while frozen.connections() == 0 {
+        let mutex = Store::builder().ttl(QUIET).etcd(&endpoints).unwrap().mutex(&site.path).unwrap();
+        mutex.try_lock().await.unwrap().unlock().await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn plain_data_under_the_path_is_no_contender() {
+    let site = Site::new(Kind::Etcd).await;
+    let mut raw = raw(site.addrs[0]).await;
+    let leased = etcd_client::PutOptions::new().with_lease(raw.lease_grant(600, None).await.unwrap().id());
+    for (name, options) in [("host", None), ("beef", None), ("0", None), ("cafe", Some(leased))] {
+        raw.put(format!("{}/{name}", site.path), "data", options).await.unwrap();
+    }
+    site.client(QUIET).await.mutex.try_lock().await.unwrap().unlock().await.unwrap();
+}
+
+#[tokio::test]
+async fn tls_is_checked_both_ways_and_never_dropped() {
+    let options = "--cert-file server.pem --key-file server.key --trusted-ca-file ca.pem --client-cert-auth";
+    let (server, plain) = (Daemon::etcd_with(1, "https", options).remove(0), Site::new(Kind::Etcd).await.addrs[0]);
+    let at = |addr| move |builder: zklock::store::Builder| builder.etcd(&format!("https://{addr}"));
+    insists_on_tls(at(server.addr), at(plain)).await;
 }

@@ -94,6 +94,10 @@ async fn redis_compares_all_64_bits_and_passes_replies_on() {
     assert_eq!(fenced(i64::MAX, Cmd::rpush("list", vec![0; 6998])).await, Ok(Some(6998)));
     assert_err!(fenced(i64::MAX, Cmd::rpush("list", vec![0; 6999])).await, Error::InvalidInput { .. });
     assert_err!(fenced(i64::MAX, Cmd::get("list")).await, Error::Other { cause, .. } if cause.contains("WRONGTYPE"));
+    assert_eq!(fenced(i64::MAX, Cmd::incr("count", 1_i64 << 53 | 1)).await, Ok(Some(1 << 53 | 3)));
+    assert_eq!(fenced(i64::MAX, Cmd::hincr("hash", "field", i64::MAX)).await, Ok(Some(i64::MAX)));
+    let wide = redis::cmd("BITFIELD").arg(&["bits", "INCRBY", "i64", "0", "9007199254740993"]).clone();
+    assert_err!(fenced(i64::MAX, wide).await, Error::Other { cause, .. } if cause.contains("the command ran"));
     assert_err!(fenced(-1, Cmd::get("count")).await, Error::InvalidInput { .. });
 }
 

@@ -78,3 +78,19 @@ fn bad_paths_and_settings_are_refused() {
     assert_err!(Store::builder().connect_timeout(Duration::ZERO).local(), Error::InvalidInput { .. });
     assert!(!format!("{:?}", Store::builder().credentials("me", "hunter2")).contains("hunter2"));
 }
+
+#[tokio::test]
+async fn a_leader_stands_again_after_a_loss() {
+    let (store, mut tokens) = (Store::local().unwrap(), Vec::new());
+    let term = |hold: zklock::Hold| {
+        tokens.push(hold.token());
+        let lose = tokens.len() < 3 && store.simulate_loss("/leader");
+        async move {
+            if lose {
+                std::future::pending().await
+            }
+        }
+    };
+    soon(store.election("/leader").unwrap().lead(term)).await.unwrap();
+    assert!(tokens.len() == 3 && tokens.is_sorted_by(|a, b| a < b));
+}

@@ -6,7 +6,12 @@ mod support;
 #[macro_use]
 mod conformance;
 
+mod command;
 mod daemon;
+#[path = "../cli/harness.rs"]
+#[allow(dead_code, reason = "these tests use a part of it")]
+mod harness;
+mod load;
 mod site;
 
 mod cycles;
@@ -16,7 +21,8 @@ mod local;
 mod postgres;
 mod redis;
 mod redlock;
+mod usage;
 
 mod zookeeper {
-    conformance!(ZooKeeper);
+    conformance!(ZooKeeper with a link);
 }

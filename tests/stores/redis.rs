@@ -8,9 +8,11 @@ use redis::{AsyncCommands, cmd};
 use zklock::store::Store;
 use zklock::{Error, LossReason};
 
-use crate::conformance::refusal;
+use crate::conformance::{insists_on_tls, refusal};
 use crate::daemon::{Daemon, Port};
+use crate::load::until_renewed;
 use crate::site::{Kind, Site, redis_url};
+use crate::support::relay::Relay;
 use crate::support::{QUIET, SHORT, granted, soon, until};
 
 conformance!(Redis);
@@ -72,17 +74,90 @@ async fn a_wrong_password_or_address_is_named() {
     let server = Daemon::redis("--requirepass s@cret");
     let addr = server.addr;
     let by_url = Store::builder().redis(&format!("redis://:s%40cret@{addr}/1"));
-    for store in [by_url, Store::builder().credentials("default", "s@cret").redis(&addr.to_string())] {
+    for store in [
+        by_url,
+        Store::builder().credentials("", "s@cret").redis(&addr.to_string()),
+        Store::builder().credentials("default", "s@cret").redis(&addr.to_string()),
+    ] {
         soon(store.unwrap().mutex("job").unwrap().lock()).await.unwrap().unlock().await.unwrap();
     }
     for url in [format!("redis://:hunter2@{addr}"), redis_url(addr)] {
         assert_err!(refusal(Store::builder().redis(&url)).await, Error::AuthFailed { .. });
     }
-    for bad in ["".into(), format!("http://:hunter2@{addr}"), format!("redis://:hunter2@{addr}/x")] {
+    for bad in [
+        "".into(),
+        format!("http://:hunter2@{addr}"),
+        format!("redis://:hunter2@{addr}/x"),
+        format!("redis://:hunter2@{addr}?ssl=true&db=3"),
+        format!("{addr},password=hunter2,ssl=True"),
+        "127.0.0.1,password=hunter2".into(),
+        format!("rediss://:hunter2@{addr}#insecure"),
+    ] {
         assert_err!(Store::builder().redis(&bad), Error::InvalidInput { cause, .. } if !cause.contains("hunter2"));
     }
     let closed = Port::reserve();
     let url = format!("redis://:hunter2@{}", closed.addr);
     let store = Store::builder().connect_timeout(Duration::from_secs(1)).redis(&url);
     assert_err!(refusal(store).await, Error::Unreachable { servers, .. } if servers.contains("refused"));
+}
+
+#[tokio::test]
+async fn a_release_finds_that_a_rival_has_had_the_key() {
+    for kind in [Kind::Redis, Kind::Redlock] {
+        let site = Site::new(kind).await;
+        let guard = site.client(QUIET).await.lock().await;
+        for addr in &site.addrs {
+            let mut raw = raw(*addr).await;
+            until("the key", async || raw.del(guard.node_path()).await.unwrap()).await;
+        }
+        let rival = site.client(QUIET).await.lock().await;
+        assert_err!(guard.unlock().await, Error::Lost { .. });
+        rival.unlock().await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_full_server_renews_and_releases_and_refuses_only_new_locks() {
+    let server = Daemon::redis("--maxmemory-policy noeviction");
+    let client = Site { kind: Kind::Redis, addrs: vec![server.addr], path: "job".into() }.client(SHORT).await;
+    let guard = client.lock().await;
+    cmd("CONFIG").arg(&["SET", "maxmemory", "1"]).exec_async(&mut raw(server.addr).await).await.unwrap();
+    until_renewed(&guard).await;
+    until_renewed(&guard).await;
+    guard.unlock().await.unwrap();
+    assert_err!(client.mutex.try_lock().await, Error::Other { cause, .. } if cause.contains("memory"));
+}
+
+#[tokio::test]
+async fn a_server_that_has_become_a_replica_is_left() {
+    let (server, nobody) = (Daemon::redis(""), Port::reserve());
+    let (relay, mut raw) = (Relay::to(&[server.addr]), raw(server.addr).await);
+    let client = Site { kind: Kind::Redis, addrs: relay.addrs.clone(), path: "job".into() }.client(QUIET).await;
+    client.lock().await.unlock().await.unwrap();
+    cmd("REPLICAOF").arg("127.0.0.1").arg(nobody.addr.port()).exec_async(&mut raw).await.unwrap();
+    let waiter = client.waiter();
+    until("a new connection", async || relay.connections() > 1).await;
+    cmd("REPLICAOF").arg(&["NO", "ONE"]).exec_async(&mut raw).await.unwrap();
+    granted(waiter).await.unlock().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_cluster_is_refused_by_name() {
+    let bus = Port::reserve();
+    let server = Daemon::redis(&format!("--cluster-enabled yes --cluster-port {}", bus.addr.port()));
+    for database in ["", "/1"] {
+        let store = Store::builder().redis(&format!("{}{database}", redis_url(server.addr)));
+        assert_err!(refusal(store).await, Error::Other { cause, .. } if cause.contains("Redis Cluster"));
+    }
+}
+
+#[tokio::test]
+async fn tls_is_checked_both_ways_and_never_dropped() {
+    let (servers, plain) = ([(); 3].map(|()| Daemon::secure_redis()), Site::new(Kind::Redlock).await.addrs);
+    let (secure, url) = (crate::site::addrs(&servers), |addr: &SocketAddr| format!("rediss://{addr}"));
+    insists_on_tls(|builder| builder.redis(&url(&secure[0])), |builder| builder.redis(&url(&plain[0]))).await;
+    let redlock = |builder: zklock::store::Builder, addrs: &[SocketAddr]| {
+        builder.restart_delay(Duration::ZERO).redlock(addrs.iter().map(url))
+    };
+    insists_on_tls(|builder| redlock(builder, &secure), |builder| redlock(builder, &plain)).await;
 }

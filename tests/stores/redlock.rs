@@ -92,9 +92,11 @@ async fn a_hold_outlives_a_rolling_restart() {
 }
 
 #[test]
-fn too_few_servers_or_one_named_twice_are_refused() {
+fn too_few_servers_one_named_twice_and_partial_tls_are_refused() {
     let ports = [Port::reserve(), Port::reserve()];
     let [a, b] = [0, 1].map(|n| redis_url(ports[n].addr));
+    let mixed = Store::builder().redlock(["rediss://127.0.0.1:1", "127.0.0.1:2", "127.0.0.1:3"]);
+    assert_err!(mixed, Error::InvalidInput { cause, .. } if cause.contains("TLS"));
     assert_err!(Store::builder().redlock([&a, &b]), Error::InvalidInput { .. });
     assert_err!(Store::builder().redlock([&a, &b, &format!("{a}/1")]), Error::InvalidInput { .. });
 }

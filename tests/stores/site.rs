@@ -1,29 +1,35 @@
 //! The servers that the tests share, and a client of any of them.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use zklock::store::Store;
+use zklock::store::{Builder, Store};
 use zklock::{DistributedLock, Guard, Locker, blocking};
 
 use crate::daemon::Daemon;
 use crate::support::relay::Relay;
-use crate::support::{DEADLINE, World, soon};
+use crate::support::{DEADLINE, World, soon, until};
 
 static ETCD: LazyLock<Vec<Daemon>> = LazyLock::new(|| Daemon::etcd(1));
 static REDIS: LazyLock<Vec<Daemon>> = LazyLock::new(|| (0..5).map(|_| Daemon::redis("")).collect());
 static POSTGRES: LazyLock<Daemon> = LazyLock::new(Daemon::postgres);
+static KUBERNETES: LazyLock<Daemon> = LazyLock::new(|| Daemon::kubernetes(ETCD[0].addr));
+static CONSUL: LazyLock<Daemon> = LazyLock::new(|| Daemon::consul("http", ""));
 static LOCAL: LazyLock<Store> = LazyLock::new(|| Store::builder().ttl(crate::support::SHORT).local().unwrap());
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[allow(dead_code, reason = "each test binary uses some of them")]
 pub(crate) enum Kind {
     ZooKeeper,
     Etcd,
     Redis,
     Redlock,
     Postgres,
+    Kubernetes,
+    Consul,
     Local,
 }
 
@@ -43,11 +49,19 @@ impl Site {
             Kind::Redis => addrs(&REDIS[..1]),
             Kind::Redlock => addrs(&REDIS),
             Kind::Postgres => vec![POSTGRES.addr],
+            Kind::Kubernetes => vec![KUBERNETES.addr],
+            Kind::Consul => vec![CONSUL.addr],
             Kind::Local => Vec::new(),
         };
         let site = Self { kind, addrs, path: format!("/lock{}", NEXT.fetch_add(1, Ordering::Relaxed)) };
         // A port that is open does not yet mean a server that serves.
-        site.client(DEADLINE).await.lock().await.unlock().await.unwrap();
+        let client = site.client(DEADLINE).await;
+        if kind == Kind::Kubernetes {
+            // A server that has just started lacks the namespace.
+            let answers = async || !matches!(client.mutex.with_lock(async |_| ()).await, Err(error) if error.to_string().contains("not found"));
+            until("its namespace", answers).await;
+        }
+        client.lock().await.unlock().await.unwrap();
         site
     }
 
@@ -64,21 +78,27 @@ impl Site {
     }
 
     async fn client_at(&self, addrs: &[SocketAddr], ttl: Duration) -> Client {
-        let builder = Store::builder().ttl(ttl).connect_timeout(DEADLINE);
+        if self.kind == Kind::ZooKeeper {
+            let builder = Locker::builder().session_timeout(ttl).connect_timeout(DEADLINE);
+            let locker = builder.connect(&addrs[0].to_string()).await.unwrap();
+            return Client { mutex: Arc::new(locker.mutex(&self.path).unwrap()), source: Source::Locker(locker) };
+        }
+        let store = self.store_at(addrs, Store::builder().ttl(ttl).connect_timeout(DEADLINE));
+        Client { mutex: Arc::new(store.mutex(&self.path).unwrap()), source: Source::Store(store) }
+    }
+
+    pub(crate) fn store_at(&self, addrs: &[SocketAddr], builder: Builder) -> Store {
         let store = match self.kind {
-            Kind::ZooKeeper => {
-                let builder = Locker::builder().session_timeout(ttl).connect_timeout(DEADLINE);
-                let locker = builder.connect(&addrs[0].to_string()).await.unwrap();
-                return Client { mutex: Arc::new(locker.mutex(&self.path).unwrap()), source: Source::Locker(locker) };
-            }
+            Kind::ZooKeeper => panic!("ZooKeeper is not a `Store`"),
             Kind::Etcd => builder.etcd(&addrs[0].to_string()),
             Kind::Redis => builder.redis(&redis_url(addrs[0])),
             Kind::Redlock => builder.restart_delay(Duration::ZERO).redlock(addrs.iter().copied().map(redis_url)),
             Kind::Postgres => builder.postgres(&postgres_url(addrs[0], "postgres")),
+            Kind::Kubernetes => builder.kubeconfig(kubeconfig(addrs[0], "admin")).kubernetes("default"),
+            Kind::Consul => builder.consul(&addrs[0].to_string()),
             Kind::Local => Ok(LOCAL.clone()),
         };
-        let store = store.unwrap();
-        Client { mutex: Arc::new(store.mutex(&self.path).unwrap()), source: Source::Store(store) }
+        store.unwrap()
     }
 }
 
@@ -143,4 +163,17 @@ pub(crate) fn redis_url(addr: SocketAddr) -> String {
 
 pub(crate) fn postgres_url(addr: SocketAddr, database: &str) -> String {
     format!("postgres://postgres:secret@{addr}/{database}")
+}
+
+/// It trusts any server, since a test's child process has authorities of its own.
+pub(crate) fn kubeconfig(addr: SocketAddr, token: &str) -> PathBuf {
+    let config = serde_json::json!({
+        "apiVersion": "v1", "kind": "Config", "current-context": "test",
+        "clusters": [{ "name": "test", "cluster": { "server": format!("https://{addr}"), "insecure-skip-tls-verify": true } }],
+        "users": [{ "name": "test", "user": { "token": token } }],
+        "contexts": [{ "name": "test", "context": { "cluster": "test", "user": "test", "namespace": "default" } }],
+    });
+    let file = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    std::fs::write(&file, config.to_string()).unwrap();
+    file.keep().unwrap().1
 }

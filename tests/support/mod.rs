@@ -3,6 +3,7 @@
 #![allow(dead_code, unreachable_pub, reason = "each test binary uses a part of this")]
 
 pub mod child;
+pub mod pki;
 pub mod relay;
 
 use std::sync::LazyLock;
@@ -23,6 +24,8 @@ pub const NORMAL: Duration = Duration::from_secs(20);
 pub const QUIET: Duration = Duration::from_secs(600);
 /// How long anything that should happen may take.
 pub const DEADLINE: Duration = Duration::from_secs(60);
+/// The error code with which an overloaded server refuses a request.
+pub const THROTTLED: i32 = -127;
 
 pub fn server_builder() -> zklock_testcontainers::Builder {
     ZooKeeper::builder().tick_time(Duration::from_millis(250)).config("maxSessionTimeout", "600000")

@@ -4,6 +4,8 @@
 
 use std::net::SocketAddr;
 use std::sync::LazyLock;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -31,6 +33,7 @@ struct State {
     mode: Mode,
     round_trip: Duration,
     connections: usize,
+    round_trips: AtomicUsize,
     dropped: bool,
 }
 
@@ -90,6 +93,11 @@ impl Relay {
         self.state.borrow().connections
     }
 
+    /// The most round trips that one connection has finished, TCP's own included. Count only with a delay.
+    pub fn round_trips(&self) -> usize {
+        self.state.borrow().round_trips.load(Relaxed)
+    }
+
     fn set(&self, mode: Mode) {
         self.state.send_modify(|state| state.mode = mode);
     }
@@ -127,14 +135,25 @@ async fn connect(client: TcpStream, server: SocketAddr, state: &watch::Sender<St
     let Ok(server) = TcpStream::connect(server).await else { return };
     let _ = (client.set_nodelay(true), server.set_nodelay(true));
     let ((requests, to_client), (replies, to_server)) = (client.into_split(), server.into_split());
+    let (asked, mut round_trips) = (AtomicBool::new(false), 1);
+    let count_reply = || {
+        round_trips += usize::from(asked.swap(false, Relaxed));
+        state.borrow().round_trips.fetch_max(round_trips, Relaxed);
+    };
     tokio::join!(
-        forward(requests, to_server, state, &[Mode::Silent]),
-        forward(replies, to_client, state, &[Mode::Silent, Mode::HoldReplies]),
+        forward(requests, to_server, state, &[Mode::Silent], || asked.store(true, Relaxed)),
+        forward(replies, to_client, state, &[Mode::Silent, Mode::HoldReplies], count_reply),
     );
 }
 
 /// Passes on one direction, and then its end, except while the mode is one of `held_in`.
-async fn forward(mut from: OwnedReadHalf, mut to: OwnedWriteHalf, state: &watch::Sender<State>, held_in: &[Mode]) {
+async fn forward(
+    mut from: OwnedReadHalf,
+    mut to: OwnedWriteHalf,
+    state: &watch::Sender<State>,
+    held_in: &[Mode],
+    mut before_each: impl FnMut(),
+) {
     let (sender, mut on_the_way) = mpsc::unbounded_channel();
     let read = async move {
         let mut buffer = vec![0; 16_384];
@@ -151,6 +170,7 @@ async fn forward(mut from: OwnedReadHalf, mut to: OwnedWriteHalf, state: &watch:
             }
             let _ = changes.wait_for(|state| !held_in.contains(&state.mode)).await;
             let Some((_, bytes)) = next else { return };
+            before_each();
             if to.write_all(&bytes).await.is_err() {
                 return;
             }

@@ -232,11 +232,11 @@ impl Run {
         sleep(self.plan.timeout * 8).await;
         let before = self.requests();
         sleep(self.plan.timeout).await;
-        // A session sends up to 10 heartbeats on a fast clock, and looks twice for strays at each of 7 paths
+        // A session sends up to 10 heartbeats on a fast clock, and looks twice for strays at each of 13 paths
         // and for each presence or note.
         let sessions = model::with(|model| model.servers[0].tree.sessions.len());
         let sent = self.requests() - before;
-        if sent > sessions * 24 + (self.plan.service_tasks + self.plan.nesting_tasks) * 2 {
+        if sent > sessions * 36 + (self.plan.service_tasks + self.plan.nesting_tasks) * 2 {
             self.judge.flaw(format!("{sessions} idle sessions sent {sent} requests in one timeout"));
         }
         self.judge.check_holders_were_told();

@@ -6,6 +6,8 @@ use std::rc::Rc;
 use std::task::Poll;
 use std::time::Duration;
 
+use futures_util::future::join_all;
+
 use super::plan::{part, pick};
 use super::{Fault, Run, curator};
 use crate::error::{Error, LossReason};
@@ -34,6 +36,11 @@ pub(super) enum Work {
     Election,
     Controller,
     Broker,
+    Cached,
+    /// The plain mutex at the cached one's path.
+    Uncached,
+    /// Several mutexes side by side, whose requests travel together.
+    Shards,
     /// The textbook algorithm, on the mutex's path.
     Curator,
     /// The slow mutex, held for a whole session timeout. Only a fault starts it.
@@ -45,6 +52,7 @@ impl Work {
     pub(super) const ALL: &[Self] = &[
         Self::Mutex, Self::Reenter, Self::Nest, Self::MultiLock, Self::SlowMutex, Self::Read, Self::Write,
         Self::Downgrade, Self::Semaphore, Self::Election, Self::Controller, Self::Broker, Self::Curator,
+        Self::Cached, Self::Uncached, Self::Shards,
     ];
 }
 
@@ -175,6 +183,21 @@ impl Task {
             Work::Broker => {
                 (take!(limit, locker.cluster("/")?.broker(1, "")?, register, register_timeout), &[Lock::Broker], false)
             }
+            Work::Uncached => (take!(limit, mutex(Lock::Cached)?, lock, lock_timeout), &[Lock::Cached], false),
+            Work::Cached => {
+                let cached = mutex(Lock::Cached)?.cached(part(self.run.plan.timeout, 0.0, pick(&[0.0, 0.1, 2.0])));
+                (take!(limit, cached, lock, lock_timeout), &[Lock::Cached], false)
+            }
+            Work::Shards => {
+                let shards = Lock::ALL.iter().filter(|lock| matches!(lock, Lock::Shard(_)));
+                let cycles = shards.map(async |&shard| {
+                    self.run.attempts.update(|attempts| attempts + 1);
+                    let guard = take!(limit, mutex(shard)?, lock, lock_timeout);
+                    self.hold(&guard, &[shard], false, None).await;
+                    Ok(())
+                });
+                return join_all(cycles).await.into_iter().collect();
+            }
             Work::Curator => return curator::attempt(self).await,
         };
         self.hold(&guard, locks, shared, epoch).await;
@@ -196,7 +219,11 @@ impl Task {
             let token =
                 if lock == Lock::Semaphore { 0 } else { hold.token_for(&lock.path()).unwrap_or(hold.token()).get() };
             let place = epoch.map_or(token, i64::from);
-            judge.granted(Tenure { client, lock, shared, token, place, ..Tenure::default() }, node, Some(hold))
+            judge.granted(
+                Tenure { client, lock, shared, cached: self.work == Work::Cached, token, place, ..Tenure::default() },
+                node,
+                Some(hold),
+            )
         };
         let tenures = Vec::from_iter(locks.iter().zip(hold.node_paths()).map(record));
         let tenures = scopeguard::guard(tenures, |tenures| tenures.into_iter().for_each(|index| judge.released(index)));
@@ -204,7 +231,11 @@ impl Task {
             if !shared && fastrand::u8(..4) == 0 {
                 let _ = self.increment(hold, locks[0], tenures[0]).await;
             }
-            sleep(self.dwell()).await;
+            if fastrand::u8(..8) == 0 {
+                timeout(self.dwell(), hold.contended()).await;
+            } else {
+                sleep(self.dwell()).await;
+            }
             self.run.unless_frozen().await;
         };
         // Checked at both ends, since `with_lock` drops a body whose hold has ended.

@@ -25,16 +25,22 @@ Examples:
   # Who holds and who waits.
   zklock status --recursive /jobs
 
+Other stores, for run and elect, if they are compiled in:
+  etcd://HOST:PORT,HOST:PORT    redis://HOST:PORT    postgres://HOST/DB
+  consul://HOST:PORT            kubernetes://NAMESPACE
+
 Credentials, as user:password in the variable or in the file that it names:
   ZKLOCK_DIGEST, ZKLOCK_DIGEST_FILE    ZooKeeper's digest scheme
-  ZKLOCK_SASL, ZKLOCK_SASL_FILE        SASL DIGEST-MD5";
+  ZKLOCK_SASL, ZKLOCK_SASL_FILE        SASL DIGEST-MD5
+  ZKLOCK_LOGIN, ZKLOCK_LOGIN_FILE      etcd, Redis and PostgreSQL
+Consul's ACL token is in CONSUL_HTTP_TOKEN or CONSUL_HTTP_TOKEN_FILE.";
 
 const JOB_HELP: &str = "\
 CMD starts without a shell, and gets ZKLOCK_TOKEN, ZKLOCK_PATH, ZKLOCK_HELD and, as a controller, ZKLOCK_EPOCH. \
 If the lock is about to be lost, CMD's process group gets TERM and then KILL.
 
 Exit code: CMD's own (128+n for signal n, 126 cannot run, 127 not found), or \
-2 bad usage, 69 ZooKeeper unreachable, 70 other failure, 75 busy or cooling down, 76 lock lost, \
+2 bad usage, 69 servers unreachable, 70 other failure, 75 busy or cooling down, 76 lock lost, \
 77 permission denied, 78 deadlock";
 
 const PRUNE_HELP: &str = "\
@@ -57,11 +63,11 @@ pub(crate) struct Cli {
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Connection")]
 pub(crate) struct Connection {
-    /// The servers, as host:port,host:port/chroot
+    /// ZooKeeper as host:port,host:port/chroot, or another store's URL
     #[arg(long, global = true, value_name = "HOSTS", default_value = "localhost:2181")]
     #[arg(env = "ZKLOCK_CONNECT", hide_env_values = true)]
     pub(crate) connect: String,
-    /// How long the lock of a crashed machine stays taken
+    /// How long the lock of a crashed machine stays taken; on other stores, the TTL
     #[arg(long, global = true, value_name = "TIME", default_value = "20s", value_parser = duration)]
     pub(crate) session_timeout: Duration,
     /// How long to wait for a server before exiting with 69

@@ -37,21 +37,27 @@ impl Connection {
                 return Err(usage("this build has no Kerberos; install it with --features cli,kerberos"));
             }
         };
-        builder = match (&self.tls_ca, &self.tls_cert, &self.tls_key) {
-            (None, None, None) => builder,
-            (None, ..) => return Err(usage("a client certificate or key also needs --tls-ca or ZKLOCK_TLS_CA")),
-            (Some(_), None, Some(_)) => return Err(usage("a client key also needs --tls-cert or ZKLOCK_TLS_CERT")),
-            (Some(ca), None, None) => builder.tls(Tls::from_ca_file(ca)),
-            (Some(ca), Some(cert), key) => {
-                builder.tls(Tls::from_ca_file(ca).client_files(cert, key.as_ref().unwrap_or(cert)))
-            }
-        };
+        if let Some(tls) = self.tls()? {
+            builder = builder.tls(tls);
+        }
         Ok(match self.acl {
             Access::Anyone => builder,
             _ if !known => return Err(usage("that --acl needs credentials or a client certificate; see --help")),
             Access::Creator => builder.acl([Acl::creator(Permissions::ALL)]),
             Access::CreatorRead => builder.acl([Acl::creator(Permissions::ALL), Acl::anyone(Permissions::READ)]),
         })
+    }
+
+    pub(crate) fn tls(&self) -> Result<Option<Tls>, Failure> {
+        match (&self.tls_ca, &self.tls_cert, &self.tls_key) {
+            (None, None, None) => Ok(None),
+            (None, ..) => Err(usage("a client certificate or key also needs --tls-ca or ZKLOCK_TLS_CA")),
+            (Some(_), None, Some(_)) => Err(usage("a client key also needs --tls-cert or ZKLOCK_TLS_CERT")),
+            (Some(ca), None, None) => Ok(Some(Tls::from_ca_file(ca))),
+            (Some(ca), Some(cert), key) => {
+                Ok(Some(Tls::from_ca_file(ca).client_files(cert, key.as_ref().unwrap_or(cert))))
+            }
+        }
     }
 }
 
@@ -61,9 +67,9 @@ pub(crate) async fn close(locker: &Locker, limit: Duration) -> bool {
     tokio::time::timeout(limit, locker.close()).await.is_ok() && start.elapsed() < limit
 }
 
-/// The user and password in the variable `name`, or in the file that `{name}_FILE` names. No error
-/// repeats either variable, since it may hold the password.
-fn login(name: &str) -> Result<Option<(String, String)>, Failure> {
+/// The text in the variable `name`, or in the file that `{name}_FILE` names. No error repeats either
+/// variable, since it may hold the secret.
+pub(crate) fn secret(name: &str) -> Result<Option<String>, Failure> {
     let file_name = format!("{name}_FILE");
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty());
     let text = match (variable(name), variable(&file_name)) {
@@ -74,15 +80,23 @@ fn login(name: &str) -> Result<Option<(String, String)>, Failure> {
             .and_then(|file| io::read_to_string(file.take(LONGEST_LOGIN as u64 + 1)))
             .map_err(|error| usage(format!("cannot read the file that {file_name} names: {error}")))?,
     };
+    if text.len() > LONGEST_LOGIN {
+        return Err(usage(format!("the credentials of {name} are longer than 64 KiB")));
+    }
+    Ok(Some(text))
+}
+
+/// A [`secret`] that is a user and a password.
+pub(crate) fn login(name: &str) -> Result<Option<(String, String)>, Failure> {
+    let Some(text) = secret(name)? else { return Ok(None) };
     // Spaces on the login's own line may be part of the password.
     let mut lines = text.trim_start_matches('\u{feff}').lines().filter(|line| !line.trim().is_empty());
     match (lines.next().and_then(|line| line.trim_end_matches('\r').split_once(':')), lines.next()) {
-        _ if text.len() > LONGEST_LOGIN => Err(usage(format!("the credentials of {name} are longer than 64 KiB"))),
         (Some((user, password)), None) => Ok(Some((user.into(), password.into()))),
-        _ => Err(usage(format!("{name}, or the file that {file_name} names, must be one line of user:password"))),
+        _ => Err(usage(format!("{name}, or the file that {name}_FILE names, must be one line of user:password"))),
     }
 }
 
-fn usage(message: impl ToString) -> Failure {
+pub(crate) fn usage(message: impl ToString) -> Failure {
     Failure::new(USAGE, message)
 }

@@ -15,16 +15,21 @@ mod progress;
 mod prune;
 mod status;
 mod stdout;
+mod store;
 mod text;
 
 use std::process::ExitCode;
 
 use args::{Action, Cli, Inspect};
-use clap::{CommandFactory, Parser};
+use clap::{CommandFactory, FromArgMatches};
 use failure::Failure;
 
 fn main() -> ExitCode {
-    let Cli { connection, action } = Cli::parse();
+    let matches = Cli::command().get_matches();
+    let Cli { connection, action } = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    if let Err(failure) = connection.check_support(&matches) {
+        return failure.report().into();
+    }
     let outcome = match action {
         Action::Job(job) if job::is_agent() => block_on(job::serve(&connection, &job)).map(|()| 0),
         Action::Job(job) => job::run(&job.common().command),

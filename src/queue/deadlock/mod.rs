@@ -21,9 +21,8 @@ pub use report::Deadlock;
 
 use super::inbox::Id;
 use super::node::Node;
-use super::{Joined, Kind, Queues};
+use super::{Held, Joined, Kind, Queues};
 use crate::error::Error;
-use crate::guard::Guard;
 use crate::reentry::held_by_caller;
 use crate::thread;
 use crate::time::sleep;
@@ -32,12 +31,13 @@ use crate::user_code::{contain_waker, log};
 /// A shorter wait gets no note. After that, the caller checks this often whether its note is still true.
 const LONG_WAIT: Duration = Duration::from_secs(1);
 
-/// As [`Joined::granted`], but the `detector` may end the wait.
-pub(super) async fn granted(place: Joined, kind: Kind, detector: &Detector) -> Result<Guard, Error> {
+/// As [`Joined::held`], but the `detector` may end the wait.
+pub(super) async fn held(place: Joined, detector: &Detector) -> Result<Held, Error> {
+    let kind = place.ticket.kind;
     let (queues, path, id) = (place.ticket.queues.clone(), place.ticket.path.clone(), place.ticket.id);
     let outcome = tokio::select! {
         biased;
-        outcome = place.granted() => outcome,
+        outcome = place.held() => outcome,
         never = Waiter { queues: &queues, detector, path: &path, id, kind }.keep_note() => match never {},
     };
     if let Err(error @ Error::Deadlock { .. }) = &outcome {
@@ -85,5 +85,13 @@ impl Waiter<'_> {
         let (waits, czxid) = contain_waker(self.queues.inboxes.locate(self.path, self.id)).await.ok()?;
         let identity = self.queues.session.config.identity.clone();
         Some(Note { identity, waits, czxid, holds: holds.into_iter().collect(), seen: 0 })
+    }
+}
+
+#[cfg(fuzzing)]
+pub(crate) fn fuzz_note(data: &[u8]) {
+    if let Some(note) = Note::decode(data) {
+        note.holds.iter().chain([&note.waits]).for_each(|node| drop(note::place(node)));
+        assert_eq!(Note::decode(&note.encode(note.seen)), Some(note));
     }
 }

@@ -7,7 +7,7 @@ use super::Line;
 use super::members::{Phase, Place};
 use crate::error::{Error, LossReason};
 use crate::queue::inbox::{Id, Rule};
-use crate::queue::node::Node;
+use crate::queue::node::{Kind, Node};
 use crate::queue::repair;
 use crate::session::{Fault, Link, Mode, Until, path};
 use crate::user_code::log;
@@ -61,7 +61,7 @@ impl Line {
                     self.create(link, id, None);
                     sent = true;
                 }
-                (_, LockerNode::Draining) if !request.patient => self.refuse(Some(link), id, Error::busy(self.path())),
+                (_, LockerNode::Draining) if !request.waits() => self.report_busy(link, id),
                 // The drain would wait for the caller's other permits, and those for this one.
                 (rule, LockerNode::Draining) if self.has_queued_for_same_call(rule) => {
                     let error = Error::Lost { path: self.path().to_string(), reason: LossReason::NodeDeleted };
@@ -87,17 +87,22 @@ impl Line {
 
     /// The server picks the number, unless there is one already.
     fn create(&mut self, link: &Rc<Link>, id: Id, number: Option<i32>) {
-        let Some(request) = self.members.get(id).map(|member| &member.request) else { return };
-        let (kind, data) = (request.kind, request.data.clone());
+        let Some(member) = self.members.get_mut(id) else { return };
+        member.owes_child |= number.is_none() && link.guess_missing(&self.lock.path);
+        let (kind, data) = (member.request.kind, member.request.data.clone());
+        // A permit's node has to come after the one in the turnstile.
+        let alone = member.request.guess.is_some() || kind == Kind::Permit;
         self.members.shift(id, |_| Phase::Creating);
         let stem = kind.stem();
-        let (path, mode) = match number {
-            Some(number) => (self.node_path(&Node::new(kind, &stem, number)), Mode::Ephemeral),
-            None => (path::join(self.path(), &stem), Mode::EphemeralSequential),
+        let name = number.map(|number| Node::new(kind, &stem, number).name);
+        let (session, path) = (link.clone(), path::join(self.path(), name.as_deref().unwrap_or(&stem)));
+        let create = async move {
+            let data = data.get().unwrap_or(session.config.identity.as_bytes());
+            match number {
+                Some(_) => Box::pin(session.create(&path, data, Mode::Ephemeral)).await,
+                None => session.enqueue(path, data.into(), alone).await,
+            }
         };
-        let session = link.clone();
-        let create =
-            async move { session.create(&path, data.get().unwrap_or(session.config.identity.as_bytes()), mode).await };
         self.after(link, create, move |line, link, outcome| match outcome {
             Ok((czxid, given)) => line.created(link, id, Node::new(kind, &stem, number.unwrap_or(given as i32)), czxid),
             Err(Fault::Unknown) => line.joins.doubtful.push((id, stem)),

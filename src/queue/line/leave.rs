@@ -28,6 +28,18 @@ impl Line {
         }
     }
 
+    /// Tells a member's caller that there is someone to wait for. Only a patient guess goes on waiting.
+    pub(super) fn report_busy(&mut self, link: &Rc<Link>, id: Id) {
+        let request = self.members.get_mut(id).map(|member| &mut member.request).filter(|request| request.patient);
+        match request.and_then(|request| request.guess.take()) {
+            Some(wrong) => {
+                let _ = wrong.send(());
+                self.members.shift(id, |phase| phase);
+            }
+            None => self.refuse(Some(link), id, Error::busy(self.path())),
+        }
+    }
+
     fn dismiss(&mut self, link: Option<&Rc<Link>>, id: Id) {
         let Some(member) = self.members.get(id) else { return };
         match (member.phase(), link) {
@@ -99,5 +111,5 @@ impl Line {
 }
 
 async fn delete(link: &Link, path: &str) -> Result<(), Error> {
-    link.delete(path).await.map_err(|fault| fault.at("delete", path))
+    link.dequeue(path.into()).await.map_err(|fault| fault.at("delete", path))
 }

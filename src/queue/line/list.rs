@@ -21,7 +21,7 @@ pub(super) struct State {
     pub(super) sent: u64,
     /// The serial of the one that the view is from.
     applied: u64,
-    /// The locker node's `pzxid` in that one. `None` if the node was missing.
+    /// The locker node's `pzxid` in that one. See [`Listing::pzxid`].
     pub(super) pzxid: Option<i64>,
     in_flight: usize,
     /// Whether the first waiter cannot go on without another.
@@ -52,7 +52,7 @@ impl Line {
         let (serial, disconnects) = (self.lists.sent, link.disconnects());
         let (session, path) = (link.clone(), self.path().clone());
         let strangers = self.lists.strangers.get_or_insert_default().clone();
-        let work = async move { Listing::read_again(&session, &path, &strangers).await };
+        let work = async move { Listing::read_batched(&session, &path, &strangers).await };
         self.after(link, work, move |line, link, listing| {
             line.lists.in_flight -= 1;
             line.lists.wanted = false;

@@ -111,6 +111,7 @@ impl Member {
     /// Answers its caller, if that still waits.
     pub(super) fn answer(&mut self, answer: Result<Hold, Error>) {
         self.request.reply.take().map(|reply| reply.send(answer));
+        self.request.guess = None;
     }
 }
 
@@ -122,7 +123,7 @@ pub(super) struct ByPhase {
     /// Unlisted or waiting.
     pub(super) waiters: SortedMap<Node, Id>,
     pub(super) unlisted: SortedMap<Node, Id>,
-    /// Waiters that will not wait for a holder.
+    /// Waiters whose callers want to hear at once if there is a holder.
     pub(super) impatient: SortedMap<Node, Id>,
     /// Holding or fencing.
     pub(super) holders: SortedMap<Node, Id>,
@@ -139,7 +140,7 @@ impl ByPhase {
         let waits = matches!(phase, Unlisted(_) | Waiting(_));
         self.waiters.set(node, id, waits);
         self.unlisted.set(node, id, matches!(phase, Unlisted(_)));
-        self.impatient.set(node, id, waits && !member.request.patient);
+        self.impatient.set(node, id, waits && !member.request.waits());
         self.holders.set(node, id, matches!(phase, Holding(..) | Fencing(_)));
         self.leaving.set(node, id, matches!(phase, Fencing(_) | Leaving(_)));
     }

@@ -7,7 +7,6 @@ use std::sync::atomic::Ordering;
 use super::grant::{Evidence, Verdict, decide};
 use super::members::Phase;
 use super::{AbortOnDrop, Line};
-use crate::error::Error;
 use crate::guard::{FencingToken, Hold, Lease};
 use crate::queue::inbox::{Id, Rule};
 use crate::queue::node::{Kind, Node};
@@ -46,12 +45,10 @@ impl Line {
                 (self.waits.ahead, self.waits.read_by_name, self.waits.children) = Default::default();
                 break None;
             };
-            let patient = self.members.get(id).is_some_and(|member| member.request.patient);
+            let patient = self.members.get(id).is_some_and(|member| member.request.waits());
             match self.consider(link, id) {
                 None => {}
-                Some(Obstacle::Nodes(_)) if !patient && !self.joins.in_doubt() => {
-                    self.refuse(Some(link), id, Error::busy(self.path()));
-                }
+                Some(Obstacle::Nodes(_)) if !patient && !self.joins.in_doubt() => self.report_busy(link, id),
                 obstacle => break obstacle,
             }
         };
@@ -78,7 +75,7 @@ impl Line {
         let members = self.members.by_phase();
         let listed = members.impatient.iter().filter(|(node, _)| !members.unlisted.contains_key(node));
         for id in Vec::from_iter(listed.map(|(_, id)| *id)) {
-            self.refuse(Some(link), id, Error::busy(self.path()));
+            self.report_busy(link, id);
         }
     }
 
@@ -90,8 +87,8 @@ impl Line {
         };
         let (node, token, own_watch) = (place.node.clone(), FencingToken::new(place.czxid), place.watch_state.get());
         let obstacle = match &request.rule {
-            Rule::Among(limit) => self.await_room(link, &node, limit.load(Ordering::SeqCst), request.patient),
-            _ => self.await_turn(link, &node, request.patient),
+            Rule::Among(limit) => self.await_room(link, &node, limit.load(Ordering::SeqCst), request.waits()),
+            _ => self.await_turn(link, &node, request.waits()),
         };
         if obstacle.is_some() {
             return obstacle;

@@ -6,7 +6,7 @@ pub(super) use strangers::Strangers;
 
 use super::node::{Kind, Node};
 use crate::error::Error;
-use crate::session::{Link, path};
+use crate::session::{Link, Listed, path};
 
 /// The children that Curator's semaphore keeps under its path.
 pub(crate) const TURNSTILE: &str = "locks";
@@ -20,43 +20,57 @@ pub(crate) struct Listing {
     pub(super) others: usize,
     /// Whether a semaphore is in use at the path.
     pub(super) semaphore: bool,
-    /// `None` if the locker node is missing.
+    /// `None` if the locker node is missing, or if the listing shared its request with others.
     pub(crate) pzxid: Option<i64>,
 }
 
 impl Listing {
     /// One round trip, and more only if some child's name leaves a doubt.
     pub(crate) async fn read(link: &Link, path: &str) -> Result<Self, Error> {
-        Self::read_again(link, path, &Strangers::default()).await
+        Ok(Self::contenders(link, path, list(link, path).await?, &Strangers::default()).await.vet(link, path).await)
     }
 
-    /// As [`read`](Self::read), with what earlier listings of `path` have found out.
-    pub(super) async fn read_again(link: &Link, path: &str, strangers: &Strangers) -> Result<Self, Error> {
-        let mut listing = Self::contenders(link, path, strangers).await?;
-        // Locks of their own may be named like a semaphore's children, so only a permit is proof.
-        listing.semaphore = listing.semaphore && has_permits(link, path).await;
-        Ok(listing)
+    /// As [`read`](Self::read), in one request with other queues', and with what earlier listings have found out.
+    pub(super) async fn read_batched(link: &Link, path: &str, strangers: &Strangers) -> Result<Self, Error> {
+        // A permit that has to wait watches for a change to the `Stat`.
+        let alone = path::name(path) == PERMITS;
+        let mut listed = link.list_queue(path, alone).await.map_err(|fault| fault.at("list", path))?;
+        if let Some((names, None)) = &listed
+            && names.iter().any(|name| Node::parse(name).is_some_and(|node| node.kind == Kind::Stranger))
+        {
+            listed = Box::pin(list(link, path)).await?;
+        }
+        Ok(Self::contenders(link, path, listed, strangers).await.vet(link, path).await)
     }
 
     /// The first contender directly under `path`.
     pub(crate) async fn first(link: &Link, path: &str) -> Result<Option<Node>, Error> {
-        Ok(Self::contenders(link, path, &Strangers::default()).await?.nodes.into_iter().next())
+        let listing = Self::contenders(link, path, list(link, path).await?, &Strangers::default()).await;
+        Ok(listing.nodes.into_iter().next())
     }
 
-    /// Here `semaphore` says only that there is a child for permits.
-    async fn contenders(link: &Link, path: &str, strangers: &Strangers) -> Result<Self, Error> {
-        let Some((names, stat)) = link.children(path).await.map_err(|fault| fault.at("list", path))? else {
-            return Ok(Self::default());
-        };
+    /// Here `semaphore` says only that there is a child for permits. Doubtful names need the `Stat`.
+    async fn contenders(link: &Link, path: &str, listed: Listed, strangers: &Strangers) -> Self {
+        let Some((names, stat)) = listed else { return Self::default() };
         let (doubtful, mut nodes): (Vec<_>, Vec<_>) =
             names.iter().filter_map(|name| Node::parse(name)).partition(|node| node.kind == Kind::Stranger);
-        if !doubtful.is_empty() {
-            nodes.extend(Box::pin(strangers.contenders(link, path, &stat, doubtful)).await);
+        if let Some(stat) = stat.as_ref().filter(|_| !doubtful.is_empty()) {
+            nodes.extend(Box::pin(strangers.contenders(link, path, stat, doubtful)).await);
         }
         nodes.sort_unstable();
         let semaphore = names.iter().any(|name| name == PERMITS);
-        Ok(Self { others: names.len() - nodes.len(), nodes, semaphore, pzxid: Some(stat.pzxid) })
+        Self { others: names.len() - nodes.len(), nodes, semaphore, pzxid: stat.map(|stat| stat.pzxid) }
     }
+
+    /// Locks of their own may be named like a semaphore's children, so only a permit is proof.
+    async fn vet(self, link: &Link, path: &str) -> Self {
+        Self { semaphore: self.semaphore && Box::pin(has_permits(link, path)).await, ..self }
+    }
+}
+
+async fn list(link: &Link, path: &str) -> Result<Listed, Error> {
+    let node = link.children(path).await.map_err(|fault| fault.at("list", path))?;
+    Ok(node.map(|(names, stat)| (names, Some(stat))))
 }
 
 async fn has_permits(link: &Link, path: &str) -> bool {

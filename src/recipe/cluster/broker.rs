@@ -15,7 +15,7 @@ use crate::guard::{FencingToken, Guard, Hold};
 use crate::id::LockId;
 use crate::lock::Wait;
 use crate::queue::{Claimant, Data, Queues, Seat};
-use crate::recipe::election::serve_term;
+use crate::recipe::candidate::serve_term;
 use crate::recipe::observe_tree;
 use crate::reentry::{Access, forbid_nested_wait};
 use crate::session::{Link, Stat, path};

@@ -12,7 +12,7 @@ use crate::guard::{FencingToken, Guard, Hold};
 use crate::id::LockId;
 use crate::lock::Wait;
 use crate::queue::{Claimant, Data, Seat, mzxid};
-use crate::recipe::election::serve_term;
+use crate::recipe::candidate::serve_term;
 use crate::recipe::observe::{Sight, Subject};
 use crate::reentry::{Access, forbid_nested_wait};
 use crate::session::{Link, Stat, Until};

@@ -24,8 +24,6 @@ use futures_util::future::LocalBoxFuture;
 #[cfg(feature = "kerberos")]
 pub(crate) use kerberos::Principal;
 use task::Task;
-#[cfg(feature = "tls")]
-pub use tls::Tls;
 use tracing::Dispatch;
 use tracing::instrument::WithSubscriber;
 use zookeeper_client as zk;

@@ -1,9 +1,12 @@
 //! One ZooKeeper session, as the tasks on the session thread see it: its connection and its lease.
 
 mod attachment;
+mod batch;
 mod ephemerals;
 mod ledger;
 mod leftovers;
+mod outbox;
+mod parents;
 mod patience;
 mod requests;
 mod standing;
@@ -11,16 +14,19 @@ mod watch;
 mod xids;
 
 use std::cell::{Cell, RefCell};
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::Duration;
 
 use attachment::Attachment;
 pub(super) use attachment::Parting;
+pub(crate) use batch::Listed;
 use ephemerals::Ephemerals;
 pub(crate) use ephemerals::{Ephemeral, Name};
 use ledger::Exchange;
 use leftovers::Leftovers;
+use outbox::Outbox;
+use parents::Parents;
 use patience::Patience;
 pub(crate) use requests::{MultiFault, batches};
 use standing::StandingWatches;
@@ -49,6 +55,7 @@ pub(crate) struct Link {
     pub(crate) config: Arc<Config>,
     /// Empty for none. Every method takes paths relative to it.
     pub(crate) chroot: String,
+    itself: Weak<Self>,
     health: Arc<Health>,
     key: SessionKey,
     /// The latest connection, open or not.
@@ -59,6 +66,8 @@ pub(crate) struct Link {
     abandoned: RefCell<Abandoned>,
     under_way: Semaphore,
     retries: Semaphore,
+    outbox: Outbox,
+    parents: Parents,
     watches: Watches,
     standing: StandingWatches,
     leftovers: Leftovers,
@@ -71,11 +80,12 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub(super) fn new(config: Arc<Config>, chroot: String, health: Arc<Health>, handshake: Handshake) -> Self {
+    pub(super) fn new(config: Arc<Config>, chroot: String, health: Arc<Health>, handshake: Handshake) -> Rc<Self> {
         let (key, sent) = (handshake.connection.session(), handshake.sent);
-        let link = Self {
+        let link = Rc::new_cyclic(|itself| Self {
             config,
             chroot,
+            itself: itself.clone(),
             health,
             attachment: Rc::new(Attachment::new(handshake, key.timeout, 0)).into(),
             attached: Notify::new(),
@@ -83,6 +93,8 @@ impl Link {
             abandoned: RefCell::default(),
             under_way: Semaphore::new(MOST_UNDER_WAY),
             retries: Semaphore::new(RETRIES),
+            outbox: Outbox::default(),
+            parents: Parents::default(),
             watches: Watches::default(),
             standing: StandingWatches::default(),
             leftovers: Leftovers::default(),
@@ -93,7 +105,7 @@ impl Link {
             demand: Cell::new(0),
             demanded: Notify::new(),
             key,
-        };
+        });
         link.note_handshake(sent);
         link
     }
@@ -145,6 +157,12 @@ impl Link {
         self.usable().await;
     }
 
+    /// Waits until the present connection has ended.
+    pub(crate) async fn disconnected(&self) {
+        let attachment = self.attachment.borrow().clone();
+        attachment.connection.ended().await;
+    }
+
     async fn usable(&self) -> Rc<Attachment> {
         while self.ended.get() || !self.attachment.borrow().is_usable() {
             Box::pin(self.attached.notified()).await;
@@ -152,11 +170,16 @@ impl Link {
         self.attachment.borrow().clone()
     }
 
-    /// The lease, if a hold that starts on it can expect its renewal in time. On the slowest
+    /// A hold that starts on more lease than this can expect its renewal in time. On the slowest
     /// disk that holders are promised to survive, a write takes `3T/20`.
+    pub(crate) fn least_lease(&self) -> Duration {
+        self.timeout() / 6
+    }
+
+    /// The lease, if a hold may start on it.
     pub(crate) fn lease(&self) -> Option<Arc<Lease>> {
         let (lease, steady) = (self.lease.borrow(), self.attachment.borrow().ledger.borrow().is_steady());
-        (steady && lease.remaining().is_ok_and(|left| left > self.timeout() / 6)).then(|| lease.clone())
+        (steady && lease.remaining().is_ok_and(|left| left > self.least_lease())).then(|| lease.clone())
     }
 
     /// Waits until there is a [`lease`](Self::lease).
@@ -197,6 +220,7 @@ impl Link {
     pub(super) fn end(&self, reason: LossReason) {
         self.ended.set(true);
         self.lease.borrow().end(reason);
+        self.outbox.clear();
     }
 
     /// Has the servers end the session, on a new connection if need be.

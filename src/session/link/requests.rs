@@ -19,7 +19,7 @@ use crate::session::{Acl, Contents, Fault, Mode, Op, Stat, Written, path};
 use crate::time::{back_off, local_sleep};
 
 /// Bytes in a batch. A server drops the connection past its limit, which may be as low as twice this.
-const LONGEST_BATCH: usize = 16 * 1024;
+pub(super) const LONGEST_BATCH: usize = 16 * 1024;
 
 /// Why a multi failed, and at which step if the server got that far.
 #[derive(Debug)]
@@ -57,6 +57,7 @@ impl Link {
         request: impl AsyncFn(&Attachment) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
         let mut pauses = None;
+        self.send_outbox();
         loop {
             let slot = self.under_way.acquire().await;
             let throttled = match request(&*self.usable().await).await {
@@ -75,7 +76,7 @@ impl Link {
         self.persist(&[Fault::Throttled, Fault::Unknown], read).await
     }
 
-    async fn write<T>(&self, request: impl Fn(&dyn Connection) -> Reply<T>) -> Result<T, Fault> {
+    pub(super) async fn write<T>(&self, request: impl Fn(&dyn Connection) -> Reply<T>) -> Result<T, Fault> {
         let write = async |on: &Attachment| {
             let (answer, exchange) = self.exchange(on, Reach::Quorum, &request).await?;
             self.note_write(on, exchange);
@@ -130,14 +131,9 @@ impl Link {
 
     /// The `Stat` of each of the first `paths`, as many as fit one batch. The reply carries their data too.
     pub(crate) async fn first_stats(&self, paths: &[String]) -> Result<Vec<Result<Option<Stat>, Fault>>, Fault> {
-        let nodes = self.data_of_each(&paths[..paths.len().min(self.per_batch(paths))]).await?;
+        let nodes =
+            self.data_of_each(batches(paths, |path| self.chroot.len() + path.len() + 16).next().unwrap_or(&[])).await?;
         Ok(nodes.into_iter().map(|node| Ok(node?.map(|(_, stat)| stat))).collect())
-    }
-
-    /// How many of `paths` one request can name.
-    pub(crate) fn per_batch(&self, paths: &[String]) -> usize {
-        let longest = self.chroot.len() + paths.iter().map(String::len).max().unwrap_or(0);
-        (LONGEST_BATCH / (longest + 16)).max(1)
     }
 
     pub(crate) async fn acl(&self, path: &str) -> Result<Option<(Vec<Acl>, Stat)>, Fault> {
@@ -151,6 +147,7 @@ impl Link {
     where
         F: Future<Output = Result<T, Error>>,
     {
+        self.send_outbox();
         let slot = self.under_way.acquire().await;
         let attachment = self.usable().await;
         let mut reading = Box::pin(reads());
@@ -269,15 +266,20 @@ impl Link {
 }
 
 /// Splits `items` into runs that fit one request, given the bytes of each.
-pub(crate) fn batches<T>(mut items: &[T], size: impl Fn(&T) -> usize) -> impl Iterator<Item = &[T]> {
+pub(crate) fn batches<T>(items: &[T], size: impl Fn(&T) -> usize) -> impl Iterator<Item = &[T]> {
+    lengths(items, LONGEST_BATCH, size).scan(items, |rest, length| rest.split_off(..length))
+}
+
+/// The lengths of the runs of `items` that have at most `limit` bytes each. A larger item is a run of its own.
+pub(super) fn lengths<T>(mut items: &[T], limit: usize, size: impl Fn(&T) -> usize) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
         let mut bytes = 0;
         let fit = items.iter().take_while(|item| {
             bytes += size(item);
-            bytes <= LONGEST_BATCH
+            bytes <= limit
         });
         let count = fit.count().max(1);
-        items.split_off(..count)
+        items.split_off(..count).map(<[T]>::len)
     })
 }
 

@@ -21,11 +21,12 @@ use tokio::time::timeout;
 use tokio_util::io::StreamReader;
 
 use super::{Host, Owner, Port};
+use crate::Builder;
 use crate::error::{Error, Result};
 use crate::runtime::block_on;
 use crate::shell::Shell;
 
-const CLIENT_PORT: u16 = 2181;
+pub(crate) const CLIENT_PORT: u16 = 2181;
 const SECURE_PORT: u16 = 2281;
 
 /// The container's main process: waits a minute for the shell to come, then for it to go.
@@ -92,13 +93,13 @@ pub(super) async fn obtain(image: &str) -> bool {
     engine.inspect_image(image).await.is_ok()
 }
 
-pub(super) async fn host(image: &str, secure: bool) -> Result<Host> {
-    let engine = engine().await?;
-    let (name, tag) = match image.rsplit_once(':') {
-        Some((name, tag)) if !tag.contains('/') => (name, tag),
-        _ => (image, "latest"),
-    };
-    let handle = GenericImage::new(name, tag)
+pub(crate) fn name_and_tag(image: &str) -> (&str, &str) {
+    image.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((image, "latest"))
+}
+
+pub(super) async fn host(image: &str, builder: &Builder) -> Result<Host> {
+    let (engine, secure, (name, tag)) = (engine().await?, builder.secure, name_and_tag(image));
+    let mut request = GenericImage::new(name, tag)
         .with_exposed_port(CLIENT_PORT.tcp())
         .with_exposed_port(SECURE_PORT.tcp())
         .with_entrypoint("sh")
@@ -111,10 +112,14 @@ pub(super) async fn host(image: &str, secure: bool) -> Result<Host> {
             config.port_bindings = Some(bindings.collect());
             config.publish_all_ports = Some(false);
             config.auto_remove = Some(true);
-        })
-        .start()
-        .await
-        .map_err(failed(format!("run the image {image}")))?;
+        });
+    let mut in_network = None;
+    if let Some(network) = &builder.network {
+        let name = format!("zookeeper-{:012x}", fastrand::u64(..1 << 48));
+        in_network = Some(format!("{name}:{CLIENT_PORT}"));
+        request = request.with_network(network).with_container_name(name);
+    }
+    let handle = request.start().await.map_err(failed(format!("run the image {image}")))?;
 
     let client = published(&handle, CLIENT_PORT).await?;
     let secure = match secure {
@@ -124,7 +129,14 @@ pub(super) async fn host(image: &str, secure: bool) -> Result<Host> {
     let container = Container { id: handle.id().to_owned(), handle: Some(Box::new(handle)) };
     let mut shell = attach_shell(&engine, &container.id).await?;
     shell.run(SETUP).await?;
-    Ok(Host { root: String::new(), client, secure, shell: shell.into(), owner: Owner::Container(container) })
+    Ok(Host {
+        root: String::new(),
+        client,
+        secure,
+        in_network,
+        shell: shell.into(),
+        owner: Owner::Container(container),
+    })
 }
 
 async fn published(container: &ContainerAsync<GenericImage>, port: u16) -> Result<Port> {

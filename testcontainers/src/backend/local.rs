@@ -76,6 +76,7 @@ pub(super) async fn host(secure: bool) -> Result<Host> {
 
     let port = |reserved: &Reserved| Port { inside: reserved.addr, outside: reserved.addr };
     Ok(Host {
+        in_network: None,
         root,
         client: port(&ports.0),
         secure: ports.1.as_ref().map(port),

@@ -1,13 +1,13 @@
 //! Where servers run, and how that is decided.
 
+// `make demo` builds this crate's source without its Docker client, which is most of the build time.
+#[cfg(not(feature = "without-docker"))]
 pub(crate) mod docker;
 pub(crate) mod local;
 pub(crate) mod port;
 
 use std::env;
 use std::net::SocketAddr;
-
-use tokio::sync::OnceCell;
 
 use crate::Builder;
 use crate::error::{Error, Result};
@@ -17,7 +17,7 @@ const DEFAULT_IMAGE: &str = "zookeeper:3.9";
 
 /// Where a server runs.
 ///
-/// The first of these decides: [`Builder::backend`], [`Builder::image`], the variable
+/// The first of these decides: [`Builder::backend`], [`Builder::image`] or [`Builder::network`], the variable
 /// `ZKLOCK_TEST_BACKEND` (`docker` or `local`), the variable `ZKLOCK_TEST_IMAGE`. What they ask
 /// for must exist. Without any of them the kit uses Docker if the image `zookeeper:3.9` is there
 /// or can be pulled, and a local process otherwise.
@@ -41,14 +41,23 @@ pub(crate) struct Host {
     pub(crate) root: String,
     pub(crate) client: Port,
     pub(crate) secure: Option<Port>,
+    /// Its address for other containers, if it has joined the user's network.
+    pub(crate) in_network: Option<String>,
     pub(crate) shell: tokio::sync::Mutex<Shell>,
     // Dropped after the shell, whose end it waits for.
     owner: Owner,
 }
 
 impl Host {
+    pub(crate) fn network_addr(&self) -> Result<&str> {
+        self.in_network
+            .as_deref()
+            .ok_or_else(|| Error::Invalid("this server is in no network of yours; start it with network(name)".into()))
+    }
+
     pub(crate) fn container_id(&self) -> Option<String> {
         match &self.owner {
+            #[cfg(not(feature = "without-docker"))]
             Owner::Container(container) => Some(container.id.clone()),
             Owner::Process { .. } => None,
         }
@@ -65,8 +74,11 @@ pub(crate) struct Port {
 
 /// Removes the server and its files when dropped.
 enum Owner {
+    #[cfg(not(feature = "without-docker"))]
     Container(docker::Container),
-    Process { _process: Box<local::Process> },
+    Process {
+        _process: Box<local::Process>,
+    },
 }
 
 impl Platform {
@@ -77,7 +89,13 @@ impl Platform {
                     "the local backend cannot run the image {image}; choose one of the two"
                 )));
             }
+            (Some(Backend::Local), _) if builder.network.is_some() => {
+                return Err(Error::Invalid(
+                    "a local server cannot join a Docker network; choose one of the two".into(),
+                ));
+            }
             (Some(backend), _) => Some(backend),
+            (None, _) if builder.network.is_some() => Some(Backend::Docker),
             (None, Some(_)) => Some(Backend::Docker),
             (None, None) => backend_from_env()?,
         };
@@ -86,14 +104,17 @@ impl Platform {
             Some(backend) => backend == Backend::Docker,
             None => image.is_some() || default_image_is_usable().await,
         };
-        let image = image.unwrap_or(DEFAULT_IMAGE.into());
+        let image = image.unwrap_or_else(default_image);
         Ok(if in_docker { Self::Docker { image } } else { Self::Local })
     }
 
-    pub(crate) async fn host(&self, secure: bool) -> Result<Host> {
+    pub(crate) async fn host(&self, builder: &Builder) -> Result<Host> {
         let host = match self {
-            Self::Docker { image } => docker::host(image, secure).await?,
-            Self::Local => local::host(secure).await?,
+            #[cfg(not(feature = "without-docker"))]
+            Self::Docker { image } => docker::host(image, builder).await?,
+            #[cfg(feature = "without-docker")]
+            Self::Docker { image } => return Err(Error::Docker(format!("this build cannot run {image}"))),
+            Self::Local => local::host(builder.secure).await?,
         };
         let supervisor = include_str!("../supervisor.sh");
         host.shell.lock().await.run(supervisor).await?;
@@ -101,8 +122,18 @@ impl Platform {
     }
 }
 
+pub(crate) fn default_image() -> String {
+    variable("ZKLOCK_TEST_IMAGE").unwrap_or(DEFAULT_IMAGE.into())
+}
+
+#[cfg(feature = "without-docker")]
 async fn default_image_is_usable() -> bool {
-    static USABLE: OnceCell<bool> = OnceCell::const_new();
+    false
+}
+
+#[cfg(not(feature = "without-docker"))]
+async fn default_image_is_usable() -> bool {
+    static USABLE: tokio::sync::OnceCell<bool> = tokio::sync::OnceCell::const_new();
     *USABLE.get_or_init(|| docker::obtain(DEFAULT_IMAGE)).await
 }
 

@@ -1,5 +1,6 @@
 //! How the members of an ensemble reach each other, on either backend.
 
+#[cfg(not(feature = "without-docker"))]
 use super::network::Network;
 use super::relays::Relays;
 use crate::Builder;
@@ -8,15 +9,17 @@ use crate::error::Result;
 
 pub(super) enum Links {
     Relays(Relays),
+    #[cfg(not(feature = "without-docker"))]
     Network(Box<Network>),
 }
 
 impl Links {
     pub(super) async fn start(hosts: &[Host]) -> Result<Self> {
-        Ok(match hosts.iter().map(Host::container_id).collect() {
-            Some(containers) => Self::Network(Box::new(Network::start(containers).await?)),
-            None => Self::Relays(Relays::start(hosts.len())?),
-        })
+        #[cfg(not(feature = "without-docker"))]
+        if let Some(containers) = hosts.iter().map(Host::container_id).collect() {
+            return Ok(Self::Network(Box::new(Network::start(containers).await?)));
+        }
+        Ok(Self::Relays(Relays::start(hosts.len())?))
     }
 
     /// Adds to `builder` what `member` has to know about its peers.
@@ -24,6 +27,7 @@ impl Links {
         let (peers, builder) = match self {
             Self::Relays(relays) => (relays.peers_of[member].clone(), builder),
             // An isolated container is off the network, so it could not bind its address there on a restart.
+            #[cfg(not(feature = "without-docker"))]
             Self::Network(net) => (net.peers(), builder.config("quorumListenOnAllIPs", true)),
         };
         (1..).zip(peers).fold(builder, |builder, (id, peer)| {
@@ -32,9 +36,18 @@ impl Links {
         })
     }
 
+    pub(super) fn relays(&self) -> Option<&Relays> {
+        match self {
+            Self::Relays(relays) => Some(relays),
+            #[cfg(not(feature = "without-docker"))]
+            Self::Network(_) => None,
+        }
+    }
+
     pub(super) async fn set_isolated(&self, member: usize, isolated: bool) -> Result<()> {
         match self {
             Self::Relays(relays) => relays.set_isolated(member, isolated),
+            #[cfg(not(feature = "without-docker"))]
             Self::Network(network) => network.set_isolated(member, isolated).await?,
         }
         Ok(())

@@ -1,6 +1,7 @@
 //! Several servers with a quorum.
 
 mod links;
+#[cfg(not(feature = "without-docker"))]
 mod network;
 mod peer;
 mod relays;
@@ -57,6 +58,11 @@ impl Ensemble {
         Builder::new().start_ensemble(size)
     }
 
+    /// As [`start`](Self::start), without blocking. It works under any runtime.
+    pub async fn start_async(size: usize) -> Result<Self> {
+        Builder::new().start_ensemble_async(size).await
+    }
+
     pub(crate) fn launch(builder: &Builder, size: usize) -> Result<Self> {
         if !matches!(size, 3 | 5) {
             let problem = format!("an ensemble has 3 or 5 members, not {size}");
@@ -64,7 +70,7 @@ impl Ensemble {
         }
         block_on(retry_port_race(|| async {
             let platform = Platform::choose(builder).await?;
-            let hosts = join_all((0..size).map(|_| platform.host(builder.secure))).await;
+            let hosts = join_all((0..size).map(|_| platform.host(builder))).await;
             let hosts: Vec<_> = hosts.into_iter().collect::<Result<_>>()?;
             let mut ensemble =
                 Self { members: Vec::new(), links: Links::start(&hosts).await?, link_changes: Mutex::new(()) };
@@ -88,6 +94,11 @@ impl Ensemble {
     pub fn connect_string(&self) -> String {
         let addrs = self.members.iter().map(|m| m.server.addr().to_string());
         addrs.collect::<Vec<_>>().join(",")
+    }
+
+    /// The same for other containers; an error without [`Builder::network`].
+    pub fn network_connect_string(&self) -> Result<String> {
+        Ok(self.members.iter().map(|m| m.server.host.network_addr()).collect::<Result<Vec<_>>>()?.join(","))
     }
 
     /// The client address of member `i`.
@@ -174,7 +185,7 @@ impl Ensemble {
 
     /// Ends every isolation and stall. Follow it with [`Self::wait_ready`] to see the members rejoin.
     pub fn heal(&self) -> Result<()> {
-        if let Links::Relays(relays) = &self.links {
+        if let Some(relays) = self.links.relays() {
             relays.clear_stalls();
         }
         (0..self.size()).try_for_each(|i| self.set_isolated(i, false))
@@ -213,10 +224,10 @@ impl Ensemble {
 
     fn set_stalled(&self, from: usize, to: usize, stalled: bool) -> Result<()> {
         self.member(from).and(self.member(to))?;
-        match &self.links {
+        match self.links.relays() {
             _ if from == to => return Err(Error::Invalid(format!("member {from} has no link to itself"))),
-            Links::Relays(relays) => relays.set_stalled([from, to], stalled),
-            Links::Network(_) => return Err(Error::Invalid("only the local backend can stall one direction".into())),
+            Some(relays) => relays.set_stalled([from, to], stalled),
+            None => return Err(Error::Invalid("only the local backend can stall one direction".into())),
         }
         Ok(())
     }

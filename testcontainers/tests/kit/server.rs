@@ -107,3 +107,14 @@ fn bad_settings_are_refused_by_name() {
         assert!(matches!(&error, Error::Invalid(text) if text.contains(cause)), "{error}");
     }
 }
+
+#[tokio::test]
+async fn an_async_start_leaves_the_runtime_free() {
+    let mut starting = std::pin::pin!(ZooKeeper::start_async());
+    assert!(futures_util::future::poll_immediate(&mut starting).await.is_none());
+    let zk = starting.await.unwrap();
+    assert!(exists(&connect(zk.addr()).await, "/").await);
+    assert!(matches!(zk.network_connect_string(), Err(Error::Invalid(_))));
+    assert!(matches!(Ensemble::start_async(2).await, Err(Error::Invalid(_))));
+    assert!(matches!(ZooKeeper::builder().backend(Backend::Local).network("ours").start(), Err(Error::Invalid(_))));
+}

@@ -24,7 +24,7 @@ impl Grace {
             return Ok(Self { full, short, healthy, current: full, last_left: Duration::MAX });
         }
         let message = format!(
-            "--grace {full:?} is too long: the server granted a session timeout of {session_timeout:?}, which allows \
+            "--grace {full:?} is too long: the session timeout in force is {session_timeout:?}, which allows \
              {most:?}; shorten it, or raise --session-timeout"
         );
         Err(Failure::new(USAGE, message))

@@ -21,6 +21,8 @@ mod agent;
 mod front;
 mod grace;
 mod group;
+mod on_store;
+mod on_zookeeper;
 mod os;
 mod terminal;
 mod variables;

@@ -23,8 +23,8 @@ pub(super) fn enclosing_nodes(job: &Job) -> Result<Vec<String>, Failure> {
     }
 }
 
-pub(super) fn variables(job: &Job, hold: &Hold, epoch: Option<String>, mut held: Vec<String>) -> Variables {
-    held.push(hold.node_path().into());
+/// `held` are the ZooKeeper nodes of this job and of those around it.
+pub(super) fn variables(job: &Job, hold: &Hold, epoch: Option<String>, held: Vec<String>) -> Variables {
     let mut variables = Variables::from([
         ("ZKLOCK_TOKEN", hold.token().to_string()),
         ("ZKLOCK_PATH", hold.path().into()),

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
-use futures_util::StreamExt;
+use futures_util::{StreamExt, stream};
 use nix::unistd::{getpgid, getppid};
 use tokio::time::{interval, sleep};
 use zklock::{Locker, Participant, SessionEvent};
@@ -18,18 +18,19 @@ const REFRESH: Duration = Duration::from_millis(250);
 /// Keeps the line up to date until it is dropped, and then erases it.
 ///
 /// Following the queue wakes us at every change, so without anyone to see it, this sends nothing.
-pub(super) async fn show(locker: &Locker, path: &str, start: Instant) -> Infallible {
+pub(super) async fn show(locker: Option<&Locker>, path: &str, start: Instant) -> Infallible {
     sleep(DELAY).await;
     let mut ticks = interval(REFRESH);
     while !is_visible() {
         ticks.tick().await;
     }
-    let Ok(mut changes) = locker.observe_participants(path) else { return std::future::pending().await };
-    let (mut events, mut state) = (locker.events(), String::new());
+    // Other stores have no queue to show.
+    let mut changes = stream::iter(locker.and_then(|locker| locker.observe_participants(path).ok())).flatten();
+    let (mut events, mut state) = (stream::iter(locker.map(Locker::events)).flatten(), String::new());
     let (mut connected, _line) = (true, scopeguard::guard((), |()| draw("")));
     loop {
         tokio::select! {
-            Some(queue) = changes.next() => state = describe(&queue.unwrap_or_default(), locker.session_id()),
+            Some(queue) = changes.next() => state = describe(&queue.unwrap_or_default(), locker.and_then(Locker::session_id)),
             Some(event) = events.next() => {
                 connected = matches!(event, SessionEvent::Connected { .. } | SessionEvent::Reconnected);
             }

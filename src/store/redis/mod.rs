@@ -1,57 +1,37 @@
 //! Redis and Redlock: a key with a random value on a majority of the servers, of which there may be one.
 
-use std::collections::{HashMap, HashSet};
+mod server;
+
+use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use futures_util::{Stream, StreamExt};
 use redis::aio::MultiplexedConnection;
-use redis::io::tcp::TcpSettings;
-use redis::{
-    AsyncConnectionConfig, Client, ErrorKind, IntoConnectionInfo, Msg, ProtocolVersion, PushInfo, PushKind, RedisError,
-};
+use redis::{AsyncConnectionConfig, Msg, PushInfo, PushKind};
+pub(super) use server::parse;
+use server::{Server, fault};
 use tokio::sync::Notify;
+use tokio::time::timeout;
 
-use super::backend::{Acquisition, Backend, Fault, Grant, Renewal, SharedConnection, Timing};
-use crate::error::{Error, LossReason};
+use super::backend::{Acquisition, Answer, Backend, Fault, Grant, Renewal, Timing};
+use super::connection::SharedConnection;
+use crate::error::LossReason;
 use crate::time::Moment;
 
 /// Sent whole each time. With `EVALSHA`, a step that had to load it first could be overtaken.
-const SCRIPT: &str = include_str!("redis.lua");
+const SCRIPT: &str = include_str!("steps.lua");
 const COUNTER: &str = "zklock-token";
-
-/// The clients, and their addresses without credentials.
-pub(super) fn parse(
-    urls: &[impl AsRef<str>],
-    credentials: Option<&(String, String)>,
-) -> Result<(Vec<Client>, String), Error> {
-    let open = |url: &str| {
-        let info = if url.contains(":/") { url.into() } else { format!("redis://{url}") }.into_connection_info()?;
-        // RESP3 carries replies and wake-ups on one connection.
-        let mut settings = info.redis_settings().clone().set_protocol(ProtocolVersion::RESP3);
-        if let Some((user, password)) = credentials {
-            settings = settings.set_username(user).set_password(password);
-        }
-        Client::open(info.set_redis_settings(settings).set_tcp_settings(TcpSettings::default().set_nodelay(true)))
-    };
-    // The client's own message may quote the URL.
-    let invalid = |_| Error::invalid("Redis URL", "it must be redis://[user:password@]host[:port][/db], without TLS");
-    let clients: Vec<_> =
-        urls.iter().map(|url| open(url.as_ref().trim()).map_err(invalid)).collect::<Result<_, _>>()?;
-    let names: Vec<_> = clients.iter().map(|client| client.get_connection_info().addr().to_string()).collect();
-    if names.iter().collect::<HashSet<_>>().len() < names.len() {
-        return Err(Error::invalid("Redlock servers", "one is named twice"));
-    }
-    Ok((clients, names.join(",")))
-}
+/// How long a release that a majority has confirmed waits for the others, to learn whether the lock still stood.
+const STRAGGLERS: Duration = Duration::from_millis(250);
 
 /// Whom to wake, by key.
 type Waiters = Arc<parking_lot::Mutex<HashMap<String, Arc<Notify>>>>;
 
 pub(super) struct Redis {
-    servers: Vec<(Client, SharedConnection<MultiplexedConnection>)>,
+    servers: Vec<(Server, SharedConnection<MultiplexedConnection>)>,
     config: AsyncConnectionConfig,
     waiters: Waiters,
     restart_delay: Duration,
@@ -59,7 +39,7 @@ pub(super) struct Redis {
 }
 
 impl Redis {
-    pub(super) fn new(clients: Vec<Client>, restart_delay: Duration, timing: Timing) -> Self {
+    pub(super) fn new(servers: Vec<Server>, restart_delay: Duration, timing: Timing) -> Self {
         let waiters = Waiters::default();
         let to_wake = waiters.clone();
         let wake = move |push: PushInfo| {
@@ -72,13 +52,13 @@ impl Redis {
             Ok::<_, ()>(())
         };
         let config = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
-        let servers = clients.into_iter().map(|client| (client, SharedConnection::new(timing))).collect();
+        let servers = servers.into_iter().map(|server| (server, SharedConnection::new(timing, 1, 1024))).collect();
         Self { servers, config: config.set_push_sender(wake), waiters, restart_delay, timing }
     }
 
     async fn ask(&self, server: usize, step: &Step) -> Result<(i64, i64), Fault> {
-        let (client, connection) = &self.servers[server];
-        let connect = async |_| client.get_multiplexed_async_connection_with_config(&self.config).await.map_err(login);
+        let (server, connection) = &self.servers[server];
+        let connect = async |_| server.connect(&self.config).await;
         let request = async |mut connection: MultiplexedConnection| {
             let mut other = connection.clone();
             let listen = async {
@@ -111,7 +91,7 @@ impl Backend for Redis {
     }
 }
 
-/// One call of `redis.lua`, which goes to every server.
+/// One call of `steps.lua`, which goes to every server.
 struct Step {
     eval: redis::Cmd,
     key: String,
@@ -164,10 +144,10 @@ impl RedisAcquisition {
         self.redis.servers.len() - self.majority()
     }
 
-    /// Sends the step `name` of `redis.lua` to every server. The requests go on when the result is dropped.
+    /// Sends the step `name` of `steps.lua` to every server. The requests go on when the result is dropped.
     ///
     /// `extra` is the restart delay for `take`, the token for `renew`, and whether to wake waiters for `release`.
-    fn send(&self, name: &str, extra: i64, listen: Option<bool>) -> impl StreamExt<Item = Reply> + Unpin + use<> {
+    fn send(&self, name: &str, extra: i64, listen: Option<bool>) -> impl Stream<Item = Reply> + Unpin + use<> {
         let mut eval = redis::cmd("EVAL");
         eval.arg(SCRIPT).arg(2).arg(&self.key).arg(COUNTER).arg(name).arg(&self.owner).arg(self.round);
         eval.arg(millis(self.redis.timing.ttl)).arg(extra);
@@ -182,10 +162,19 @@ impl RedisAcquisition {
 
     /// Counts answers until a majority has said the same, so that a silent minority costs no time.
     async fn vote(&self, name: &str, extra: i64, listen: Option<bool>) -> Votes {
-        let mut replies = self.send(name, extra, listen);
         let mut votes = Votes::default();
-        while votes.yes.len() < self.majority()
-            && votes.no.len() < self.majority()
+        self.count(&mut self.send(name, extra, listen), &mut votes, |yes, no| yes.max(no)).await;
+        votes
+    }
+
+    /// Adds `replies` to `votes`, until the `tally` of the yeses and the noes is a majority.
+    async fn count(
+        &self,
+        replies: &mut (impl Stream<Item = Reply> + Unpin),
+        votes: &mut Votes,
+        tally: fn(usize, usize) -> usize,
+    ) {
+        while tally(votes.yes.len(), votes.no.len()) < self.majority()
             && let Some(reply) = replies.next().await
         {
             match reply {
@@ -195,7 +184,6 @@ impl RedisAcquisition {
                 Err(fault) => votes.faults.push(fault),
             }
         }
-        votes
     }
 }
 
@@ -203,7 +191,7 @@ impl RedisAcquisition {
 type Reply = Result<(i64, i64), Fault>;
 
 impl Acquisition for RedisAcquisition {
-    async fn attempt(&mut self) -> Result<Option<Grant>, Fault> {
+    async fn attempt(&mut self) -> Result<Answer, Fault> {
         self.round += 1;
         self.pause = Duration::ZERO;
         let since = Moment::now();
@@ -216,7 +204,7 @@ impl Acquisition for RedisAcquisition {
                 votes = self.vote("renew", self.token, None).await;
             }
             if votes.yes.len() >= self.majority() {
-                return Ok(Some(Grant { token: self.token, node: self.key.clone(), since }));
+                return Ok(Answer::Granted(Grant { token: self.token, node: self.key.clone(), since }));
             }
         }
         let expiry = votes.no.iter().filter_map(|left| u64::try_from(*left).ok()).min();
@@ -234,13 +222,12 @@ impl Acquisition for RedisAcquisition {
             self.pause = Duration::ZERO;
             return Err(votes.fault(self.spare()));
         }
-        Ok(None)
+        Ok(Answer::Taken)
     }
 
     async fn wait(&mut self) -> Result<(), Fault> {
         if let Some(wake_up) = &self.wake_up {
-            let _ =
-                tokio::time::timeout(self.pause.min(self.redis.timing.renewal_interval()), wake_up.notified()).await;
+            let _ = timeout(self.pause.min(self.redis.timing.renewal_interval()), wake_up.notified()).await;
         } else {
             // From now on each attempt subscribes first, so no release falls between it and the wait.
             self.redis.waiters.lock().insert(self.key.clone(), self.wake_up.insert(Arc::default()).clone());
@@ -263,36 +250,23 @@ impl Acquisition for RedisAcquisition {
         Ok(Renewal::Kept)
     }
 
-    async fn release(&mut self) -> Result<(), Fault> {
+    async fn release(&mut self) -> Result<Renewal, Fault> {
         self.redis.waiters.lock().remove(&self.key);
         // Waiters are woken only if our key may have kept them out: we held the lock, won some servers, or
         // made an attempt that got no answer.
         let wake = self.token != 0 || self.split_votes > 0 || self.pause.is_zero();
-        let votes = self.vote("release", wake.into(), Some(false)).await;
-        if votes.yes.len() < self.majority() { Err(votes.fault(self.spare())) } else { Ok(()) }
+        let (mut replies, mut votes) = (self.send("release", wake.into(), Some(false)), Votes::default());
+        self.count(&mut replies, &mut votes, |yes, no| yes + no).await;
+        if votes.yes.len() + votes.no.len() < self.majority() {
+            return Err(votes.fault(self.spare()));
+        }
+        if self.token != 0 {
+            let _ = timeout(STRAGGLERS, self.count(&mut replies, &mut votes, |yes, no| yes.max(no))).await;
+        }
+        Ok(if votes.no.len() > self.spare() { Renewal::Gone(LossReason::NodeDeleted) } else { Renewal::Kept })
     }
 }
 
 fn millis(span: Duration) -> i64 {
     span.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(i64::MAX)
-}
-
-fn fault(error: RedisError) -> Fault {
-    match error.code() {
-        Some("NOAUTH" | "WRONGPASS") => Fault::Login(error.to_string()),
-        None | Some("LOADING" | "BUSY" | "READONLY" | "MASTERDOWN" | "NOREPLICAS") => Fault::Down(error.to_string()),
-        Some(_) => Fault::Refused(error.to_string()),
-    }
-}
-
-/// A server that does not understand the greeting quotes it, password and all.
-fn login(error: RedisError) -> Fault {
-    match (error.kind(), error.code()) {
-        (ErrorKind::Io, _) => fault(error),
-        (ErrorKind::AuthenticationFailed, _) | (_, Some("NOAUTH" | "WRONGPASS")) => {
-            Fault::Login("the user or password is wrong or missing".into())
-        }
-        (ErrorKind::RESP3NotSupported, _) => Fault::Refused("it takes Redis 6 or later".into()),
-        _ => Fault::Down(format!("{} on connecting; check the port and the database number", error.category())),
-    }
 }

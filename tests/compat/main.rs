@@ -1,11 +1,19 @@
-//! The released command and today's, on the same paths. `make compat` runs it.
+//! The released code and today's, on the same paths. `make compat` runs it.
 
+#![allow(dead_code, reason = "these tests use a part of what they share with others")]
+
+#[path = "../support/mod.rs"]
 #[macro_use]
 mod support;
 
-#[path = "cli/harness.rs"]
-#[allow(dead_code, reason = "these tests use a part of it")]
+#[path = "../stores/daemon.rs"]
+mod daemon;
+#[path = "../cli/harness.rs"]
 mod harness;
+#[path = "../stores/site.rs"]
+mod site;
+
+mod stores;
 
 use harness::{Outcome, Running, Site, WORK, ZKLOCK, start};
 use support::until;
@@ -64,4 +72,39 @@ async fn each_revokes_the_other() {
     site.write("finish", "");
     new.end().await.is(0, "asked to let go");
     waiter.end().await.is(0, "");
+}
+
+/// Each holds while the other is refused and then waits. Tokens grow from old to new, and back.
+#[tokio::test]
+async fn every_recipe_excludes_across_releases() {
+    let same = [
+        "run /a",
+        "run --dialect kazoo /a",
+        "run --write /a",
+        "run --permits 1 /a",
+        "elect /a",
+        "elect --selector /a",
+        "elect --dialect kazoo /a",
+        "controller --broker-id 1",
+    ];
+    let mixed = [("run --read /a", "run --write /a"), ("run --write /a", "run --read /a")];
+    for (holds, waits) in same.map(|words| (words, words)).into_iter().chain(mixed) {
+        for old_first in [true, false] {
+            let site = Site::new().await;
+            let run = |old, words: &str, script: &str| {
+                if old { released(&site, words, Some(script)) } else { start(&mut site.job(words, script)) }
+            };
+            let holder = run(old_first, holds, &format!("echo $ZKLOCK_TOKEN >first; {WORK}"));
+            site.line("started").await;
+            run(!old_first, &format!("{waits} --try"), "true").end().await.is(75, "");
+            let waiter = run(!old_first, waits, "echo $ZKLOCK_TOKEN >second");
+            support::settle().await;
+            assert!(!site.has("second"), "{holds}");
+            site.write("finish", "");
+            holder.end().await.is(0, "");
+            waiter.end().await.is(0, "");
+            let token = async |file| site.line(file).await.parse::<i64>().unwrap();
+            assert!(token("first").await < token("second").await, "{holds}");
+        }
+    }
 }

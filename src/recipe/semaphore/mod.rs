@@ -3,15 +3,21 @@
 //! A caller takes the mutex at `locks/`, creates its nodes under `leases/`, waits until they are
 //! within the limit, and releases the mutex. That turnstile makes it fair. Since a caller creates
 //! all its permits in one pass, no two callers each hold a part of what both need.
+//!
+//! A caller may ask for its permits in the same round trip as for the turnstile. Curator counts every permit
+//! as taken, so it gives them back at once unless it is first there. It also does so if there is no room,
+//! since only a permit's node that is younger than the turnstile's shows as waiting.
+
+mod reads;
 
 use std::convert::Infallible;
-use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::time::Duration;
 
 use futures_util::TryFutureExt;
-use futures_util::future::{try_join, try_join_all};
+use futures_util::future::{join, try_join};
+use reads::{check_path, has_more_than, until_contended, vet_path};
 
 use super::count::{CountNode, Reading, SharedCount};
 use super::verbs;
@@ -19,9 +25,9 @@ use crate::error::Error;
 use crate::guard::Guard;
 use crate::id::LockId;
 use crate::lock::Wait;
-use crate::queue::{Attempt, Data, Kind, Listing, PERMITS, Participant, Queues, Rule, TURNSTILE};
+use crate::queue::{Attempt, Data, Guessed, Joined, Kind, PERMITS, Participant, Queues, Rule, TURNSTILE};
 use crate::reentry::{Access, Scope, enclosing_permits};
-use crate::session::{Link, path};
+use crate::session::path;
 use crate::time::sleep;
 
 /// How long a try waits at the turnstile before it looks for room a second time.
@@ -158,11 +164,55 @@ impl Semaphore {
             session.repeat(move |link| vet_path(link, path.clone())).await?;
             self.vetted.store(true, Ordering::Relaxed);
         }
-        let turnstile = self.take_turnstile(attempt).await?;
-        match self.take_permits(attempt, &turnstile).await {
-            Ok(permits) => Ok(Guard::over(path.clone(), permits)),
-            Err(error) => Err(Guard::roll_back(vec![turnstile], error).await),
-        }
+        let (turnstile, guessed) = match self.limit {
+            Limit::Fixed(limit) if attempt.may_guess() && !attempt.has_neighbour_at(&self.turnstile) => {
+                self.guess_turnstile(attempt, limit).await?
+            }
+            _ => (self.take_turnstile(attempt).await?, None),
+        };
+        let permits = match guessed {
+            Some(permits) => Ok(permits),
+            None => self.take_permits(attempt, &turnstile).await,
+        };
+        let guard = match permits {
+            Ok(permits) => Guard::over(path.clone(), permits),
+            Err(error) => return Err(Guard::roll_back(vec![turnstile], error).await),
+        };
+        let limit = self.limit.clone();
+        self.queues.look_out(&guard, move |link, hold| until_contended(link, hold, limit.clone()));
+        Ok(guard)
+    }
+
+    /// Takes the turnstile. If that was free and there was room, it also returns the permits.
+    async fn guess_turnstile(&self, attempt: &Attempt, limit: usize) -> Result<(Guard, Option<Vec<Guard>>), Error> {
+        let (attempt, limit) = (&attempt.without_detection(), Arc::new(limit.try_into().unwrap_or(i64::MAX).into()));
+        let guess = attempt.guess(&self.turnstile, Kind::Mutex, &self.data, Rule::Turn)?;
+        let places = self.ask_for_permits(attempt, &limit, self.permits - 1)?;
+        let last = attempt.guess(&self.permits_path, Kind::Permit, &self.data, Rule::Among(limit))?;
+        let turnstile = match join(attempt.settle(guess), self.check_path()).await {
+            (Err(error), _) => return Err(error),
+            (Ok(Guessed::Free(turnstile)), Ok(())) => turnstile,
+            // A failed check is made again, by the way that waits for its nodes to go.
+            (Ok(Guessed::Free(turnstile)), Err(_)) => return Ok((turnstile, None)),
+            (Ok(Guessed::Taken(place)), _) => {
+                drop((places, last));
+                return Ok((attempt.await_turn(place).await?, None));
+            }
+        };
+        let Ok(Guessed::Free(last)) = attempt.settle(last).await else { return Ok((turnstile, None)) };
+        let others = attempt.await_all(places).await.ok();
+        Ok((turnstile, others.map(|others| others.into_iter().chain([last]).collect())))
+    }
+
+    fn ask_for_permits(&self, attempt: &Attempt, limit: &Arc<AtomicI64>, count: usize) -> Result<Vec<Joined>, Error> {
+        let rules = std::iter::repeat_n(Rule::Among(limit.clone()), count);
+        rules.map(|rule| attempt.join(&self.permits_path, Kind::Permit, &self.data, rule)).collect()
+    }
+
+    /// Another recipe makes its node and then looks for permits. We do the reverse, in the same round trip.
+    async fn check_path(&self) -> Result<(), Error> {
+        let path = self.id.path.clone();
+        self.queues.session.repeat(move |link| check_path(link, path.clone())).await
     }
 
     async fn take_turnstile(&self, attempt: &Attempt) -> Result<Guard, Error> {
@@ -197,17 +247,10 @@ impl Semaphore {
         let (mut first, mut shared) = self.read_limit().await?;
         loop {
             let limit = Arc::new(AtomicI64::new(first));
-            let rules = std::iter::repeat_n(Rule::Among(limit.clone()), self.permits);
-            let places = rules
-                .map(|rule| attempt.join(&self.permits_path, Kind::Permit, &self.data, rule))
-                .collect::<Result<Vec<_>, _>>()?;
+            let places = self.ask_for_permits(attempt, &limit, self.permits)?;
             // So the permits are in the turnstile's session. If that ends, they fail and we start again.
             turnstile.check()?;
-            // Another recipe makes its node and then looks for permits. We do the reverse, in the same round trip.
-            let path = self.id.path.clone();
-            let checked = self.queues.session.repeat(move |link| check_path(link, path.clone()));
-            let granted = try_join_all(places.into_iter().map(|place| place.granted()));
-            let granted = try_join(granted, checked).map_ok(|(permits, ())| permits);
+            let granted = try_join(attempt.await_all(places), self.check_path()).map_ok(|(permits, ())| permits);
             let Some((count, reading)) = shared else { return granted.await };
             let mut highest = first;
             let permits = tokio::select! {
@@ -260,26 +303,4 @@ impl Semaphore {
     pub(crate) fn scope(&self, guard: &Guard) -> Scope {
         Scope::new(&self.id, Access::Permits(self.permits), guard)
     }
-}
-
-/// Other recipes keep their nodes directly under the path, where a semaphore never looks.
-async fn check_path(link: Rc<Link>, path: Arc<str>) -> Result<(), Error> {
-    let recipe = Listing::first(&link, &path).await?.map(|node| Kind::Permit.clash(node.kind).unwrap_or("a mutex"));
-    recipe.map_or(Ok(()), |recipe| Err(Error::WrongRecipe { path: path.to_string(), recipe }))
-}
-
-/// kazoo's semaphore has a layout of its own, and is known by the lock that it keeps beside its path.
-async fn vet_path(link: Rc<Link>, path: Arc<str>) -> Result<(), Error> {
-    let beside = format!("{path}-__lock__");
-    match tokio::join!(link.stat(&beside), check_path(link.clone(), path.clone())) {
-        (Ok(Some(_)), _) => Err(Error::WrongRecipe { path: path.to_string(), recipe: "kazoo's own Semaphore" }),
-        (_, checked) => checked,
-    }
-}
-
-async fn has_more_than(link: Rc<Link>, permits: Arc<str>, count: i64) -> Result<bool, Error> {
-    let stat = link.stat(&permits).await.map_err(|fault| fault.at("read", &permits))?;
-    // Not every child need be a permit, but the number of children mostly spares the listing.
-    let children = stat.map_or(0, |stat| i64::from(stat.num_children));
-    Ok(children > count && Listing::read(&link, &permits).await?.nodes.len() as i64 > count)
 }

@@ -8,8 +8,8 @@ local value = redis.call('GET', lock)
 local ours = value and value:sub(1, #owner) == owner and tonumber(value:sub(#owner + 1)) <= tonumber(round)
 
 local function raise(token)
-  token = math.max(token, tonumber(redis.call('GET', counter) or 0))
-  redis.call('SET', counter, string.format('%.0f', token))
+  local last = tonumber(redis.call('GET', counter) or 0)
+  if token > last then redis.call('SET', counter, string.format('%.0f', token)) end
   return token
 end
 
@@ -31,12 +31,13 @@ end
 -- Returns {1, 0} if the lock is still ours, and records the token (`extra`) that was agreed.
 if step == 'renew' then
   if not ours then return {0, 0} end
-  raise(tonumber(extra))
+  -- This comes first, since a full server refuses a script whose first write may need memory.
   redis.call('PEXPIRE', lock, ttl)
+  raise(tonumber(extra))
   return {1, 0}
 end
 
--- Release. Waiters are woken if `extra` is 1.
+-- Release. Returns {1, 0} if the lock was still ours. Waiters are woken if `extra` is 1.
 if ours then redis.call('DEL', lock) end
 if extra == '1' then redis.call('PUBLISH', lock, '') end
-return {1, 0}
+return {ours and 1 or 0, 0}

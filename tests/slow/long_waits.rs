@@ -1,21 +1,16 @@
-//! Slow disks and slow links, at the default settings. `ZKLOCK_SLOW_SECONDS` sets how long each lasts.
-
-#[macro_use]
-mod support;
-
-#[path = "security/rig.rs"]
-#[allow(dead_code, reason = "these tests use a part of it")]
-mod rig;
+//! These tests mostly wait, so `make test` runs them beside the others. It picks them by this module's name.
 
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use support::relay::Relay;
-use support::*;
 use tokio::time::sleep;
 use zklock::{Builder, Error, Locker};
 use zklock_testcontainers::{Proxy, ZooKeeper};
+
+use crate::rig;
+use crate::support::relay::Relay;
+use crate::support::*;
 
 const SLOW: Duration = Duration::from_millis(1500);
 const TOO_SLOW: Duration = Duration::from_secs(5);
@@ -37,11 +32,12 @@ fn connections(proxies: &[Proxy]) -> usize {
 struct Job(std::process::Child);
 
 impl Job {
-    async fn start(servers: &str, path: &str, environment: &[(&str, String)]) -> Self {
+    async fn start(servers: &str, path: &str, configure: &impl Fn(&mut Command)) -> Self {
         let dir = tempfile::tempdir().unwrap();
         let mut command = Command::new(env!("CARGO_BIN_EXE_zklock"));
+        configure(command.env_clear());
         command.args(["--connect", servers, "run", path, "--", "/bin/sh", "-c", ": >started; read -r _ || :"]);
-        command.env_clear().envs(environment.iter().cloned()).current_dir(&dir).stdin(Stdio::piped());
+        command.current_dir(&dir).stdin(Stdio::piped());
         let job = Self(command.spawn().unwrap());
         until("the job to start", async || dir.path().join("started").exists()).await;
         job
@@ -64,13 +60,13 @@ impl Drop for Job {
 async fn everything_works(
     servers: &str,
     builder: Builder,
-    environment: &[(&str, String)],
+    configure_job: impl Fn(&mut Command),
     slow_down: impl Fn(),
     connections: impl Fn() -> usize,
 ) {
     let connect = async || builder.clone().connect(servers).await.unwrap();
     let (old, busy, idle) = (connect().await, connect().await, connect().await);
-    let (held, early_job) = (lock(&old, "/held").await, Job::start(servers, "/early", environment).await);
+    let (held, early_job) = (lock(&old, "/held").await, Job::start(servers, "/early", &configure_job).await);
     drop(lock(&old, "/turns").await);
     let (me, mut trees) = (busy.presence("/workers/busy", "").await.unwrap(), old.observe_tree("/workers").unwrap());
     // Until the leases no longer rest on their handshakes.
@@ -79,7 +75,7 @@ async fn everything_works(
     let before = connections();
 
     let newcomer = async {
-        let (locker, job) = tokio::join!(connect(), Job::start(servers, "/late", environment));
+        let (locker, job) = tokio::join!(connect(), Job::start(servers, "/late", &configure_job));
         let guard = soon(locker.mutex("/new/path").unwrap().try_lock()).await.unwrap();
         // Each of the two begins up to three handshakes before the first is answered. Each locker may move once.
         let settled = connections();
@@ -122,7 +118,7 @@ async fn a_slow_disk_only_sets_the_pace() {
     let server = ZooKeeper::builder().controlled_disk().start().unwrap();
     let proxy = server.proxy().unwrap();
     let slow_down = || server.slow_disk(SLOW).unwrap();
-    everything_works(&proxy.connect_string(), Locker::builder(), &[], slow_down, || proxy.connections()).await;
+    everything_works(&proxy.connect_string(), Locker::builder(), |_| {}, slow_down, || proxy.connections()).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -132,7 +128,7 @@ async fn a_slow_link_only_sets_the_pace() {
     everything_works(
         &(proxy.connect_string() + "/shop"),
         Locker::builder(),
-        &[],
+        |_| {},
         || proxy.delay(SLOW),
         || proxy.connections(),
     )
@@ -150,7 +146,7 @@ async fn slow_disks_or_links_only_set_the_pace_of_an_ensemble() {
             true => (0..3).for_each(|member| ensemble.slow_disk(member, SLOW).unwrap()),
             false => proxies.iter().for_each(|proxy| proxy.delay(SLOW)),
         };
-        everything_works(&addresses(&proxies), Locker::builder(), &[], slow_down, || connections(&proxies)).await;
+        everything_works(&addresses(&proxies), Locker::builder(), |_| {}, slow_down, || connections(&proxies)).await;
     };
     tokio::join!(case(true), case(false));
 }
@@ -169,9 +165,20 @@ async fn a_slow_disk_or_link_only_sets_the_pace_with_tls_and_sasl() {
             ("ZKLOCK_TLS_KEY", file("ann.key")),
             ("ZKLOCK_SASL", "ann:hunter2".into()),
         ];
-        let builder = Locker::builder().tls(rig::tls_as("ann")).sasl("ann", "hunter2");
+        // On a busy machine, TLS alone can take the seconds that five slow round trips leave of the default
+        // connect timeout. So the clients wait longer, and the round trips are counted.
+        let configure_job = |job: &mut Command| {
+            job.envs(environment.clone()).arg(format!("--connect-timeout={}", DEADLINE.as_secs()));
+        };
+        let builder = Locker::builder().tls(rig::tls_as("ann")).sasl("ann", "hunter2").connect_timeout(DEADLINE);
+        if !disk {
+            let counted = Relay::to(&[server.secure_addr().unwrap()]);
+            counted.delay(SLOW);
+            let _locker = builder.clone().connect(&counted.connect_string()).await.unwrap();
+            assert_eq!(counted.round_trips(), 5);
+        }
         let slow_down = || if disk { server.slow_disk(SLOW).unwrap() } else { relay.delay(SLOW) };
-        everything_works(&relay.connect_string(), builder, &environment, slow_down, || relay.connections()).await;
+        everything_works(&relay.connect_string(), builder, configure_job, slow_down, || relay.connections()).await;
     };
     tokio::join!(case(true), case(false));
 }

@@ -1,0 +1,72 @@
+//! The agent's work on any store but ZooKeeper. There, `run` and `elect` take the same lock.
+
+use std::time::{Duration, Instant};
+
+use tokio::time::{sleep, timeout};
+use zklock::store::{Mutex, Store};
+use zklock::{Error, Guard};
+
+use super::agent::{FrontSocket, front_closed, not_granted, run_command, unconfirmed, wait_for_enough_lease};
+use super::grace::Grace;
+use super::variables::{enclosing_nodes, variables};
+use super::waiting;
+use crate::args::{Connection, Job};
+use crate::connect::SHORT_CLOSE_TIMEOUT;
+use crate::failure::{Failure, LOST};
+
+pub(super) async fn serve(
+    front: &FrontSocket,
+    connection: &Connection,
+    job: &Job,
+    store: Store,
+) -> Result<(), Failure> {
+    let (ttl, limit) = (connection.session_timeout, job.common().wait_limit());
+    let (mutex, grace, enclosing) =
+        (store.mutex(job.path())?, Grace::new(job.common().grace, ttl)?, enclosing_nodes(job)?);
+    let work = async {
+        let guard = tokio::select! {
+            biased;
+            () = front_closed(front) => return Ok(()),
+            guard = acquire(&mutex, limit, connection.connect_timeout) => guard.map_err(|error| not_granted(error, limit))?,
+            never = waiting::show(None, job.path(), Instant::now()) => match never {},
+        };
+        wait_for_enough_lease(&guard, grace.full + ttl / 8, None, ttl).await;
+        run_command(front, &guard, variables(job, &guard, None, enclosing), grace).await?;
+        match guard.unlock().await {
+            Ok(()) => {}
+            // Some stores show only now that someone has removed the lock.
+            Err(Error::Lost { path, reason, .. }) => {
+                return Err(Failure::new(LOST, format!("lock {path:?} was lost while the command ran: {reason}")));
+            }
+            Err(_) => unconfirmed(ttl),
+        }
+        Ok(())
+    };
+    let outcome = work.await;
+    let _ = timeout(SHORT_CLOSE_TIMEOUT, store.close()).await;
+    outcome
+}
+
+/// On Kubernetes it takes a TTL to see that a holder has crashed, and only a try waits for that. Without the last
+/// one here, runs with a shorter `limit` would find its lock busy for ever.
+async fn acquire(mutex: &Mutex, limit: Duration, connect_timeout: Duration) -> Result<Guard, Error> {
+    match wait(mutex, limit, connect_timeout).await {
+        Err(Error::Busy { .. }) if !limit.is_zero() => mutex.try_lock().await,
+        outcome => outcome,
+    }
+}
+
+/// Only `lock` gives up on servers that have never answered, and only a timed call tells busy from unreachable.
+async fn wait(mutex: &Mutex, limit: Duration, connect_timeout: Duration) -> Result<Guard, Error> {
+    if limit <= connect_timeout {
+        return mutex.lock_timeout(limit).await;
+    }
+    tokio::select! {
+        biased;
+        guard = mutex.lock() => guard,
+        guard = async {
+            sleep(limit - connect_timeout).await;
+            mutex.lock_timeout(connect_timeout).await
+        } => guard,
+    }
+}

@@ -1,0 +1,126 @@
+//! A `--connect` that names a store other than ZooKeeper, and what such a store cannot do.
+
+use clap::parser::ValueSource;
+use clap::{ArgMatches, CommandFactory};
+use zklock::store::{Builder, Store};
+
+use crate::args::{Cli, Connection};
+use crate::connect::{login, usage};
+use crate::failure::Failure;
+
+/// The arguments that every store understands.
+const UNIVERSAL: [&str; 11] = [
+    "connect",
+    "session_timeout",
+    "connect_timeout",
+    "tls_ca",
+    "tls_cert",
+    "tls_key",
+    "path",
+    "at_once",
+    "wait",
+    "grace",
+    "command",
+];
+
+/// These show who holds a lock, and take a token in place of a login.
+const NAMED: [&str; 2] = ["consul", "kubernetes"];
+
+impl Connection {
+    /// The cargo feature of the store that `--connect` names, or `None` for ZooKeeper.
+    pub(crate) fn other_store(&self) -> Result<Option<&'static str>, Failure> {
+        Ok(Some(match self.url().split_once("://").map(|(scheme, _)| scheme) {
+            None | Some("zk" | "zookeeper") => return Ok(None),
+            Some("etcd" | "etcds") => "etcd",
+            Some("redis" | "rediss") => "redis",
+            Some("postgres" | "postgresql") => "postgres",
+            Some("consul" | "consuls") => "consul",
+            Some("kubernetes") => "kubernetes",
+            // The text may hold a password.
+            Some(_) => {
+                return Err(usage(
+                    "--connect has an unknown scheme; write host:port for ZooKeeper, or start with etcd://, etcds://, \
+                     redis://, rediss://, postgres://, consul://, consuls:// or kubernetes://",
+                ));
+            }
+        }))
+    }
+
+    fn url(&self) -> &str {
+        self.connect.trim().trim_matches(['"', '\''])
+    }
+
+    /// Refuses a command or flag that only ZooKeeper has. Variables pass, since a nested run inherits them.
+    pub(crate) fn check_support(&self, matches: &ArgMatches) -> Result<(), Failure> {
+        let Some((name, given)) = matches.subcommand().filter(|(name, _)| *name != "completions") else {
+            return Ok(());
+        };
+        let Some(store) = self.other_store()? else { return Ok(()) };
+        if !["run", "elect"].contains(&name) {
+            return Err(usage(format!("`{name}` needs ZooKeeper; on {store} there are only `run` and `elect`")));
+        }
+        let mut cli = Cli::command();
+        cli.build();
+        let supported = |id| UNIVERSAL.contains(&id) || id == "id" && NAMED.contains(&store);
+        let typed =
+            |id| given.ids().any(|given| given == id) && given.value_source(id) == Some(ValueSource::CommandLine);
+        let mut flags = cli.find_subcommand(name).into_iter().flat_map(clap::Command::get_arguments);
+        match flags.find(|flag| typed(flag.get_id().as_str()) && !supported(flag.get_id().as_str())) {
+            Some(flag) => Err(usage(format!(
+                "--{} does not work on {store}; leave it out, or use ZooKeeper",
+                flag.get_long().unwrap_or_default()
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// `name` is from [`other_store`](Self::other_store).
+    pub(crate) fn store(&self, name: &str, identity: String) -> Result<Store, Failure> {
+        let mut builder = Store::builder().ttl(self.session_timeout).connect_timeout(self.connect_timeout);
+        if let Some((user, password)) = login("ZKLOCK_LOGIN")?.filter(|_| !NAMED.contains(&name)) {
+            builder = builder.credentials(user, password);
+        }
+        if let Some(tls) = self.tls()? {
+            builder = builder.tls(tls);
+        }
+        open(builder, name, &with_tls_of_environment(name, self.url()), identity)
+    }
+}
+
+/// Whoever has told `psql` or `consul` to use TLS expects it here too.
+fn with_tls_of_environment(name: &str, url: &str) -> String {
+    let variable = |name| std::env::var(name).unwrap_or_default().trim().to_ascii_lowercase();
+    match (name, variable("PGSSLMODE")) {
+        ("postgres", mode) if !["", "allow"].contains(&&*mode) && !url.contains("sslmode=") => {
+            format!("{url}{}sslmode={mode}", if url.contains('?') { '&' } else { '?' })
+        }
+        ("consul", _) if ["1", "t", "true"].contains(&&*variable("CONSUL_HTTP_SSL")) => {
+            url.replace("consul://", "consuls://")
+        }
+        _ => url.into(),
+    }
+}
+
+#[allow(unused_variables, reason = "a build may have none of the stores")]
+fn open(builder: Builder, name: &str, url: &str, identity: String) -> Result<Store, Failure> {
+    match name {
+        #[cfg(feature = "etcd")]
+        "etcd" => Ok(builder.etcd(url)?),
+        #[cfg(feature = "redis")]
+        "redis" if url.contains(',') && url.split(',').all(|server| server.contains("://")) => {
+            Ok(builder.redlock(url.split(','))?)
+        }
+        #[cfg(feature = "redis")]
+        "redis" => Ok(builder.redis(url)?),
+        #[cfg(feature = "postgres")]
+        "postgres" => Ok(builder.postgres(url)?),
+        #[cfg(feature = "kubernetes")]
+        "kubernetes" => Ok(builder.identity(identity).kubernetes(url)?),
+        #[cfg(feature = "consul")]
+        "consul" => {
+            let token = crate::connect::secret("CONSUL_HTTP_TOKEN")?;
+            Ok(token.into_iter().fold(builder.identity(identity), Builder::acl_token).consul(url)?)
+        }
+        _ => Err(usage(format!("this build has no {name}; install it with --features cli,{name}"))),
+    }
+}

@@ -1,0 +1,86 @@
+//! The task that looks after a kept node, on the session thread.
+
+use std::future::pending;
+use std::time::Duration;
+
+use super::Cache;
+use super::state::State;
+use crate::guard::Hold;
+use crate::queue::Listing;
+use crate::session::{Link, Links, Until};
+use crate::time::{Moment, local_sleep};
+
+/// A timer cannot be set for every span that a caller may ask for.
+const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
+
+impl Cache {
+    /// Looks after the node that `hold` is on, until that hold ends.
+    pub(super) async fn watch(&self, mut links: Links, hold: &Hold) {
+        tokio::select! {
+            biased;
+            () = hold.revoked() => {}
+            _ = links.with(async |link| self.watch_queue(&link, hold).await) => {}
+            () = self.time_out(hold) => {}
+        }
+        self.amend(hold, State::close);
+        hold.lost().await;
+    }
+
+    /// Returns when the queue can no longer be followed, since rivals might then wait unseen.
+    async fn watch_queue(&self, link: &Link, hold: &Hold) {
+        let Ok(listing) = Listing::read(link, &self.path).await else { return };
+        if !listing.nodes.iter().any(|node| hold.node_path().ends_with(&*node.name)) {
+            return;
+        }
+        let contended = listing.has_rival_of(hold.node_path());
+        self.amend(hold, |state| {
+            state.node.iter_mut().for_each(|node| node.least_lease = Some(link.least_lease()));
+            if contended {
+                state.close_to_newcomers();
+            }
+        });
+        let rival = async {
+            if !contended {
+                // Any change counts. A listing to make sure would cost the rival another round trip.
+                link.watch_readable(&self.path, Until::ChildrenDiffer(listing.pzxid)).await;
+                self.amend(hold, State::close_to_newcomers);
+            }
+            pending().await
+        };
+        tokio::select! {
+            biased;
+            () = link.disconnected() => {}
+            () = rival => {}
+        }
+    }
+
+    /// Has the node given up once it has been idle for long enough. Never returns.
+    async fn time_out(&self, hold: &Hold) {
+        loop {
+            let (sooner, mut alarm) = (self.alarm_is_late.notified(), None);
+            self.amend(hold, |state| {
+                if let Some(node) = &mut state.node {
+                    // If that time has passed, the node either goes now or is about to have a turn.
+                    node.alarm = node.idle_until.filter(|until| *until > Moment::now());
+                    alarm = node.alarm;
+                }
+            });
+            tokio::select! {
+                biased;
+                () = sooner => {}
+                () = local_sleep(alarm.map_or(LONGEST_SLEEP, |at| at.since(Moment::now()).min(LONGEST_SLEEP))) => {}
+            }
+        }
+    }
+
+    /// Applies `change` if `hold` is still on the kept node, and gives that up if it is then spent.
+    pub(super) fn amend<T>(&self, hold: &Hold, change: impl FnOnce(&mut State) -> T) {
+        let mut state = self.state.lock();
+        if state.node.as_ref().is_some_and(|node| node.kept.hold.token() == hold.token()) {
+            let wakers = (change(&mut state), state.spent(Moment::now()));
+            drop(state);
+            drop(wakers);
+            self.changed.notify_waiters();
+        }
+    }
+}

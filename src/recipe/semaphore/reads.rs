@@ -1,0 +1,61 @@
+//! What a semaphore has to know besides its queues: who else uses its path, and whether it is full.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use futures_util::future::OptionFuture;
+
+use super::Limit;
+use crate::error::Error;
+use crate::guard::Hold;
+use crate::queue::{Kind, Listing, PERMITS, TURNSTILE};
+use crate::session::{Link, Until, path};
+
+/// Other recipes keep their nodes directly under the path, where a semaphore never looks.
+pub(super) async fn check_path(link: Rc<Link>, path: Arc<str>) -> Result<(), Error> {
+    let recipe = Listing::first(&link, &path).await?.map(|node| Kind::Permit.clash(node.kind).unwrap_or("a mutex"));
+    recipe.map_or(Ok(()), |recipe| Err(Error::WrongRecipe { path: path.to_string(), recipe }))
+}
+
+/// kazoo's semaphore has a layout of its own, and is known by the lock that it keeps beside its path.
+pub(super) async fn vet_path(link: Rc<Link>, path: Arc<str>) -> Result<(), Error> {
+    let beside = format!("{path}-__lock__");
+    match tokio::join!(link.stat(&beside), check_path(link.clone(), path.clone())) {
+        (Ok(Some(_)), _) => Err(Error::WrongRecipe { path: path.to_string(), recipe: "kazoo's own Semaphore" }),
+        (_, checked) => checked,
+    }
+}
+
+pub(super) async fn has_more_than(link: Rc<Link>, permits: Arc<str>, count: i64) -> Result<bool, Error> {
+    let stat = link.stat(&permits).await.map_err(|fault| fault.at("read", &permits))?;
+    // Not every child need be a permit, but the number of children mostly spares the listing.
+    let children = stat.map_or(0, |stat| i64::from(stat.num_children));
+    Ok(children > count && Listing::read(&link, &permits).await?.nodes.len() as i64 > count)
+}
+
+/// Waits until a caller in the turnstile has asked for more permits than are left.
+pub(super) async fn until_contended(link: Rc<Link>, hold: Hold, limit: Limit) -> Result<(), Error> {
+    let (turnstile, permits) = (path::join(hold.path(), TURNSTILE), path::join(hold.path(), PERMITS));
+    loop {
+        let (room, changed) = match &limit {
+            Limit::Fixed(limit) => (*limit, None),
+            Limit::Shared(count) => {
+                let reading = count.clone().read(link.clone()).await?;
+                (reading.value.try_into().unwrap_or(0), Some(count.clone().next(link.clone(), reading)))
+            }
+        };
+        let asked = Listing::read(&link, &permits).await?;
+        let passing = if asked.nodes.len() > room { Some(Listing::read(&link, &turnstile).await?) } else { None };
+        if passing.as_ref().is_some_and(|passing| !passing.nodes.is_empty()) {
+            return Ok(());
+        }
+        // A caller that guesses may get its permits' nodes before its node in the turnstile.
+        let entered = passing.map(|passing| link.watch_readable(&turnstile, Until::ChildrenDiffer(passing.pzxid)));
+        tokio::select! {
+            biased;
+            () = link.watch_readable(&permits, Until::ChildrenDiffer(asked.pzxid)) => {}
+            Some(()) = OptionFuture::from(entered) => {}
+            Some(reading) = OptionFuture::from(changed) => drop(reading?),
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Requests to Consul's HTTP API, and what its errors mean.
+
+use std::time::Duration;
+
+use reqwest::header::{HeaderMap, HeaderValue};
+use reqwest::redirect::Policy;
+use reqwest::{Client, RequestBuilder, StatusCode, Url};
+use serde_json::Value;
+
+use crate::error::{Error, root_cause};
+use crate::store::address::Endpoints;
+use crate::store::backend::{Fault, Timing};
+use crate::store::connection::SharedConnection;
+use crate::store::security::Security;
+
+pub(in crate::store) struct Agents {
+    endpoints: Endpoints,
+    headers: HeaderMap,
+    security: Security,
+    current: SharedConnection<Agent>,
+}
+
+#[derive(Clone)]
+struct Agent {
+    url: Url,
+    requests: Client,
+    /// A watch that is dropped closes its connection. With a pool of its own, it leaves renewals one that is open.
+    watches: Client,
+}
+
+pub(super) struct Reply {
+    /// Success, not found or conflict.
+    pub(super) status: StatusCode,
+    /// Null unless it is JSON.
+    pub(super) body: Value,
+    /// What a blocking read can wait to change.
+    pub(super) index: u64,
+}
+
+impl Agents {
+    pub(in crate::store) fn new(
+        endpoints: Endpoints,
+        token: Option<&str>,
+        security: Security,
+        timing: Timing,
+    ) -> Result<Self, Error> {
+        let mut headers = HeaderMap::new();
+        if let Some(token) = token {
+            let token = HeaderValue::from_str(token.trim());
+            let mut token = token.map_err(|_| Error::invalid("ACL token", "it has a control character"))?;
+            token.set_sensitive(true);
+            headers.insert("X-Consul-Token", token);
+        }
+        // Even a client without TLS asks for it.
+        crate::tls::provider();
+        Ok(Self { current: SharedConnection::new(timing, endpoints.addresses.len(), 24), endpoints, headers, security })
+    }
+
+    /// `path` follows `/v1/`. `action` is for the error.
+    pub(super) async fn put(&self, action: &'static str, path: &str, body: &Value) -> Result<Reply, Fault> {
+        self.ask(async |agent| send(action, agent.requests.put(agent.url(path, "")).json(body)).await).await
+    }
+
+    /// A read that a quorum has confirmed.
+    pub(super) async fn read(&self, key: &str) -> Result<Reply, Fault> {
+        self.ask(async |agent| send(READ, agent.requests.get(agent.url(&format!("kv/{key}"), "consistent"))).await)
+            .await
+    }
+
+    /// Returns when `key` may have changed since `index`, or after `limit`.
+    pub(super) async fn watch(&self, key: &str, index: u64, limit: Duration) -> Result<(), Fault> {
+        let agent = self.ask(async |agent| Ok(agent)).await?;
+        // An index of zero would not wait.
+        let query = format!("index={}&wait={}ms", index.max(1), limit.as_millis());
+        send(READ, agent.watches.get(agent.url(&format!("kv/{key}"), &query))).await.map(drop)
+    }
+
+    async fn ask<T>(&self, request: impl AsyncFnOnce(Agent) -> Result<T, Fault>) -> Result<T, Fault> {
+        self.current.ask(async |agent| self.connect(agent), request).await
+    }
+
+    fn connect(&self, agent: usize) -> Result<Agent, Fault> {
+        let url = Url::parse(&self.endpoints.url(agent)).map_err(|error| Fault::Refused(error.to_string()))?;
+        Ok(Agent { url, requests: self.client()?, watches: self.client()? })
+    }
+
+    fn client(&self) -> Result<Client, Fault> {
+        // The token goes to that agent and nowhere else.
+        let client = Client::builder().default_headers(self.headers.clone()).no_proxy().redirect(Policy::none());
+        let client = match self.security.read()? {
+            Some(material) => client.tls_backend_preconfigured(material.config),
+            None if self.endpoints.secure => client,
+            // Or else it would fail on a system that has no authorities.
+            None => client.tls_certs_only([]),
+        };
+        client.build().map_err(|error| Fault::Refused(root_cause(&error)))
+    }
+}
+
+const READ: &str = "read the key of";
+
+impl Agent {
+    fn url(&self, path: &str, query: &str) -> Url {
+        let mut url = self.url.clone();
+        url.set_query(Some(query).filter(|query| !query.is_empty()));
+        let _ = url.path_segments_mut().map(|mut segments| _ = segments.push("v1").extend(path.split('/')));
+        url
+    }
+}
+
+async fn send(action: &'static str, request: RequestBuilder) -> Result<Reply, Fault> {
+    let failed = |error: reqwest::Error| Fault::of_transport(root_cause(&error));
+    let response = request.send().await.map_err(failed)?;
+    let index = response.headers().get("X-Consul-Index").and_then(|index| index.to_str().ok()?.parse().ok());
+    let (status, text) = (response.status(), response.text().await.map_err(failed)?);
+    let cause = || format!("{status}: {:?}", text.trim().chars().take(200).collect::<String>());
+    match status.as_u16() {
+        403 if text.contains("ACL not found") => Err(Fault::Login("Consul does not know the ACL token".into())),
+        403 => Err(Fault::Denied(action)),
+        409 if text.contains("Permission denied") => Err(Fault::Denied(action)),
+        200 | 404 | 409 => {
+            Ok(Reply { status, body: serde_json::from_str(&text).unwrap_or_default(), index: index.unwrap_or(0) })
+        }
+        _ if text.contains("Invalid Session TTL") => Err(Fault::Refused(cause())),
+        400 if text.trim().is_empty() => {
+            Err(Fault::Refused("Consul takes only printable characters and plain spaces in a path".into()))
+        }
+        429 | 500.. => Err(Fault::Down(cause())),
+        _ => Err(Fault::Refused(cause())),
+    }
+}

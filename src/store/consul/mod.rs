@@ -1,0 +1,205 @@
+//! Consul: a key that a session holds, as `consul lock` does it.
+
+mod agents;
+
+use std::rc::Rc;
+use std::time::Duration;
+
+pub(super) use agents::Agents;
+use agents::Reply;
+use serde_json::{Value, json};
+use tokio::task::spawn_local;
+
+use super::backend::{Acquisition, Answer, Backend, Fault, Grant, Renewal, Timing};
+use super::connection::Watches;
+use crate::error::LossReason;
+use crate::time::Moment;
+
+/// The flags by which `consul lock` knows a key for a lock's.
+const FLAGS: u64 = 0x2ddc_cbc0_58a5_0c18;
+/// Between attempts while a crashed holder's lock-delay lasts. Its end changes no key.
+const DELAY_PAUSE: Duration = Duration::from_millis(500);
+
+pub(super) struct Consul {
+    agents: Agents,
+    watches: Watches,
+    identity: String,
+    timing: Timing,
+}
+
+impl Consul {
+    pub(super) fn new(agents: Agents, identity: String, timing: Timing) -> Self {
+        Self { agents, watches: Watches::default(), identity, timing }
+    }
+
+    /// A health check could end the session with no warning to the holder. A holder hears of its TTL first,
+    /// so it needs no lock-delay.
+    async fn create_session(&self) -> Result<String, Fault> {
+        let ttl = format!("{}ms", self.timing.ttl.as_nanos().div_ceil(1_000_000));
+        let session = json!({ "Name": self.identity, "TTL": ttl, "LockDelay": "0s", "Checks": [], "NodeChecks": [] });
+        let reply = self.agents.put("create a session for", "session/create", &session).await?;
+        reply.body["ID"].as_str().map(String::from).ok_or_else(not_consul)
+    }
+
+    /// Returns whether the session still exists.
+    async fn renew_session(&self, id: &str) -> Result<bool, Fault> {
+        Ok(self
+            .agents
+            .put("renew a session for", &format!("session/renew/{id}"), &Value::Null)
+            .await?
+            .status
+            .is_success())
+    }
+
+    /// That frees its key, and makes a lock that is still on its way fail.
+    async fn destroy_session(self: Rc<Self>, id: String) -> Result<Reply, Fault> {
+        self.agents.put("destroy a session for", &format!("session/destroy/{id}"), &Value::Null).await
+    }
+
+    async fn transaction(&self, steps: [Value; 2]) -> Result<Reply, Fault> {
+        self.agents.put("write the key of", "txn", &steps.into_iter().map(|step| json!({ "KV": step })).collect()).await
+    }
+}
+
+fn not_consul() -> Fault {
+    Fault::Refused("the reply is not Consul's; check the address".into())
+}
+
+/// As Go's `path.Join(path, ".lock")`, without a leading slash.
+fn key_of(path: &str) -> String {
+    let mut names = Vec::new();
+    for name in path.split('/').chain([".lock"]) {
+        match name {
+            "" | "." => {}
+            ".." => drop(names.pop()),
+            name => names.push(name),
+        }
+    }
+    names.join("/")
+}
+
+impl Backend for Consul {
+    const ATTEMPTS: usize = 12;
+
+    fn acquisition(self: Rc<Self>, path: &str) -> impl Acquisition {
+        ConsulAcquisition { consul: self, key: key_of(path), session: None, index: 0, delayed: false, granted: false }
+    }
+}
+
+struct ConsulAcquisition {
+    consul: Rc<Consul>,
+    key: String,
+    /// Its id, and when the last confirmed create or renewal was sent. It is made once the key is free.
+    session: Option<(String, Moment)>,
+    /// Of the last read or write of the key.
+    index: u64,
+    delayed: bool,
+    granted: bool,
+}
+
+impl ConsulAcquisition {
+    /// The key's entry, or null if it is missing.
+    async fn read(&mut self) -> Result<Value, Fault> {
+        let reply = self.consul.agents.read(&self.key).await?;
+        self.index = reply.index;
+        Ok(reply.body[0].clone())
+    }
+
+    fn holds(&self, entry: &Value) -> bool {
+        self.session.as_ref().is_some_and(|(id, _)| entry["Session"] == **id)
+    }
+
+    /// A session with most of its time left, and when that time began.
+    async fn fresh_session(&mut self) -> Result<(String, Moment), Fault> {
+        let sent = Moment::now();
+        let session = match self.session.clone() {
+            Some((id, since)) if sent.since(since) < self.consul.timing.ttl / 6 => (id, since),
+            Some((id, _)) if self.consul.renew_session(&id).await? => (id, sent),
+            _ => (self.consul.create_session().await?, sent),
+        };
+        Ok(self.session.insert(session).clone())
+    }
+}
+
+impl Acquisition for ConsulAcquisition {
+    async fn attempt(&mut self) -> Result<Answer, Fault> {
+        (self.granted, self.delayed) = (false, false);
+        loop {
+            let entry = self.read().await?;
+            if !entry.is_null() && entry["Flags"] != FLAGS {
+                return Err(Fault::Refused(format!("the key {:?} is a semaphore's, or other data", self.key)));
+            } else if entry["Session"].as_str().is_some_and(|id| !id.is_empty()) && !self.holds(&entry) {
+                return Ok(Answer::Taken);
+            }
+            let (session, since) = self.fresh_session().await?;
+            let unchanged = match entry["ModifyIndex"].as_u64() {
+                Some(index) => json!({ "Verb": "check-index", "Key": self.key, "Index": index }),
+                None => json!({ "Verb": "check-not-exists", "Key": self.key }),
+            };
+            let lock = json!({ "Verb": "lock", "Key": self.key, "Flags": FLAGS, "Session": session });
+            let reply = self.consul.transaction([unchanged, lock]).await?;
+            if reply.status.is_success() {
+                let locked = reply.body["Results"].as_array().and_then(|results| results.last());
+                let token = locked.and_then(|result| result["KV"]["ModifyIndex"].as_i64()).ok_or_else(not_consul)?;
+                (self.granted, self.index) = (true, token.cast_unsigned());
+                return Ok(Answer::Granted(Grant { token, node: self.key.clone(), since }));
+            }
+            let error = &reply.body["Errors"][0];
+            match error["What"].as_str().ok_or_else(not_consul)? {
+                what if what.contains("lock delay") => {
+                    self.delayed = true;
+                    return Ok(Answer::Taken);
+                }
+                // Someone else was first.
+                _ if error["OpIndex"] == 0 => {}
+                what => {
+                    self.session.take_if(|_| what.contains("invalid session"));
+                    return Err(Fault::Down(format!("{what:?}")));
+                }
+            }
+        }
+    }
+
+    async fn wait(&mut self) -> Result<(), Fault> {
+        let Consul { agents, watches, timing, .. } = &*self.consul;
+        let limit = if self.delayed { DELAY_PAUSE } else { timing.renewal_interval() };
+        watches.wait(limit, agents.watch(&self.key, self.index, limit)).await
+    }
+
+    /// A deposed leader may still answer a renewal, and a session outlives its key. So it counts only if
+    /// a consistent read then finds the key ours.
+    async fn renew(&mut self) -> Result<Renewal, Fault> {
+        let Some((id, _)) = &self.session else { return Ok(Renewal::Gone(LossReason::SessionExpired)) };
+        if !self.consul.renew_session(id).await? {
+            return Ok(Renewal::Gone(LossReason::SessionExpired));
+        }
+        let entry = self.read().await?;
+        Ok(if self.holds(&entry) { Renewal::Kept } else { Renewal::Gone(LossReason::NodeDeleted) })
+    }
+
+    async fn lost(&mut self) -> LossReason {
+        let consul = self.consul.clone();
+        let watch = async {
+            loop {
+                consul.agents.watch(&self.key, self.index, consul.timing.renewal_interval()).await?;
+                let entry = self.read().await?;
+                if !self.holds(&entry) {
+                    return Ok(if entry.is_null() { LossReason::NodeDeleted } else { LossReason::SessionExpired });
+                }
+            }
+        };
+        consul.watches.guard(watch).await
+    }
+
+    async fn release(&mut self) -> Result<Renewal, Fault> {
+        let Some((id, _)) = self.session.clone() else { return Ok(Renewal::Kept) };
+        let destroy = self.consul.clone().destroy_session(id.clone());
+        if !self.granted {
+            return destroy.await.map(|_| Renewal::Kept);
+        }
+        let ours = json!({ "Verb": "check-session", "Key": self.key, "Session": id });
+        let reply = self.consul.transaction([ours, json!({ "Verb": "delete", "Key": self.key })]).await?;
+        spawn_local(destroy);
+        Ok(if reply.status.is_success() { Renewal::Kept } else { Renewal::Gone(LossReason::NodeDeleted) })
+    }
+}

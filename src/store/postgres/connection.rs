@@ -1,0 +1,193 @@
+//! One connection, and the statements that locks need.
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::Shared;
+use tokio::sync::oneshot;
+use tokio::task::{JoinHandle, spawn_local};
+use tokio_postgres::config::SslMode;
+use tokio_postgres::error::SqlState;
+use tokio_postgres::types::Type;
+use tokio_postgres::{Client, Config, SimpleQueryMessage};
+
+use super::settings::Tls;
+use crate::error::root_cause;
+use crate::store::backend::{Fault, Timing};
+use crate::time::Moment;
+
+/// The schema is named because advisory locks span the database, whatever a role's search path is.
+const CREATE: &str = "CREATE TABLE IF NOT EXISTS public.zklock_tokens (path text PRIMARY KEY, token bigint NOT NULL)";
+
+pub(super) const POOLED: &str = "its connections go through a pooler in transaction mode, such as PgBouncer's, where \
+                                 advisory locks exclude nobody; connect directly, or use session mode";
+
+/// Dropping it closes the socket, whatever is in flight.
+pub(super) struct Connection {
+    client: Client,
+    driver: JoinHandle<()>,
+    ended: Shared<oneshot::Receiver<()>>,
+    tls: Tls,
+    /// What the setting `zklock.session` is in this connection's session, and in no other.
+    mark: String,
+    answered: Cell<Moment>,
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.driver.abort();
+    }
+}
+
+impl Connection {
+    pub(super) async fn open(config: &Config, tls: Tls) -> Result<Self, Fault> {
+        let (client, driver) = match config.connect(tls.clone()).await {
+            // A server whose TLS is too old for rustls may still allow plain text.
+            Err(error) if config.get_ssl_mode() == SslMode::Prefer && error.to_string().contains("TLS") => {
+                config.clone().ssl_mode(SslMode::Disable).connect(tls.clone()).await
+            }
+            outcome => outcome,
+        }
+        .map_err(fault)?;
+        let (alive, ended) = oneshot::channel();
+        let driver = spawn_local(driver.map(|_| drop(alive)));
+        let mark = uuid::Uuid::new_v4().simple().to_string();
+        Ok(Self { client, driver, ended: ended.shared(), tls, mark, answered: Moment::now().into() })
+    }
+
+    /// Nothing that the server or the role has set may end the session sooner, or lose a token.
+    pub(super) async fn prepare(&self, timing: Timing) -> Result<(), Fault> {
+        let settings = format!(
+            "SELECT 1 / (coalesce(current_setting('zklock.session', true), '') = '')::int; SET zklock.session = '{mark}';
+             SET idle_session_timeout = {ttl}; SET tcp_user_timeout = {ttl}; SET tcp_keepalives_idle = {seconds};
+             SET lock_timeout = {interval}; SET statement_timeout = 0; SET synchronous_commit = on;
+             SET default_transaction_isolation = 'read committed'",
+            mark = self.mark,
+            ttl = timing.ttl.as_millis() + 1,
+            seconds = (timing.ttl.as_secs() + 1).min(32767),
+            interval = timing.renewal_interval().as_millis(),
+        );
+        self.run(&settings).await.map(drop).map_err(fault)
+    }
+
+    pub(super) async fn server_process(&self) -> Result<Option<String>, Fault> {
+        self.run("SELECT pg_backend_pid()").await.map_err(fault)
+    }
+
+    /// How long it is since the server last answered.
+    pub(super) fn silence(&self) -> Duration {
+        Moment::now().since(self.answered.get())
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.client.is_closed()
+    }
+
+    pub(super) async fn ended(&self) {
+        let _ = self.ended.clone().await;
+    }
+
+    pub(super) fn hang_up(&self) {
+        self.driver.abort();
+    }
+
+    /// Stops the statement that is running. A server process that waits does not notice that its socket has closed.
+    pub(super) async fn cancel(&self) -> Result<(), Fault> {
+        self.client.cancel_token().cancel_query(self.tls.clone()).await.map_err(fault)
+    }
+
+    /// Any statement keeps the session from being idle.
+    pub(super) async fn renew(&self) -> Result<(), Fault> {
+        self.call("abs", 0).await.map(drop).map_err(fault)
+    }
+
+    /// A session's locks stack, so each success needs an [`unlock`](Self::unlock).
+    pub(super) async fn try_lock(&self, key: i64) -> Result<bool, Fault> {
+        self.call("pg_try_advisory_lock", key).await.map_err(fault)
+    }
+
+    /// Waits for the lock, for at most the time between renewals.
+    pub(super) async fn lock(&self, key: i64) -> Result<(), Fault> {
+        match self.call("pg_advisory_lock", key).await {
+            Err(error) if error.code() != Some(&SqlState::LOCK_NOT_AVAILABLE) => Err(fault(error)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Returns whether the session held it.
+    pub(super) async fn unlock(&self, key: i64) -> Result<bool, Fault> {
+        self.call("pg_advisory_unlock", key).await.map_err(fault)
+    }
+
+    pub(super) async fn unlock_all(&self) -> Result<(), Fault> {
+        self.run(&format!("SELECT pg_advisory_unlock_all(), {}", self.in_own_session(0))).await.map(drop).map_err(fault)
+    }
+
+    /// Commits the next token of `path`. With a `key`, it first takes that lock, or else returns `None`.
+    pub(super) async fn next_token(&self, path: &str, key: Option<i64>) -> Result<Option<i64>, Fault> {
+        let condition = key.map_or("true".into(), |key| format!("pg_try_advisory_lock({})", self.in_own_session(key)));
+        let statement = format!(
+            "INSERT INTO public.zklock_tokens AS last SELECT $1, 1 WHERE {condition}
+             ON CONFLICT (path) DO UPDATE SET token = last.token + 1 RETURNING token"
+        );
+        let insert = async || self.client.query_typed_opt(&statement, &[(&path, Type::TEXT)]).await;
+        let row = match insert().await {
+            Err(error) if error.code() == Some(&SqlState::UNDEFINED_TABLE) => {
+                // Of two clients that make the table at once, one fails, and then finds it.
+                let made = self.run(CREATE).await;
+                insert().await.map_err(|error| made.err().unwrap_or(error))
+            }
+            row => row,
+        };
+        let token = row.and_then(|row| row.map(|row| row.try_get(0)).transpose()).map_err(fault)?;
+        self.answered.set(Moment::now());
+        Ok(token)
+    }
+
+    /// An expression for `number` that fails if a pooler has given the statement to another session.
+    fn in_own_session(&self, number: i64) -> String {
+        format!(
+            "'{number}'::bigint / (current_setting('zklock.session', true) IS NOT DISTINCT FROM '{}')::int",
+            self.mark
+        )
+    }
+
+    /// Returns whether the function returned true.
+    async fn call(&self, function: &str, argument: i64) -> Result<bool, tokio_postgres::Error> {
+        Ok(self.run(&format!("SELECT {function}({})", self.in_own_session(argument))).await?.as_deref() == Some("t"))
+    }
+
+    /// Returns the first value of the first row.
+    async fn run(&self, statements: &str) -> Result<Option<String>, tokio_postgres::Error> {
+        let messages = self.client.simple_query(statements).await?;
+        self.answered.set(Moment::now());
+        Ok(messages.iter().find_map(|message| match message {
+            SimpleQueryMessage::Row(row) => row.try_get(0).ok()?.map(String::from),
+            _ => None,
+        }))
+    }
+}
+
+fn fault(error: tokio_postgres::Error) -> Fault {
+    let Some(refusal) = error.as_db_error() else {
+        return match root_cause(&error) {
+            cause if cause.contains("password missing") || cause.contains("does not support TLS") => {
+                Fault::Login(cause)
+            }
+            cause => Fault::of_transport(cause),
+        };
+    };
+    let (code, cause) = (refusal.code(), refusal.message().to_owned());
+    match code.code().get(..2) {
+        _ if *code == SqlState::DIVISION_BY_ZERO => Fault::Refused(POOLED.into()),
+        _ if cause.contains("out of shared memory") => {
+            Fault::Refused(format!("{cause}; raise max_locks_per_transaction"))
+        }
+        Some("28") => Fault::Login(cause),
+        // Connection, read-only, conflict, resources, lock timeout, shutdown, system error.
+        Some("08" | "25" | "40" | "53" | "55" | "57" | "58") => Fault::Down(cause),
+        _ if cause.contains("idle_session_timeout") => Fault::Refused("it takes PostgreSQL 14 or later".into()),
+        _ => Fault::Refused(cause),
+    }
+}

@@ -1,0 +1,54 @@
+//! A store's TLS settings, in builds with and without the feature `tls`.
+
+#[cfg(feature = "tls")]
+use super::backend::Fault;
+use crate::error::Error;
+#[cfg(feature = "tls")]
+use crate::tls::{Material, Tls, provider};
+
+/// Without settings, a store whose URL asks for TLS trusts the system's authorities.
+#[derive(Debug, Clone, Default)]
+pub(super) struct Security(#[cfg(feature = "tls")] pub(super) Option<Tls>);
+
+#[cfg(not(feature = "tls"))]
+impl Security {
+    pub(super) fn is_set(&self) -> bool {
+        false
+    }
+
+    pub(super) fn check(&self) -> Result<(), Error> {
+        Err(Error::invalid("address", "it asks for TLS, so build zklock with the feature `tls`"))
+    }
+
+    pub(super) fn forbid_revocation_lists(&self) -> Result<(), Error> {
+        Ok(())
+    }
+}
+
+#[cfg(feature = "tls")]
+impl Security {
+    pub(super) fn is_set(&self) -> bool {
+        self.0.is_some()
+    }
+
+    /// Whether TLS can be used.
+    pub(super) fn check(&self) -> Result<(), Error> {
+        provider();
+        self.0.iter().try_for_each(|tls| tls.read().map(drop))
+    }
+
+    /// For a client that would ignore them.
+    pub(super) fn forbid_revocation_lists(&self) -> Result<(), Error> {
+        match self.0.as_ref().map(Tls::read).transpose()? {
+            Some(Material { ca, .. }) if ca.text.contains("BEGIN X509 CRL") => {
+                Err(ca.invalid("it has a revocation list, which this store's client would ignore"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// For each new connection. Files may be half way through their renewal, so a failure is not final.
+    pub(super) fn read(&self) -> Result<Option<Material>, Fault> {
+        self.0.as_ref().map(Tls::read).transpose().map_err(|error| Fault::Down(error.to_string()))
+    }
+}

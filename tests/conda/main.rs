@@ -1,0 +1,24 @@
+//! Kubernetes and Consul, whose servers Debian lacks. `make test-conda` finds or installs them, and runs this.
+
+#![allow(dead_code, unused_macro_rules, reason = "it uses a part of what the other stores' tests do")]
+
+#[path = "../support/mod.rs"]
+#[macro_use]
+mod support;
+#[path = "../stores/conformance.rs"]
+#[macro_use]
+mod conformance;
+
+#[path = "../stores/command.rs"]
+mod command;
+#[path = "../stores/daemon.rs"]
+mod daemon;
+#[path = "../cli/harness.rs"]
+mod harness;
+#[path = "../stores/load.rs"]
+mod load;
+#[path = "../stores/site.rs"]
+mod site;
+
+mod consul;
+mod kubernetes;

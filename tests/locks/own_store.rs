@@ -1,0 +1,106 @@
+//! A store that is written outside the crate, and the conveniences that work over any lock.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering};
+use std::time::{Duration, Instant};
+
+use zklock::store::Grant;
+use zklock::{
+    Candidate, DistributedLock, DistributedLockExt, Error, FencingToken, Guard, LockId, LossReason, Owner,
+    ReentrantMutex,
+};
+
+use crate::support::*;
+
+#[derive(Debug, Clone)]
+struct Fake {
+    id: LockId,
+    lease: Duration,
+    taken: Arc<tokio::sync::Mutex<()>>,
+    tokens: Arc<AtomicI64>,
+    latest: Arc<parking_lot::Mutex<Option<Grant>>>,
+}
+
+impl Fake {
+    fn new(lease: Duration) -> Self {
+        let (taken, tokens, latest) = Default::default();
+        Self { id: LockId::new("/fake"), lease, taken, tokens, latest }
+    }
+
+    fn latest(&self) -> Grant {
+        self.latest.lock().clone().unwrap()
+    }
+}
+
+#[zklock::async_trait]
+impl DistributedLock for Fake {
+    fn id(&self) -> &LockId {
+        &self.id
+    }
+
+    async fn lock(&self) -> Result<Guard, Error> {
+        let taken = self.taken.clone().lock_owned().await;
+        let token = FencingToken::new(self.tokens.fetch_add(1, Ordering::SeqCst));
+        let (guard, grant) = Grant::issue(&self.id, token, Instant::now(), self.lease, || {
+            drop(taken);
+            async { Ok(()) }
+        });
+        *self.latest.lock() = Some(grant);
+        Ok(guard)
+    }
+
+    async fn lock_timeout(&self, timeout: Duration) -> Result<Guard, Error> {
+        // Unlike tokio's, this timer also works on a plain thread.
+        tokio::select! {
+            biased;
+            guard = self.lock() => guard,
+            _ = async_io::Timer::after(timeout) => Err(Error::busy(self.id.path())),
+        }
+    }
+}
+
+/// It also shows that the future is `Send` for any lock.
+async fn token_under<L: DistributedLock + 'static>(lock: L) -> Result<FencingToken, Error> {
+    tokio::spawn(async move { lock.with_lock(|hold| async move { hold.token() }).await }).await.unwrap()
+}
+
+#[tokio::test]
+async fn it_gets_reentry_elections_and_with_lock() {
+    let fake = Fake::new(Duration::MAX);
+    let (mutex, owner) = (ReentrantMutex::new(fake.clone()), Owner::new());
+    let (outer, inner) = (mutex.lock(&owner).await.unwrap(), soon(mutex.lock(&owner)).await.unwrap());
+    assert_eq!(Candidate::new(fake.clone()).try_campaign().await.unwrap_err(), Error::busy("/fake"));
+    assert_err!(mutex.participants().await, Error::InvalidInput { .. });
+    let for_threads = zklock::blocking::AnyMutex::new(fake.clone());
+    assert_err!(std::thread::spawn(move || for_threads.try_lock().map(drop)).join().unwrap(), Error::Busy { .. });
+    drop((outer, inner));
+    assert_eq!(soon(token_under(fake.clone())).await, Ok(FencingToken::new(1)));
+    assert_err!(soon(fake.with_lock(|_| fake.with_lock(async |_| ()))).await.unwrap(), Error::Deadlock { .. });
+    assert!(fake.id.sibling("/fake") == fake.id && LockId::new("/fake") != fake.id);
+}
+
+#[tokio::test]
+async fn its_holds_end_when_it_says_so_or_fails_to_renew() {
+    let fake = Fake::new(QUIET);
+    let body = async |_| {
+        fake.latest().end(LossReason::NodeDeleted);
+        std::future::pending::<()>().await;
+    };
+    assert_eq!(soon(fake.with_lock(body)).await, Err(Error::lost("/fake", LossReason::NodeDeleted)));
+    let guard = soon(fake.lock()).await.unwrap();
+    assert!(fake.latest().renew(Instant::now(), 2 * QUIET) && guard.valid_for() > QUIET);
+
+    let brief = Fake::new(Duration::from_millis(50));
+    let guard = brief.lock().await.unwrap();
+    assert_eq!(soon(guard.lost()).await, LossReason::LeaseExpired);
+    assert!(!brief.latest().renew(Instant::now(), QUIET));
+}
+
+#[tokio::test]
+async fn a_borrowed_id_does_not_pass_for_the_lockers_own_hold() {
+    let locker = World::new().await.locker().await;
+    let real = locker.mutex("/a").unwrap();
+    real.lock().await.unwrap().unlock().await.unwrap();
+    let guard = Fake { id: real.id().clone(), ..Fake::new(QUIET) }.lock().await.unwrap();
+    assert_err!(locker.transaction(&guard).create("/b", "").commit().await, Error::InvalidInput { .. });
+}

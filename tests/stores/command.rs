@@ -1,0 +1,69 @@
+//! `zklock run` and `elect` on every store with servers.
+
+use std::net::SocketAddr;
+use std::process::Command;
+
+use zklock::Error;
+
+use crate::harness::{self, STUBBORN, WORK, start};
+use crate::site::{Kind, Site, kubeconfig, redis_url};
+use crate::support::relay::Relay;
+use crate::support::{NORMAL, granted, settle};
+
+/// `words` are split at spaces, and the site's path follows them.
+pub(crate) fn job(home: &harness::Site, site: &Site, addrs: &[SocketAddr], words: &str, script: &str) -> Command {
+    let mut command = home.job(&format!("{words} {}", site.path), script);
+    let url = match site.kind {
+        Kind::Etcd => format!("etcd://{}", addrs[0]),
+        Kind::Redis | Kind::Redlock => Vec::from_iter(addrs.iter().copied().map(redis_url)).join(","),
+        Kind::Postgres => {
+            command.env("ZKLOCK_LOGIN", "postgres:secret");
+            format!("postgres://{}/postgres", addrs[0])
+        }
+        Kind::Kubernetes => {
+            command.env("KUBECONFIG", kubeconfig(addrs[0], "admin"));
+            "kubernetes://default".into()
+        }
+        Kind::Consul => format!("consul://{}", addrs[0]),
+        Kind::ZooKeeper | Kind::Local => panic!("not for {:?}", site.kind),
+    };
+    command.env("ZKLOCK_CONNECT", url);
+    command
+}
+
+pub(crate) async fn the_command_shares_the_lock_and_passes_on_the_token(kind: Kind) {
+    let (site, home) = (Site::new(kind).await, harness::Site::new().await);
+    let (client, run) =
+        (site.client(NORMAL).await, |words, script| start(&mut job(&home, &site, &site.addrs, words, script)));
+    let guard = client.lock().await;
+    run("run --try", "true").end().await.is(75, "");
+    run("run --wait 3s --connect-timeout 2s", "true").end().await.is(75, "busy");
+    let leader = run("elect", &format!("echo $ZKLOCK_TOKEN >token; {WORK}; exit 3"));
+    settle().await;
+    assert!(!home.has("token"));
+
+    let first = guard.token().get();
+    guard.unlock().await.unwrap();
+    assert!(home.line("token").await.parse::<i64>().unwrap() > first);
+    assert_err!(client.mutex.try_lock().await, Error::Busy { .. });
+    home.write("finish", "");
+    leader.end().await.is(3, "");
+    // Without a release, this would take a whole TTL.
+    client.mutex.lock_timeout(NORMAL / 2).await.unwrap().check().unwrap();
+}
+
+pub(crate) async fn the_command_stops_its_job_when_the_link_goes_silent(kind: Kind) {
+    let (site, home) = (Site::new(kind).await, harness::Site::new().await);
+    let relay = Relay::to(&site.addrs);
+    let running = start(&mut job(&home, &site, &relay.addrs, "run --session-timeout 5", STUBBORN));
+    home.line("started").await;
+    let waiter = site.client(NORMAL).await.waiter();
+    relay.silence();
+    let _successor = granted(waiter).await;
+    assert!(home.has("termed") && !home.alive());
+    running.end().await.is(76, "the command was stopped");
+    start(&mut job(&home, &site, &relay.addrs, "run --wait 1h --connect-timeout 1", "true"))
+        .end()
+        .await
+        .is(69, &site.path);
+}
