@@ -4,11 +4,17 @@ import java.io.InputStreamReader;
 import java.lang.management.ManagementFactory;
 import java.util.ArrayList;
 import java.util.List;
+import java.util.concurrent.Callable;
 import java.util.concurrent.ConcurrentLinkedQueue;
 import java.util.concurrent.atomic.AtomicBoolean;
+import java.util.concurrent.atomic.AtomicLong;
 import org.apache.curator.framework.CuratorFramework;
 import org.apache.curator.framework.CuratorFrameworkFactory;
+import org.apache.curator.framework.recipes.locks.InterProcessLock;
 import org.apache.curator.framework.recipes.locks.InterProcessMutex;
+import org.apache.curator.framework.recipes.locks.InterProcessMultiLock;
+import org.apache.curator.framework.recipes.locks.InterProcessSemaphoreV2;
+import org.apache.curator.framework.recipes.locks.Lease;
 import org.apache.curator.retry.RetryOneTime;
 
 /** Curator's side of the benchmark. worker.rs describes the protocol. One JVM serves every trial. */
@@ -20,8 +26,48 @@ public class Worker {
 
         /** Curator has no token, so its sequence number stands in for the order check. */
         long number() {
-            String node = getLockPath();
-            return Long.parseLong(node.substring(node.length() - 10));
+            return numberOf(getLockPath());
+        }
+    }
+
+    record Held(long key, long number, AutoCloseable release) {}
+
+    static long numberOf(String node) {
+        return Long.parseLong(node.substring(node.length() - 10));
+    }
+
+    /** How one task takes its lock. Curator has no cached mutex, so the plain one stands in for that. */
+    static Callable<Held> taker(CuratorFramework client, String recipe, String root, int path, int paths) {
+        Mutex mutex = new Mutex(client, root + "/" + path);
+        switch (recipe) {
+            case "NewKey":
+                AtomicLong keys = new AtomicLong();
+                return () -> {
+                    Mutex fresh = new Mutex(client, root + "/" + path + "/" + keys.incrementAndGet());
+                    fresh.acquire();
+                    return new Held(keys.get(), fresh.number(), fresh::release);
+                };
+            case "MultiLock":
+                List<InterProcessLock> parts = new ArrayList<>(List.of(mutex));
+                for (int other = 1; other < paths; other++) {
+                    parts.add(new Mutex(client, root + "/" + other));
+                }
+                InterProcessMultiLock all = new InterProcessMultiLock(parts);
+                return () -> {
+                    all.acquire();
+                    return new Held(path, mutex.number(), all::release);
+                };
+            case "Semaphore":
+                InterProcessSemaphoreV2 semaphore = new InterProcessSemaphoreV2(client, root + "/" + path, 3);
+                return () -> {
+                    Lease lease = semaphore.acquire();
+                    return new Held(path, numberOf(lease.getNodeName()), lease);
+                };
+            default:
+                return () -> {
+                    mutex.acquire();
+                    return new Held(path, mutex.number(), mutex::release);
+                };
         }
     }
 
@@ -47,19 +93,18 @@ public class Worker {
         AtomicBoolean over = new AtomicBoolean();
         List<Thread> threads = new ArrayList<>();
         for (int task = 0; task < tasks; task++) {
-            int path = task % paths;
-            Mutex mutex = new Mutex(clients.get(task % sessions), words[1] + "/" + path);
+            Callable<Held> take = taker(clients.get(task % sessions), words[6], words[1], task % paths, paths);
             Thread thread = new Thread(() -> {
                 try {
                     while (!over.get()) {
                         long asked = System.nanoTime();
-                        mutex.acquire();
-                        long granted = System.nanoTime(), number = mutex.number();
+                        Held held = take.call();
+                        long granted = System.nanoTime();
                         if (hold > 0) {
                             Thread.sleep(hold);
                         }
-                        grants.add(new long[] {path, number, asked, granted, System.nanoTime()});
-                        mutex.release();
+                        grants.add(new long[] {held.key(), held.number(), asked, granted, System.nanoTime()});
+                        held.release().close();
                     }
                 } catch (Exception error) {
                     if (!over.get()) {

@@ -11,18 +11,29 @@ mod worker;
 use std::time::Duration;
 
 use report::{Contest, short, spread};
-use trial::{Client, Network, Worker, Workload};
+use trial::{Client, Network, Recipe, Worker, Workload};
 use zklock_testcontainers::{Backend, ZooKeeper};
 
 const TRIAL: Duration = Duration::from_millis(1500);
 
-const FREE: Workload = Workload { name: "A free lock", sessions: 1, tasks: 1, paths: 1, hold_ms: 0 };
-const WORKLOADS: [Workload; 5] = [
+const FREE: Workload =
+    Workload { name: "A free lock", recipe: Recipe::Mutex, sessions: 1, tasks: 1, paths: 1, hold_ms: 0 };
+const WORKLOADS: [Workload; 9] = [
     FREE,
     Workload { name: "The gap between 8 sessions that hold for 120 ms", sessions: 8, tasks: 8, hold_ms: 120, ..FREE },
     Workload { name: "64 tasks of one session", tasks: 64, ..FREE },
     Workload { name: "1,000 waiters in 8 sessions", sessions: 8, tasks: 1000, ..FREE },
     Workload { name: "256 independent locks", tasks: 256, paths: 256, ..FREE },
+    Workload { name: "A multi-lock of 32 paths", recipe: Recipe::MultiLock, paths: 32, ..FREE },
+    Workload { name: "A new key under container parents", recipe: Recipe::NewKey, ..FREE },
+    Workload { name: "One permit of a semaphore", recipe: Recipe::Semaphore, ..FREE },
+    Workload {
+        name: "1,000 cached waiters (turns share a token)",
+        recipe: Recipe::Cached,
+        sessions: 8,
+        tasks: 1000,
+        ..FREE
+    },
 ];
 
 fn main() {
@@ -72,7 +83,8 @@ async fn compare(parts: &[String]) {
     text = format!("{}. Rounds: {rounds}.\n\n", text.trim_end_matches(';'));
     for work in WORKLOADS {
         for (network, &round_trip) in networks.iter().zip(&round_trips) {
-            if wanted(&format!("{}, {}", work.name, network.name)) {
+            let telling = work.recipe == Recipe::Mutex || network.name != "2 ms";
+            if telling && wanted(&format!("{}, {}", work.name, network.name)) {
                 let entries = contest(&mut curator, network, work, rounds).await;
                 contests.push(Contest { work, network: network.name, round_trip, entries });
             }
@@ -85,6 +97,9 @@ async fn compare(parts: &[String]) {
     drop((curator, networks, ensemble));
     if wanted("local") {
         text += &local::table(&server).await;
+    }
+    if wanted("holds") {
+        text += &local::many_holds(&server, rounds).await;
     }
 
     let directory = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("bench");
@@ -101,16 +116,18 @@ async fn contest(
     work: Workload,
     rounds: usize,
 ) -> Vec<(Client, Vec<trial::Outcome>)> {
-    let clients = Client::ALL.into_iter().filter(|client| *client != Client::Floor || work.tasks == work.paths);
+    let clients = Client::ALL.into_iter().filter(|client| work.is_for(*client));
     let mut entries: Vec<_> = clients.map(|client| (client, Vec::new())).collect();
+    // Curator takes 96 round trips for one such grant.
+    let length = if work.recipe == Recipe::MultiLock && network.proxy.is_some() { 8 * TRIAL } else { TRIAL };
     for round in 0..rounds {
         eprint!("{}, {}, round {} of {rounds}:", work.name, network.name, round + 1);
         for turn in 0..entries.len() {
             let index = (round + turn) % entries.len();
             let (client, outcomes) = &mut entries[index];
             let outcome = match client {
-                Client::Curator => curator.trial(network, work, TRIAL).await,
-                _ => Worker::start(*client).trial(network, work, TRIAL).await,
+                Client::Curator => curator.trial(network, work, length).await,
+                _ => Worker::start(*client).trial(network, work, length).await,
             };
             eprint!(" {} {}/s", client.name(), short(outcome.per_second));
             outcomes.push(outcome);

@@ -51,7 +51,7 @@ pub(crate) fn tables(contests: &[Contest]) -> String {
                     |[low, median, high]: [f64; 3]| format!("{} ({}–{})", short(median), short(low), short(high));
                 let proxied = |value: f64| outcomes[0].requests.map_or(String::new(), |_| short(value));
                 let cycle = match contest.work.hold_ms {
-                    0 => contest.work.paths as f64 / median(|outcome| outcome.per_second),
+                    0 => contest.work.paths.min(contest.work.tasks) as f64 / median(|outcome| outcome.per_second),
                     _ => median(|outcome| outcome.p50) / 1e3,
                 };
                 let cells = [

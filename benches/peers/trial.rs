@@ -42,13 +42,38 @@ impl Client {
     }
 }
 
+/// What each task takes. worker.rs describes them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Recipe {
+    Mutex,
+    Cached,
+    NewKey,
+    MultiLock,
+    Semaphore,
+}
+
+impl Recipe {
+    pub(crate) const ALL: [Self; 5] = [Self::Mutex, Self::Cached, Self::NewKey, Self::MultiLock, Self::Semaphore];
+}
+
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Workload {
     pub(crate) name: &'static str,
+    pub(crate) recipe: Recipe,
     pub(crate) sessions: usize,
     pub(crate) tasks: usize,
     pub(crate) paths: usize,
     pub(crate) hold_ms: u64,
+}
+
+impl Workload {
+    pub(crate) fn is_for(self, client: Client) -> bool {
+        match client {
+            Client::Zklock | Client::Curator => true,
+            Client::Kazoo | Client::Crate => self.recipe == Recipe::Mutex,
+            Client::Floor => self.recipe == Recipe::Mutex && self.tasks == self.paths,
+        }
+    }
 }
 
 /// A way to the servers.
@@ -117,8 +142,8 @@ impl Worker {
         }
         parents.commit().await.unwrap();
 
-        let Workload { sessions, tasks, paths, hold_ms, .. } = work;
-        self.ask(&format!("{} {root} {sessions} {tasks} {paths} {hold_ms}", network.servers()));
+        let Workload { sessions, tasks, paths, hold_ms, recipe, .. } = work;
+        self.ask(&format!("{} {root} {sessions} {tasks} {paths} {hold_ms} {recipe:?}", network.servers()));
         // Long enough for every task to have joined its queue.
         tokio::time::sleep(Duration::from_millis(400 + 2 * (tasks / paths).min(1500) as u64)).await;
         network.proxy.iter().for_each(Proxy::clear);
@@ -136,7 +161,8 @@ impl Worker {
         let (mut last, mut waits, mut releases) = (HashMap::new(), Vec::new(), Vec::new());
         for [path, token, asked, granted, released] in grants {
             let (old_token, freed) = last.insert(path, (token, released)).unwrap_or((-1, asked));
-            assert!(old_token < token && freed <= granted, "{} broke exclusion or order", self.client.name());
+            let grows = old_token < token || old_token == token && recipe == Recipe::Cached;
+            assert!(grows && freed <= granted, "{} broke exclusion or order", self.client.name());
             if released > start {
                 releases.push(released);
                 waits.push((granted - if hold_ms > 0 { freed } else { asked }) as f64 / 1e6);

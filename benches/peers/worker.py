@@ -29,7 +29,7 @@ def contend(client: KazooClient, root: str, path: int, hold: float, grants: list
 
 
 def main() -> None:
-    servers, root, *numbers = input().split()
+    servers, root, *numbers, _recipe = input().split()
     sessions, tasks, paths, hold = map(int, numbers)
     clients = [KazooClient(servers, timeout=20) for _ in range(sessions)]
     for client in clients:
