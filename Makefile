@@ -4,23 +4,36 @@ export ZKLOCK_TEST_BACKEND ?= local
 endif
 
 PEERS = default-jdk-headless libcurator-recipes-java python3-kazoo
-STORES = etcd-server etcd-client redis-server postgresql protobuf-compiler libprotobuf-dev
+STORES = etcd-server etcd-client redis-server postgresql pgbouncer protobuf-compiler libprotobuf-dev
 SECURITY = libnss-wrapper openssl libkrb5-dev libclang-dev pkg-config krb5-kdc krb5-admin-server krb5-user
+RELEASED = fceec14
 EXAMPLES = bank controller ported_service axum_service 'any_store local'
 
-.PHONY: demo deps test sim chaos compat bench package
+.PHONY: demo deps test test-waiting test-busy test-conda sim chaos compat fuzz bench package
 
 demo:
 	@scripts/install-deps.sh
-	cargo run --example bank
+	cargo run $(if $(filter local,$(ZKLOCK_TEST_BACKEND)),--package zklock-demo,--example bank)
 
 deps:
 	@scripts/install-deps.sh $(PEERS) $(STORES) $(SECURITY) debian-archive-keyring
 	@scripts/fetch-peers.sh
 
 test: deps
-	cargo test --workspace --all-features --no-fail-fast
+	cargo test --workspace --all-features --no-run
+	@$(MAKE) --no-print-directory --jobs=2 --keep-going test-waiting test-busy
+
+# These two run side by side. Cargo is not to join make's jobs.
+test-waiting:
+	MAKEFLAGS= cargo test --workspace --all-features --test slow -- long_waits::
+
+test-busy:
+	MAKEFLAGS= cargo test --workspace --all-features --no-fail-fast -- --skip long_waits::
 	for example in $(EXAMPLES); do "$${CARGO_TARGET_DIR:-target}/debug/examples/"$$example || exit; done
+
+test-conda: deps
+	scripts/with-conda.sh kube-apiserver=kubernetes-server kube-scheduler=kubernetes-server consul=consul -- \
+		cargo test --workspace --all-features --test conda
 
 sim:
 	@cargo run --quiet --profile sim --package zklock-sim
@@ -29,10 +42,13 @@ chaos:
 	@scripts/install-deps.sh
 	cargo test --test chaos -- --exact the_promises_hold_under_faults --nocapture
 
-compat:
-	@scripts/install-deps.sh
-	scripts/build-released.sh
-	cargo test --features cli --test compat
+compat: deps
+	scripts/build-released.sh $(RELEASED)
+	cargo test --workspace --all-features --test compat
+	scripts/check-semver.sh $(RELEASED)
+
+fuzz:
+	scripts/fuzz.sh
 
 bench:
 	@scripts/install-deps.sh $(PEERS)

@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
-# Builds the released commit's command as target/released/zklock, for tests/compat.rs. It needs the git history.
+# Usage: build-released.sh COMMIT
+# Builds that release's command, and tests/compat/peer.rs against its library, in target/released. It needs the git history.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-commit=fceec14
 dir=$PWD/target/released
-
-mkdir -p "$dir/source"
-git archive "$commit" | tar -x -C "$dir/source"
-cargo build --locked --features cli --bin zklock --manifest-path "$dir/source/Cargo.toml" --target-dir "$dir/build"
-cp "$dir/build/debug/zklock" "$dir/zklock"
+mkdir -p "$dir/source/src/bin"
+git archive "$1" | tar -x -C "$dir/source"
+cp -p tests/compat/peer.rs "$dir/source/src/bin/peer.rs"
+cargo build --locked --features cli,etcd,postgres,redis --bin zklock --bin peer \
+    --manifest-path "$dir/source/Cargo.toml" --target-dir "$dir/build"
+cp "$dir/build/debug/zklock" "$dir/build/debug/peer" "$dir"
