@@ -45,6 +45,10 @@ const WHILE_IN_USE: usize = 4096;
 const AFTERWARDS: usize = 512;
 /// It also keeps room for as many watches as it has had at once: one per holder, and two per waiter.
 const AFTER_A_WATCH: usize = 320;
+/// Its receive buffer doubles until it holds what arrives at once. That can be four listings of 600 kB.
+const AFTER_LISTINGS: usize = (4 << 20) / MANY;
+/// A reconnect frees all of these.
+const AFTER_A_RECONNECT: usize = 32;
 
 fn key(index: usize) -> String {
     format!("/keys/{index}")
@@ -160,7 +164,11 @@ async fn ten_thousand_waiters_on_one_lock_drain_in_order() {
         assert!(std::mem::replace(&mut last, token) < token);
     }
     world.queue_of("/a", 0).await;
-    until_memory("after they have drained", before, AFTERWARDS + AFTER_A_WATCH).await;
+    until_memory("after they have drained", before, AFTERWARDS + AFTER_A_WATCH + 2 * AFTER_LISTINGS).await;
+    for (locker, proxy) in &lockers {
+        reconnect(locker, proxy).await;
+    }
+    until_memory("after a reconnect", before, AFTER_A_RECONNECT).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
