@@ -45,8 +45,8 @@ const WHILE_IN_USE: usize = 4096;
 const AFTERWARDS: usize = 512;
 /// It also keeps room for as many watches as it has had at once: one per holder, and two per waiter.
 const AFTER_A_WATCH: usize = 320;
-/// Its receive buffer doubles until it holds what arrives at once. That can be four listings of 600 kB.
-const AFTER_LISTINGS: usize = (4 << 20) / MANY;
+/// Its receive buffer doubles until it holds what arrives at once. The most is four listings of 600 kB.
+const AFTER_REPLIES: usize = (4 << 20) / MANY;
 /// A reconnect frees all of these.
 const AFTER_A_RECONNECT: usize = 32;
 
@@ -134,7 +134,10 @@ async fn ten_thousand_holds_and_waits_survive_a_reconnect_and_notice_deleted_nod
     drop((guards, waiters));
     until("every node to go", async || world.raw.count_descendants_number("/keys").await == Ok(MANY)).await;
     until("every watch to go", async || world.watched().is_empty()).await;
-    until_memory("after both", before, AFTERWARDS + 3 * AFTER_A_WATCH).await;
+    until_memory("after both", before, AFTERWARDS + 3 * AFTER_A_WATCH + AFTER_REPLIES).await;
+    reconnect(&waiter, &waiter_proxy).await;
+    reconnect(&holder, &holder_proxy).await;
+    until_memory("after both have reconnected", before, AFTER_A_RECONNECT).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -164,7 +167,7 @@ async fn ten_thousand_waiters_on_one_lock_drain_in_order() {
         assert!(std::mem::replace(&mut last, token) < token);
     }
     world.queue_of("/a", 0).await;
-    until_memory("after they have drained", before, AFTERWARDS + AFTER_A_WATCH + 2 * AFTER_LISTINGS).await;
+    until_memory("after they have drained", before, AFTERWARDS + AFTER_A_WATCH + 2 * AFTER_REPLIES).await;
     for (locker, proxy) in &lockers {
         reconnect(locker, proxy).await;
     }
