@@ -108,6 +108,15 @@ impl Scene {
         model::with(|model| model.servers.iter_mut().for_each(|server| server.slow_disk = vec![sync]));
     }
 
+    /// Cuts every server off from the others, for good. Each goes on serving its clients for a while.
+    pub fn split_servers(&self) {
+        model::with(|model| {
+            let size = model.servers.len();
+            let links = (0..size).flat_map(|from| (0..size).map(move |to| (from, to)));
+            model.stalls.extend(links.filter(|(from, to)| from != to).map(|link| (link, 1)));
+        });
+    }
+
     /// Starts to give everyone just these rights on a node.
     pub fn allow(&self, path: &str, rights: Permissions) {
         operate(|_| vec![Effect::SetRights(path.into(), rights)]);
@@ -151,6 +160,11 @@ impl Client {
         if cut {
             model::with(|model| model.break_links(self.index, true));
         }
+    }
+
+    /// Whether its server is the ensemble's leader.
+    pub fn is_on_leader(&self) -> bool {
+        model::with(|model| model.leader() == Some(model.server_of(self.index)))
     }
 
     /// Ends its connection just after its next change has gone out.
