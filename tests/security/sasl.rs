@@ -6,6 +6,7 @@ use zklock::{Error, Locker, LossReason};
 use zklock_testcontainers::Cut;
 
 use crate::rig::*;
+use crate::support::relay::Relay;
 use crate::support::{lock, reconnect, soon, until};
 
 #[tokio::test]
@@ -26,6 +27,19 @@ async fn a_hold_and_its_watch_survive_a_reconnect_to_a_server_that_requires_sasl
     let operator = builder.connect(&STRICT.connect_string()).await.unwrap();
     operator.evict(&operator.participants("/sasl-cut").await.unwrap()[0]).await.unwrap();
     assert_eq!(soon(guard.lost()).await, LossReason::NodeDeleted);
+}
+
+/// Now and then the server's SASL challenge overtakes its first reply, and the client gives that handshake up.
+#[tokio::test]
+async fn a_handshake_whose_replies_cross_is_not_taken_for_a_refusal() {
+    let (relay, rounds) = (Relay::to(&[SERVER.secure_addr().unwrap()]), 60);
+    let builder = private().tls(tls_as("ann")).sasl("ann", "hunter2");
+    for _ in 0..rounds {
+        let locker = builder.clone().connect(&relay.connect_string()).await.unwrap();
+        lock(&locker, "/sasl-crossed").await.unlock().await.unwrap();
+        locker.close().await;
+    }
+    println!("{rounds} sessions took {} connections", relay.connections());
 }
 
 #[tokio::test]
