@@ -82,9 +82,11 @@ impl<'a> Script<'a> {
             let line = script.step().await;
             script.lines.push(line);
         }
+        let mut confirmed = false;
         for connection in &script.connections {
-            connection.close_session().await;
+            confirmed |= connection.close_session().await;
         }
+        script.lines.push(format!("a close was confirmed: {confirmed}"));
         script.lines
     }
 
@@ -246,12 +248,13 @@ impl<'a> Script<'a> {
             _ => {
                 // Its own watches may or may not fire as it ends.
                 self.watches.retain(|(what, _)| !what.starts_with(&who.to_string()));
-                let closed = connection.close_session().await;
+                // A server can end the session without its confirmation arriving, so the effect is what is compared.
+                connection.close_session().await;
                 // A follower that commits the close during the handshake would hang up without an answer.
                 self.catch_up().await;
                 let gone = matches!(self.connect(Some(who)).await, Err(Rejection::SessionGone));
                 self.connections[who] = self.connect(None).await.ok().expect("a session");
-                format!("closed: {closed}, gone: {gone}")
+                format!("closed, gone: {gone}")
             }
         };
         format!("{who} at {path}: {answer}")
