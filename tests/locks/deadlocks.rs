@@ -77,6 +77,7 @@ async fn a_multi_lock_counts_its_earlier_parts_and_gives_them_back() {
     let (b, gate) = (locker.reentrant_mutex("/b").unwrap().lock(&owner).await.unwrap(), lock(&locker, "/a2").await);
     let both = locker.multi_lock(["/a", "/a2", "/b"]).unwrap();
     let multi = world.enqueue("/a2", async move { both.lock().await }).await;
+    world.queue_of("/a", 1).await;
     let single = world.enqueue("/a", async move { locker.reentrant_mutex("/a")?.lock(&owner).await }).await;
     drop(gate);
     assert_err!(soon(multi).await.unwrap(), Error::Deadlock { path, .. } if path == "/b");

@@ -33,7 +33,9 @@ async fn a_call_that_fails_times_out_or_is_cancelled_half_way_rolls_back() {
     world.queue_of("/a", 0).await;
     world.queue_of("/b", 1).await;
     let cancelled = multi.clone();
-    world.enqueue("/b", async move { cancelled.lock().await }).await.abort();
+    let waiter = world.enqueue("/b", async move { cancelled.lock().await }).await;
+    world.queue_of("/a", 1).await;
+    waiter.abort();
     world.queue_of("/a", 0).await;
     world.queue_of("/b", 1).await;
     world.queue_of("/c", 0).await;
@@ -45,7 +47,8 @@ async fn a_part_lost_while_waiting_is_taken_again_and_one_lost_later_ends_the_ho
     let holder = lock(&world.locker().await, "/b").await;
     let multi = world.locker().await.multi_lock(["/a", "/b"]).unwrap();
     let waiter = world.enqueue("/b", async move { multi.lock().await }).await;
-    let early = world.queue("/a").await.remove(0);
+    // The paths are asked for at once, and "/a" needs a locker node first, so its node can come second.
+    let early = world.queue_of("/a", 1).await.remove(0);
     world.until_watched(&early).await;
     world.delete(&early).await;
     drop(holder);
