@@ -18,7 +18,7 @@ impl Servers {
     pub(crate) fn parse(text: &str) -> Result<Self, Error> {
         let invalid = |cause: String| Error::invalid("connect string", cause);
         // Properties files escape colons, and YAML and shell files quote.
-        let text = text.trim().trim_matches(['"', '\'']).replace("\\:", ":");
+        let text = text.trim_start_matches('\u{feff}').trim().trim_matches(['"', '\'']).replace("\\:", ":");
         let text = ["zk://", "zookeeper://"].iter().find_map(|scheme| text.strip_prefix(scheme)).unwrap_or(&text);
         if let Some((before, _)) = text.split_once('@')
             && (!before.contains('/')
@@ -35,11 +35,11 @@ impl Servers {
         if hosts.contains('=') {
             return Err(invalid("it takes no settings; write host:port,host:port/chroot".into()));
         }
-        // The JVM client would quietly take "/a,zk2:2181/a" as the chroot, so no reading of it is safe.
-        if chroot.contains(',') {
-            return Err(invalid("the chroot goes once, after the last host: zk1:2181,zk2:2181/chroot".into()));
-        }
         let chroot = chroot.trim_end().trim_end_matches('/');
+        // The JVM client would quietly take "/a,zk2:2181/a" as the chroot, so no reading of it is safe.
+        if let Some((stray, remedy)) = chroot.chars().find_map(|c| Some((c, remedy_in_chroot(c)?))) {
+            return Err(invalid(format!("its chroot contains {stray:?}; {remedy}")));
+        }
         if !chroot.is_empty() {
             path::validate("", chroot)?;
         }
@@ -65,15 +65,37 @@ impl fmt::Display for Servers {
     }
 }
 
+/// What to do about a character that shows a slip, and not a chroot. A locker under a mistyped chroot would exclude nobody.
+fn remedy_in_chroot(c: char) -> Option<&'static str> {
+    Some(match c {
+        _ if c.is_whitespace() || ",;:|".contains(c) => {
+            "separate servers with commas, and the chroot goes once, after the last: zk1:2181,zk2:2181/chroot"
+        }
+        '?' | '&' | '#' => "it takes no settings or comments; give settings to the builder",
+        '$' | '%' | '{' | '}' | '<' | '>' => "is that a placeholder that was never filled in?",
+        '"' | '\'' | '`' | '\\' | '[' | ']' | '(' | ')' | '\u{2018}'..='\u{201f}' => {
+            "remove the quotes, brackets or escapes"
+        }
+        '\u{ad}' | '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2060}'..='\u{206f}' | '\u{feff}' => {
+            "that character is invisible, so type the string again"
+        }
+        _ => return None,
+    })
+}
+
 fn address(entry: &str) -> Result<String, &'static str> {
     let (host, port) = match entry.rsplit_once(':') {
         Some((host, port)) if !entry.ends_with(']') => (host, port),
         _ => (entry, "2181"),
     };
     let bare = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
-    let host = if let Ok(ip) = bare.parse::<Ipv6Addr>() {
-        format!("[{ip}]")
-    } else if !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c)) {
+    let is_name = |text: &str| !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
+    let (ip, zone) = bare.split_at(bare.find('%').unwrap_or(bare.len()));
+    let host = if let Ok(ip) = ip.parse::<Ipv6Addr>()
+        && zone.strip_prefix('%').is_none_or(is_name)
+    {
+        format!("[{ip}{zone}]")
+    } else if is_name(host) {
         host.into()
     } else {
         return Err("is not host, host:port or [IPv6]:port; separate servers with commas");
@@ -98,6 +120,8 @@ mod tests {
             ("zk1:1,/shop/", "zk1:1", "/shop"),
             ("\"zk1\\:1/shop\"", "zk1:1", "/shop"),
             ("zk://zk_1.example:1/a@b", "zk_1.example:1", "/a@b"),
+            ("\u{feff}zk1/счёт/env=eu-1.a_b\r\n", "zk1:2181", "/счёт/env=eu-1.a_b"),
+            ("[::1%1]:7,[fe80::1%eth0]", "[::1%1]:7,[fe80::1%eth0]:2181", ""),
             ("[::1],[::2]:7,0:0:0:0:0:0:0:3:8", "[::1]:2181,[::2]:7,[::3]:8", ""),
         ] {
             let servers = Servers::parse(text).unwrap();
@@ -117,6 +141,19 @@ mod tests {
             ("zk1:1 zk2:2", "commas"),
             ("zookeeper.connect=zk1:1", "no settings"),
             ("zk1:1/a,zk2:2/a", "goes once"),
+            ("zk1:1/prod zk2:2/prod", "goes once"),
+            ("zk1/prod zk2/prod", "goes once"),
+            ("zk1:1/prod;zk2:2/prod", "goes once"),
+            ("zk1:1/prod\nzk2:2/prod", "goes once"),
+            ("zk1:1/ prod", "contains ' '"),
+            ("zk1:1/prod\u{a0}/eu", "contains '\\u{a0}'"),
+            ("zk1/prod:2181", "contains ':'"),
+            ("zk1:1/prod?password=hunter2", "no settings"),
+            ("zk1:1/prod#eu", "no settings or comments"),
+            ("zk1:1/${ENV}", "placeholder"),
+            ("zk1:1/\"prod\"", "quotes"),
+            ("zk1:1/prod\u{200b}", "invisible"),
+            ("[::1%]:1", "is not host"),
             ("zk1/a//b", "'//'"),
             ("zk1/zookeeper", "reserved"),
             ("http://zk1", "scheme"),
@@ -131,7 +168,8 @@ mod tests {
 
     #[test]
     fn any_text_is_refused_or_parses_to_a_fixed_point() {
-        let pieces = ["zk", "1", "2181", ":", "::", ",", "/", "[", "]", " ", ".", "é", "@", "\\", "\"", "://", "\0"];
+        let pieces =
+            ["zk", "1", "2181", ":", "::", ",", "/", "[", "]", " ", ".", "é", "@", "\\", "\"", "://", "\0", "%"];
         let mut random = fastrand::Rng::with_seed(1);
         let mut accepted = 0;
         for _ in 0..50_000 {

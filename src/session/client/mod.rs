@@ -14,7 +14,7 @@ mod tls;
 mod watches;
 
 use std::cell::Cell;
-use std::net::{IpAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
@@ -159,7 +159,10 @@ impl Network for Tcp {
                 return Some(vec![address]);
             }
             let found = crate::thread::unblock(move || (name, port).to_socket_addrs()).await.ok()?.ok()?;
-            Some(found.map(|found| Address { ip: Some(found.ip()), ..address.clone() }).collect())
+            // An `IpAddr` has no room for a zone, so an address that needs one goes by name too.
+            let ip =
+                |found: SocketAddr| (!matches!(found, SocketAddr::V6(v6) if v6.scope_id() != 0)).then(|| found.ip());
+            Some(found.map(|found| Address { ip: ip(found), ..address.clone() }).collect())
         })
     }
 
