@@ -129,6 +129,13 @@ impl<'a> Dialer<'a> {
                 self.pauses.next().unwrap_or_default()
             };
             match local_timeout(wait, attempts.by_ref().chain(stream::pending()).next()).await.flatten() {
+                // Our nodes are the old session's, and nothing renews that any more.
+                Some((address, _, Ok(connection)))
+                    if session.is_some_and(|ours| ours.id != connection.session().id) =>
+                {
+                    log!(warn, ?address, "the server gave us another session than ours, so ours counts as expired");
+                    return Ok(None);
+                }
                 Some((address, sent, Ok(connection))) => {
                     self.connected(address, connection.session().timeout);
                     return Ok(Some(Handshake { connection, sent }));
