@@ -57,6 +57,11 @@ impl Tls {
         Self { client: Some((Pem::File(certificate.into()), Pem::File(key.into()))), ..self }
     }
 
+    /// Whether a session that uses it has an `x509` identity.
+    pub(crate) fn has_identity(&self) -> bool {
+        self.client.is_some()
+    }
+
     /// Reads and checks everything. No error quotes the text, which may hold a key.
     pub(crate) fn read(&self) -> Result<Material, Error> {
         let ca = self.authorities.read("TLS authority")?;

@@ -112,7 +112,7 @@ pub(crate) async fn prune(
     mut progress: impl FnMut(usize),
 ) -> Result<usize, Error> {
     let size = |(path, _): &(String, _)| {
-        Op::Delete { path: [&session.servers.chroot, &**path].concat(), version: None }.size()
+        Op::Delete { path: [&session.servers.chroot, &**path].concat(), version: None }.size(&session.config)
     };
     let mut outcomes = stream::iter(Vec::from_iter(batches(&unused.nodes, size).map(Vec::from)))
         .map(|batch| delete_batch(session, batch))

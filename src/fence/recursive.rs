@@ -75,7 +75,7 @@ async fn delete_leaves(link: Rc<Link>, paths: Vec<String>) -> Result<Vec<Fate>, 
             },
         );
     }
-    let deletes = batches(&deletes, |delete| link.chroot.len() + delete.size()).next().unwrap_or(&[]);
+    let deletes = batches(&deletes, |delete| link.chroot.len() + delete.size(&link.config)).next().unwrap_or(&[]);
     match link.multi(deletes).await {
         Ok(_) => leaves.iter().take(deletes.len()).for_each(|leaf| fates[*leaf] = Fate::Gone),
         Err(MultiFault { step, fault }) => {

@@ -65,8 +65,15 @@ impl Acl {
         self.0.scheme() == "digest" && self.0.id().ends_with(":x")
     }
 
-    pub(super) fn size(&self) -> usize {
-        12 + self.0.scheme().len() + self.0.id().len()
+    /// Its bytes as a server stores it. `creator` is what the server puts in place of an entry for the creator.
+    pub(super) fn size(&self, creator: usize) -> usize {
+        let sent = Self::size_of(self.0.scheme(), self.0.id().len());
+        if self.0.scheme() == "auth" { sent.max(creator) } else { sent }
+    }
+
+    /// The bytes of an entry whose id has `id` bytes.
+    pub(super) fn size_of(scheme: &str, id: usize) -> usize {
+        12 + scheme.len() + id
     }
 }
 

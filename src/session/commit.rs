@@ -9,15 +9,16 @@ use super::{Fault, Link, MultiFault, Op, Session, Written};
 use crate::error::Error;
 use crate::guard::Hold;
 
-/// Bytes. The server drops the connection on a request of about 1 MiB, instead of refusing it.
+/// Bytes. The server drops the connection on a request of about 1 MiB, instead of refusing it. And an
+/// ensemble that has logged a transaction of over 2 MB can neither go on nor start again.
 const LONGEST_REQUEST: usize = 1_000_000;
 
 impl Session {
-    /// Refuses `ops` if they do not fit one request. `path` is for the error.
-    pub(crate) fn check_size(&self, path: &str, ops: &[Op]) -> Result<(), Error> {
-        let size: usize = ops.iter().map(|op| self.servers.chroot.len() + op.size()).sum();
+    /// Refuses `ops` if they do not fit one request, or one record of the servers' logs. `path` is for the error.
+    pub(crate) fn check_size<'a>(&self, path: &str, ops: impl IntoIterator<Item = &'a Op>) -> Result<(), Error> {
+        let size: usize = ops.into_iter().map(|op| self.servers.chroot.len() + op.size(&self.config)).sum();
         if size > LONGEST_REQUEST {
-            let cause = format!("it takes {size} bytes, and the limit is {LONGEST_REQUEST}");
+            let cause = format!("it takes {size} bytes with its paths and ACLs, and the limit is {LONGEST_REQUEST}");
             return Err(Error::invalid(format!("write to {path:?}"), cause));
         }
         Ok(())

@@ -10,6 +10,13 @@ use crate::error::Error;
 const LONGEST_IDENTITY: usize = 4096;
 /// Bytes. A request over about 1 MB drops the connection instead of failing.
 const LONGEST_SETTING: usize = 64 * 1024;
+/// What a digest adds to its user's name: a colon and a SHA-256 in Base64. The default hash is shorter.
+const HASH_BYTES: usize = 45;
+/// Allowed for a Kerberos principal or a certificate's subject, since only the server knows their final form.
+///
+/// A server reads back twice the size that we let a transaction have. That covers longer hashes and names.
+#[cfg(any(feature = "kerberos", feature = "tls"))]
+const NAME_BYTES: usize = 512;
 
 #[derive(Debug, Clone)]
 pub(crate) struct Config {
@@ -84,6 +91,22 @@ impl Default for Config {
 }
 
 impl Config {
+    /// The bytes of `acl` in each node. A server replaces an entry for the creator with one for each identity.
+    pub(super) fn stored_size(&self, acl: &[Acl]) -> usize {
+        let digests = self.digests.iter().map(|digest| Acl::size_of("digest", digest.user.len() + HASH_BYTES));
+        #[cfg(feature = "sasl")]
+        let digests = digests.chain(self.sasl.iter().map(|sasl| match sasl {
+            Sasl::DigestMd5(login) => Acl::size_of("sasl", login.user.len()),
+            #[cfg(feature = "kerberos")]
+            Sasl::Kerberos(_) => Acl::size_of("sasl", NAME_BYTES),
+        }));
+        #[cfg(feature = "tls")]
+        let digests =
+            digests.chain(self.tls.iter().filter(|tls| tls.has_identity()).map(|_| Acl::size_of("x509", NAME_BYTES)));
+        let creator = digests.sum();
+        acl.iter().map(|entry| entry.size(creator)).sum()
+    }
+
     pub(super) fn validate(&self) -> Result<(), Error> {
         let require = |ok: bool, what: &str, cause: &str| if ok { Ok(()) } else { Err(Error::invalid(what, cause)) };
         let fits = |what: &str, size: usize, limit: usize| {
@@ -94,10 +117,12 @@ impl Config {
         require(!self.connect_timeout.is_zero(), "connect timeout", "it must be more than zero")?;
         fits("identity", self.identity.len(), LONGEST_IDENTITY)?;
         require(self.identity != "__REVOKE__", "identity", "Curator reads that text as a revocation")?;
-        for Digest { user, password } in &self.digests {
+        for Digest { user, .. } in &self.digests {
             require(!user.is_empty() && !user.contains(':'), "digest user", "it must be a name without ':'")?;
-            fits("digest credentials", user.len() + password.len(), LONGEST_SETTING)?;
         }
+        // A follower sends them along with every write.
+        let credentials = self.digests.iter().map(|digest| digest.user.len() + digest.password.len()).sum();
+        fits("digest credentials", credentials, LONGEST_SETTING)?;
         #[cfg(feature = "sasl")]
         match &self.sasl {
             Some(Sasl::DigestMd5(Digest { user, .. })) => {
@@ -112,7 +137,7 @@ impl Config {
         }
         for acl in [&self.node_acl, &self.parent_acl] {
             require(!acl.is_empty(), "ACL", "it needs at least one entry")?;
-            fits("ACL", acl.iter().map(Acl::size).sum(), LONGEST_SETTING)?;
+            fits("ACL", self.stored_size(acl), LONGEST_SETTING)?;
         }
         Ok(())
     }

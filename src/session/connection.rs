@@ -13,8 +13,11 @@ use std::time::Duration;
 use futures_util::future::LocalBoxFuture;
 pub(crate) use zookeeper_client::Stat;
 
-use super::Acl;
+use super::{Acl, Config};
 use crate::error::Error;
+
+/// What a request or a step of a multi takes besides its path, data and ACL, at most.
+pub(super) const STEP_BYTES: usize = 32;
 
 /// One server.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -221,6 +224,13 @@ pub(crate) enum Mode {
     EphemeralSequential,
 }
 
+impl Mode {
+    /// How many the server adds to the name.
+    pub(super) fn digits(self) -> usize {
+        if matches!(self, Self::PersistentSequential | Self::EphemeralSequential) { 10 } else { 0 }
+    }
+}
+
 /// One step of a multi.
 #[derive(Debug, Clone)]
 pub(crate) enum Op {
@@ -249,11 +259,12 @@ impl Op {
         self
     }
 
-    /// An upper bound on its bytes on the wire, without the chroot.
-    pub(crate) fn size(&self) -> usize {
-        32 + self.path().len()
+    /// An upper bound on its bytes, on the wire and in the servers' logs. It leaves out the chroot.
+    pub(crate) fn size(&self, config: &Config) -> usize {
+        STEP_BYTES
+            + self.path().len()
             + match self {
-                Self::Create { data, acl, .. } => data.len() + acl.iter().map(Acl::size).sum::<usize>(),
+                Self::Create { data, mode, acl, .. } => mode.digits() + data.len() + config.stored_size(acl),
                 Self::SetData { data, .. } => data.len(),
                 Self::Check { .. } | Self::Delete { .. } => 0,
             }

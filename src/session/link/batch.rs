@@ -14,6 +14,7 @@ use tokio::sync::oneshot::Sender;
 use super::Link;
 use super::outbox::Unsent;
 use super::requests::{LONGEST_BATCH, lengths};
+use crate::session::connection::STEP_BYTES;
 use crate::session::{Acl, Fault, Mode, MultiFault, Op, Permissions, Stat, Written, path};
 
 /// Fewer creates than this are not worth the three steps of a [probe].
@@ -21,8 +22,6 @@ const FEWEST_CREATES: usize = 4;
 /// Bytes of path, with the chroot. A longer create goes alone, which bounds the size of a probe.
 const LONGEST_STEM: usize = 512;
 const PROBE_BYTES: usize = 4 * LONGEST_STEM;
-/// What a delete or a listing adds to its path on the wire, at most.
-const STEP_BYTES: usize = 32;
 
 /// A node's children, or `None` if it is missing.
 pub(crate) type Listed = Option<(Vec<String>, Option<Stat>)>;
@@ -63,7 +62,7 @@ impl Link {
         flights.extend(parents.into_iter().map(|path| link().make_container(path).boxed_local()));
 
         let (together, alone) = self.sort_out(creates);
-        let step_with_acl = step + self.config.node_acl.iter().map(Acl::size).sum::<usize>();
+        let step_with_acl = step + Mode::EphemeralSequential.digits() + self.config.stored_size(&self.config.node_acl);
         let size = |create: &Create| step_with_acl + create.stem.len() + create.data.len();
         let creates = split(together, LONGEST_BATCH - PROBE_BYTES, size);
         flights.extend(creates.map(|batch| link().create_all(batch).boxed_local()));
