@@ -18,10 +18,11 @@ pub enum Error {
     Busy { path: String },
 
     /// The call got no result from `servers` within `waited`. `answering` says whether they were slow
-    /// or overloaded, as opposed to silent. This says nothing about who has the lock.
+    /// or overloaded, as opposed to silent. If a locker had no connection, `cause` says what its last
+    /// attempt at each server met. This says nothing about who has the lock.
     #[error(fmt = unreachable)]
     #[non_exhaustive]
-    Unreachable { path: String, servers: String, waited: Duration, answering: bool },
+    Unreachable { path: String, servers: String, waited: Duration, answering: bool, cause: Option<Box<str>> },
 
     /// The hold on `path` has ended, for good.
     #[error("lock {path:?} is no longer held: {reason}")]
@@ -142,7 +143,7 @@ impl Error {
 
     /// An [`Error::Unreachable`], for servers that were silent.
     pub fn unreachable(path: &str, servers: &str, waited: Duration) -> Self {
-        Self::Unreachable { path: path.into(), servers: servers.into(), waited, answering: false }
+        Self::Unreachable { path: path.into(), servers: servers.into(), waited, answering: false, cause: None }
     }
 
     /// An [`Error::Lost`].
@@ -165,8 +166,17 @@ impl Error {
     }
 }
 
-fn unreachable(path: &str, servers: &str, waited: &Duration, answering: &bool, f: &mut fmt::Formatter) -> fmt::Result {
-    if *answering {
+fn unreachable(
+    path: &str,
+    servers: &str,
+    waited: &Duration,
+    answering: &bool,
+    cause: &Option<Box<str>>,
+    f: &mut fmt::Formatter,
+) -> fmt::Result {
+    if let Some(cause) = cause {
+        write!(f, "no answer about {path:?} from {servers} within {waited:?}: {cause}")
+    } else if *answering {
         write!(f, "{path:?} needs more than {waited:?} at the pace at which {servers} answers; allow more time")
     } else {
         write!(f, "no answer about {path:?} from {servers} within {waited:?}; check that a server is up and reachable")

@@ -101,17 +101,14 @@ mod mutex {
     }
 
     #[test]
-    fn a_node_whose_reply_was_lost_goes_however_long_the_queue_may_not_be_listed() {
+    fn a_node_whose_reply_was_lost_goes_though_the_queue_may_not_be_listed() {
         play(async |scene| {
             let client = scene.client().await;
             granted(lock(scene, &client).await).await.unlock().await.unwrap();
             scene.allow("/a", Permissions::CREATE | Permissions::DELETE);
             client.lose_next_reply();
             assert!(matches!(lock(scene, &client).await.output().await, Err(Error::PermissionDenied { .. })));
-            scene.wait(600).await;
-            assert_eq!(scene.queue("/a").len(), 1);
-            scene.allow("/a", Permissions::ALL);
-            scene.wait(20).await;
+            scene.settle().await;
             assert_eq!(scene.queue("/a"), [""; 0]);
         });
     }
@@ -150,7 +147,7 @@ mod mutex {
     }
 
     #[test]
-    fn a_bid_that_lost_its_reply_and_cannot_be_read_is_taken_back_once_it_can() {
+    fn a_bid_that_lost_its_reply_and_cannot_be_read_is_taken_back() {
         static REFUSED: AtomicBool = AtomicBool::new(false);
         play(async |scene| {
             let client = scene.client().await;
@@ -170,10 +167,8 @@ mod mutex {
             if let Err(error) = bid.output().await {
                 assert!(matches!(error, Error::PermissionDenied { .. }) && seated());
                 REFUSED.store(true, Ordering::SeqCst);
-                scene.wait(60).await;
-                scene.allow("/controller", Permissions::ALL);
             }
-            scene.wait(60).await;
+            scene.settle().await;
             assert!(!seated());
         });
         assert!(REFUSED.load(Ordering::SeqCst));

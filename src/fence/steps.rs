@@ -1,5 +1,6 @@
 //! Turning a transaction's steps into ZooKeeper's operations, given which nodes exist. No I/O.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::session::{Config, Fault, Mode, Op, path};
@@ -34,6 +35,16 @@ impl Steps {
             paths.extend(ancestors(op.path()).filter(|_| self.parents));
         }
         paths.into_iter().map(String::from).collect()
+    }
+
+    /// The smallest plan that there can be.
+    pub(super) fn least(&self) -> impl Iterator<Item = Cow<'_, Op>> {
+        self.list.iter().map(|Step { op, or_set }| match op {
+            Op::Create { path, data, .. } if *or_set => {
+                Cow::Owned(Op::SetData { path: path.clone(), data: data.clone(), version: None })
+            }
+            op => Cow::Borrowed(op),
+        })
     }
 
     pub(super) fn plan<'a>(&'a self, mut exists: BTreeMap<&'a str, bool>, config: &Config) -> Vec<Planned> {

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use futures_util::future::try_join_all;
-use scopeguard::ScopeGuard;
 
 use super::steps::{Step, Steps};
 use crate::error::{Error, LossReason};
@@ -150,6 +149,14 @@ impl Transaction {
             return Err(Error::invalid(format!("hold on {:?}", hold.path()), "it comes from another locker"));
         }
         steps.list.iter().try_for_each(|step| path::validate(&queues.session.servers.chroot, step.op.path()))?;
+        // Whatever exists, the writes take at least this much.
+        let last = steps.list.last().map_or("/", |step| step.op.path());
+        queues.session.check_size(last, steps.least())?;
+        let room = &queues.session.room;
+        room.check(
+            last,
+            steps.list.iter().filter(|step| step.op.is_ephemeral()).map(|step| room.bytes(step.op.path())).sum(),
+        )?;
         let (questions, mut plans) = (Arc::<[String]>::from(steps.questions()), 0);
         loop {
             hold.check()?;
@@ -192,9 +199,10 @@ impl Transaction {
         let mut steps: Vec<_> = fences.chain(epoch).collect();
         let fences = steps.len();
         let fence_paths = Vec::from_iter(steps.iter().map(|step| step.path().to_owned()));
-        let nothing_written = self.account_for(&ops)?;
+        let shares = ops.iter().filter(|op| op.is_ephemeral()).map(|op| queues.share(op.path()).map(Arc::new));
+        let (shares, nothing_written) = (shares.collect::<Result<_, _>>()?, self.count_rewrites(&ops));
         steps.extend(ops);
-        let outcome = queues.session.commit(steps, Some(hold.clone())).await;
+        let outcome = queues.session.commit_with(steps, Some(hold.clone()), shares).await;
         if !matches!(outcome, Ok(Ok(_) | Err(MultiFault { fault: Fault::Unknown, .. }))) {
             nothing_written();
         }
@@ -213,27 +221,13 @@ impl Transaction {
         }
     }
 
-    /// Notes what `ops` mean for the locker: new ephemeral nodes, and a broker rewriting its own. Calling
-    /// the result takes that back. Drop it once the writes have been sent, or never will be.
-    fn account_for(&self, ops: &[Op]) -> Result<impl FnOnce() + use<'_>, Error> {
-        let ephemeral = ops.iter().filter(|op| matches!(op, Op::Create { mode: Mode::Ephemeral, .. }));
-        let shares = ephemeral.map(|op| Ok((op.path().to_owned(), self.queues.share(op.path())?)));
-        let shares = scopeguard::guard(shares.collect::<Result<Vec<_>, Error>>()?, |shares| {
-            for (path, share) in shares {
-                self.queues.session.spawn(|mut links| async move {
-                    let _share = share;
-                    let _ = links.with(async |link| link.until_not_ours(&path).await).await;
-                });
-            }
-        });
+    /// Notes how often `ops` have a broker rewrite its own node. Calling the result takes that back.
+    fn count_rewrites(&self, ops: &[Op]) -> impl FnOnce() + use<'_> {
         let broker = self.hold.epoch().filter(|epoch| epoch.term.is_none());
         let own = ops.iter().filter(|op| matches!(op, Op::SetData { path, .. } if path == self.hold.node_path()));
         let rewrites = own.count() as u32;
         broker.inspect(|epoch| _ = epoch.rewrites.fetch_add(rewrites, SeqCst));
-        Ok(move || {
-            ScopeGuard::into_inner(shares);
-            broker.inspect(|epoch| _ = epoch.rewrites.fetch_sub(rewrites, SeqCst));
-        })
+        move || _ = broker.inspect(|epoch| _ = epoch.rewrites.fetch_sub(rewrites, SeqCst))
     }
 }
 

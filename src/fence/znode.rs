@@ -62,7 +62,7 @@ impl<'a> Znode<'a> {
     /// Syncs first, in the same round trip, so that the answer shows what other clients have written.
     async fn fetch<T, F>(&self, action: &'static str, request: fn(Rc<Link>, String) -> F) -> Result<T, Error>
     where
-        T: Send + 'static,
+        T: Clone + Send + 'static,
         F: Future<Output = Result<Option<T>, Fault>> + 'static,
     {
         let path = self.path.to_owned();
@@ -70,7 +70,7 @@ impl<'a> Znode<'a> {
             let path = path.clone();
             async move { link.synced(&path, || request(link.clone(), path.clone()).map(Ok)).await }
         };
-        let answer = self.session.ask(self.path, synced).await?;
+        let answer = self.session.look(self.path, synced).await?;
         answer.and_then(|found| found.ok_or(Fault::NoNode)).map_err(|fault| fault.at(action, self.path))
     }
 

@@ -6,20 +6,19 @@
 //! until it is gone, whatever becomes of the caller.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use futures_util::FutureExt;
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, oneshot};
+use tokio::sync::oneshot;
 
 use super::{Attempt, Progress, Queues, confirm};
 use crate::error::{Error, LossReason};
 use crate::guard::{Confirmation, Epoch, FencingToken, Guard, Hold, Release};
 use crate::id::LockId;
-use crate::session::{Change, Fault, Link, Links, Mode, MultiFault, Op, Stat, Until, path};
+use crate::session::{Booking, Change, Fault, Link, Links, Mode, MultiFault, Op, Share, Space, Stat, Until, path};
 
 /// A node with a fixed name, and the counter of its holders.
 #[derive(Debug, Clone)]
@@ -28,8 +27,13 @@ pub(crate) struct Seat {
     pub(crate) counter: Arc<str>,
 }
 
-/// Lets one claim of a locker at a time bid for a seat. For each seat, it has the `czxid` of the locker's latest win.
-pub(super) type Bidding = tokio::sync::Mutex<BTreeMap<Arc<str>, i64>>;
+/// Lets one claim of a locker at a time bid for a seat.
+#[derive(Default)]
+struct Bidding {
+    turn: tokio::sync::Mutex<()>,
+    /// How many turns have ended. A look that began before the last of them is out of date.
+    turns: Cell<u64>,
+}
 
 /// Both nodes of a seat at one moment.
 pub(crate) struct Snapshot {
@@ -110,8 +114,6 @@ impl Attempt {
                 claimant: claimant.clone(),
                 patient: self.patient,
                 progress: self.progress.clone(),
-                claiming: self.queues.claiming.clone(),
-                in_doubt: Cell::new(false),
                 reply: Some(reply),
                 failure: Some(failure),
                 wanted,
@@ -148,19 +150,17 @@ struct Task<C> {
     claimant: C,
     patient: bool,
     progress: Arc<Mutex<Progress>>,
-    claiming: Arc<Bidding>,
-    /// Whether a bid may have landed, and the server would not say.
-    in_doubt: Cell<bool>,
     reply: Option<oneshot::Sender<Result<(Hold, i32), Error>>>,
     /// Dropped when the node is gone, or used if it cannot be deleted.
     failure: Option<oneshot::Sender<Error>>,
     /// Closed when the caller gives up or releases.
     wanted: oneshot::Sender<()>,
-    _share: OwnedSemaphorePermit,
+    _share: Share,
 }
 
 /// A multi that took the seat.
 struct Win {
+    booking: Booking,
     zxid: i64,
     count: i32,
     version: i32,
@@ -186,15 +186,7 @@ impl<C: Claimant> Task<C> {
 
     async fn serve(&mut self, link: Rc<Link>) -> Result<(), Error> {
         let seat = self.claimant.seat().clone();
-        let win = match self.contend(&link, &seat).await {
-            Ok(Some(win)) => win,
-            Err(error) if self.in_doubt.get() => {
-                self.reply.take().map(|reply| reply.send(Err(error.clone())));
-                link.insist(error, || self.take_back_bid(&link, &seat)).await;
-                return Ok(());
-            }
-            outcome => return outcome.map(drop),
-        };
+        let Some(win) = self.contend(&link, &seat).await? else { return Ok(()) };
         let _demand = link.demand();
         let (token, rewrites) = (FencingToken::new(win.zxid), Arc::<AtomicU32>::default());
         let disturbed = async {
@@ -206,6 +198,7 @@ impl<C: Claimant> Task<C> {
         };
         let held = async {
             let hold = Hold::new(seat.id.clone(), seat.id.path().into(), token, link.renewed().await);
+            win.booking.backs(&hold);
             let term = C::CONTROLLER.then_some(win.count);
             hold.set_epoch(Epoch {
                 path: seat.counter.clone(),
@@ -225,7 +218,18 @@ impl<C: Claimant> Task<C> {
             () = self.wanted.closed() => {}
             () = &mut held => {}
         }
-        let vacate = async || seat.vacate(&link, win.zxid, Some(win.version)).await.map(drop);
+        let vacate = async || {
+            tokio::select! {
+                biased;
+                // After a restore from a copy, another holder can have the same zxid and the same epoch.
+                () = win.booking.missing() => Ok(()),
+                deleted = seat.vacate(&link, win.zxid, Some(win.version)) => deleted.map(|deleted| {
+                    if deleted {
+                        win.booking.settle();
+                    }
+                }),
+            }
+        };
         if let Err(error) = vacate().await {
             self.failure.take().map(|failure| failure.send(error.clone()));
             link.insist(error, vacate).await;
@@ -234,52 +238,56 @@ impl<C: Claimant> Task<C> {
     }
 
     /// `None` if the caller gave up. It does not stop for that while a create is in doubt.
-    async fn contend(&mut self, link: &Link, seat: &Seat) -> Result<Option<Win>, Error> {
-        let mut looked_again = false;
+    async fn contend(&mut self, link: &Rc<Link>, seat: &Seat) -> Result<Option<Win>, Error> {
+        let (path, mut looked_again) = (seat.id.path(), false);
+        let bidding = link.sharing.common::<Bidding>(path);
         loop {
-            let look = async {
-                // Held from the look until the outcome is known. So a node of this session that was not
-                // there before is ours, and not that of another claimant in this locker.
-                let bidding = self.claiming.lock().await;
-                (bidding, link.synced(seat.id.path(), || seat.read(link)).await)
-            };
-            let (mut bidding, seen) = tokio::select! {
-                biased;
-                () = self.wanted.closed() => return Ok(None),
-                (bidding, seen) = look => (bidding, seen?),
-            };
+            let (turns, since) = (bidding.turns.get(), link.disconnects());
+            let look = link.sharing.look(path, (), || look(link.clone(), seat.clone()));
+            let Some(seen) = self.unless_given_up(look).await.transpose()? else { return Ok(None) };
             let count = seat.count(&seen)?;
             self.progress.lock().seat_taken = seen.node.is_some();
-            let Some((data, stat)) = seen.node else {
-                match seen.counter {
+            let Some((data, stat)) = &seen.node else {
+                let turn = async { (bidding.turn.lock().await, link.space(path).await) };
+                let Some((_turn, space)) = self.unless_given_up(turn).await else { return Ok(None) };
+                if bidding.turns.get() != turns {
+                    continue;
+                }
+                let _ended = scopeguard::guard((), |()| bidding.turns.set(turns + 1));
+                match &seen.counter {
                     None => make_counter(link, &seat.counter).await?,
-                    Some((_, stat)) => match self.bid(link, seat, count, stat.version).await? {
+                    Some((_, stat)) => match self.bid(link, seat, space, count, stat.version).await? {
                         None => {}
-                        Some(win) => {
-                            bidding.insert(seat.id.path.clone(), win.zxid);
-                            return Ok(Some(win));
-                        }
+                        win => return Ok(win),
                     },
                 }
                 continue;
             };
-            drop(bidding);
-            self.claimant.meet(&data, &stat)?;
+            self.claimant.meet(data, stat)?;
             if self.patient {
-                tokio::select! {
-                    biased;
-                    () = self.wanted.closed() => return Ok(None),
-                    _ = link.watch(seat.id.path(), Until::DataDiffers(Some(stat.mzxid))) => {}
+                let (session, path, mzxid) = (link.clone(), seat.id.path.clone(), stat.mzxid);
+                let change = async move { session.watch(&path, Until::DataDiffers(Some(mzxid))).await };
+                let change = link.until_reconnect(since, link.sharing.wait(seat.id.path(), mzxid, || change));
+                if self.unless_given_up(change).await.is_none() {
+                    return Ok(None);
                 }
             // The look may have overtaken the delete for a guard that was dropped just before this call.
             } else if stat.ephemeral_owner != link.session_id() || std::mem::replace(&mut looked_again, true) {
-                return Err(Error::busy(seat.id.path()));
+                return Err(Error::busy(path));
             }
         }
     }
 
-    /// `None` if it is time for another look.
-    async fn bid(&self, link: &Link, seat: &Seat, seen: i32, version: i32) -> Result<Option<Win>, Error> {
+    async fn unless_given_up<T>(&mut self, work: impl Future<Output = T>) -> Option<T> {
+        tokio::select! {
+            biased;
+            () = self.wanted.closed() => None,
+            output = work => Some(output),
+        }
+    }
+
+    /// `None` if it is time for another look. If the bid lands unnoticed, the books have its node deleted.
+    async fn bid(&self, link: &Link, seat: &Seat, space: Space, seen: i32, version: i32) -> Result<Option<Win>, Error> {
         let count = seen.checked_add(1).ok_or_else(|| seat.bad_counter("its number cannot grow any further"))?;
         let (path, acl) = (seat.id.path(), link.config.node_acl.clone());
         let set = |to: i32| Op::SetData {
@@ -289,40 +297,53 @@ impl<C: Claimant> Task<C> {
         };
         let ops =
             [Op::Create { path: path.into(), data: self.claimant.data(), mode: Mode::Ephemeral, acl }, set(count)];
-        let zxid = match link.multi(&ops).await.map_err(|failure| (failure.step, failure.fault)) {
+        let mut booking = link.book_seat(&seat.id.path, &seat.counter, space);
+        let outcome =
+            link.multi_if(&ops, || !self.wanted.is_closed()).await.map_err(|failure| (failure.step, failure.fault));
+        if outcome.as_ref().is_err_and(|(_, fault)| *fault != Fault::Unknown) {
+            booking.settle();
+        }
+        let zxid = match outcome {
             // The counter's `mzxid` is the node's `czxid`, which some servers leave out of the reply.
             Ok(written) if !written.stats.is_empty() => Some(written.stats[0].mzxid),
             Ok(_) | Err((_, Fault::Unknown)) => {
                 // The bid may still wait in a stalled server. Once its version is used up, it has landed or never will.
                 while let Err(MultiFault { fault: Fault::Unknown, .. }) = link.multi(&[set(seen)]).await {}
-                own_node(link, path).await.inspect_err(|_| self.in_doubt.set(true))?
+                won(link, seat, version).await?
             }
             Err((Some(0), Fault::NoNode)) => make_parent(link, path).await.map(|()| None)?,
-            Err((_, Fault::NodeExists | Fault::BadVersion | Fault::NoNode)) => None,
+            Err((_, Fault::NodeExists | Fault::BadVersion | Fault::NoNode | Fault::Unwanted)) => None,
             Err((Some(1), fault)) => return Err(fault.at("write", &seat.counter)),
             Err((_, fault)) => return Err(fault.at("create", path)),
         };
-        Ok(zxid.map(|zxid| Win { zxid, count, version: version.wrapping_add(1) }))
-    }
-
-    /// Deletes the seat's node if it is this session's, and no claim has won it.
-    async fn take_back_bid(&self, link: &Link, seat: &Seat) -> Result<(), Error> {
-        let wins = self.claiming.lock().await;
-        match own_node(link, seat.id.path()).await? {
-            Some(czxid) if wins.get(&seat.id.path) != Some(&czxid) => seat.vacate(link, czxid, None).await.map(drop),
-            _ => Ok(()),
-        }
+        Ok(zxid.map(|zxid| {
+            booking.confirm(path);
+            Win { booking, zxid, count, version: version.wrapping_add(1) }
+        }))
     }
 }
 
-/// The `czxid` of the node at `path`, if that is this session's.
-async fn own_node(link: &Link, path: &str) -> Result<Option<i64>, Error> {
-    let stat = link.stat(path).await.map_err(|fault| fault.at("read", path))?;
-    Ok(stat.filter(|stat| stat.ephemeral_owner == link.session_id()).map(|stat| stat.czxid))
+async fn look(link: Rc<Link>, seat: Seat) -> Result<Rc<Snapshot>, Error> {
+    link.synced(seat.id.path(), || seat.read(&link)).await.map(Rc::new)
+}
+
+/// The `czxid` of the seat's node, if this session made that by the bid which found the counter at `version`.
+async fn won(link: &Link, seat: &Seat, version: i32) -> Result<Option<i64>, Error> {
+    let stat = async |path: &str| link.stat(path).await.map_err(|fault| fault.at("read", path));
+    let (node, counter) = tokio::join!(stat(seat.id.path()), stat(&seat.counter));
+    let made_together = node?.zip(counter?).filter(|(node, counter)| {
+        node.ephemeral_owner == link.session_id()
+            && (counter.mzxid, counter.version) == (node.czxid, version.wrapping_add(1))
+    });
+    Ok(made_together.map(|(node, _)| node.czxid))
 }
 
 /// Waits until the node that was made at `czxid` is deleted, or rewritten more often than its holder `rewrites` it.
 async fn until_disturbed(link: &Link, path: &str, czxid: i64, rewrites: &AtomicU32) -> LossReason {
+    // A lower zxid means that the servers have been restored to older data.
+    let is_own_rewrite = |stat: &Stat, last: i64| {
+        stat.czxid == czxid && stat.mzxid >= last && stat.version as u32 <= rewrites.load(Ordering::SeqCst)
+    };
     let mut mzxid = czxid;
     while link.watch(path, Until::DataDiffers(Some(mzxid))).await == Change::Changed {
         if rewrites.load(Ordering::SeqCst) == 0 {
@@ -330,7 +351,7 @@ async fn until_disturbed(link: &Link, path: &str, czxid: i64, rewrites: &AtomicU
         }
         match link.stat(path).await {
             Ok(None) => break,
-            Ok(Some(stat)) if stat.czxid == czxid && stat.version as u32 <= rewrites.load(Ordering::SeqCst) => {
+            Ok(Some(stat)) if is_own_rewrite(&stat, mzxid) => {
                 mzxid = stat.mzxid;
             }
             _ => return LossReason::Superseded,

@@ -29,7 +29,7 @@ pub(crate) enum Guessed {
 impl Attempt {
     /// A try may not guess: the early nodes of two tries could make both of them fail.
     pub(crate) fn may_guess(&self) -> bool {
-        self.patient && self.queues.has_room_to_spare()
+        self.patient && self.queues.session.room.is_ample()
     }
 
     /// Takes a place in the queue at `path`, before this returns. Its token will be no other node's.

@@ -9,7 +9,7 @@ use std::task::Poll;
 
 use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, oneshot};
+use tokio::sync::oneshot;
 
 use super::data::Data;
 use super::node::Kind;
@@ -40,8 +40,6 @@ pub(super) struct Request {
     pub(super) guess: Option<oneshot::Sender<()>>,
     /// Taken when the request is answered or given up.
     pub(super) reply: Option<oneshot::Sender<Result<Hold, Error>>>,
-    /// Its node's share of the session's limit, until that node is gone.
-    pub(super) _share: OwnedSemaphorePermit,
 }
 
 impl Request {

@@ -40,14 +40,14 @@ pub use participants::{Participant, ParticipantKind};
 pub(crate) use participants::{describe, everyone};
 use ticket::{Held, Kept, Ticket};
 pub(crate) use ticket::{Joined, confirm};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio::sync::oneshot;
 use tracing::Instrument;
 
 use crate::error::Error;
 use crate::guard::Guard;
 use crate::id::{ClientId, LockId};
 use crate::lock::Wait;
-use crate::session::{Session, path};
+use crate::session::{Session, Share, path};
 use crate::telemetry::Waiting;
 use crate::thread;
 use crate::time::{Moment, timeout};
@@ -58,12 +58,6 @@ const REVOKE: &[u8] = b"__REVOKE__";
 /// How a contender of ours starts its node's data once it has seen that request. Its own data follows.
 const REVOKED: &[u8] = b"__REVOKE__:";
 
-/// Bytes of path in all the nodes of a session. The server ends a session with one transaction that
-/// names them all, and cannot read back a transaction of over 2 MB.
-const SESSION_BYTES: usize = 1_800_000;
-/// What a node's name and framing add to its locker node's path.
-const NAME_BYTES: usize = 64;
-
 /// All the queues of one locker. Whoever holds this keeps its session open.
 pub(crate) struct Queues {
     pub(crate) session: Session,
@@ -71,8 +65,6 @@ pub(crate) struct Queues {
     inboxes: Arc<Inboxes>,
     caches: cache::Caches,
     next_id: AtomicU64,
-    bytes: Arc<Semaphore>,
-    claiming: Arc<claim::Bidding>,
     /// The paths of the presences that have a fixed name.
     pub(crate) presences: Mutex<HashSet<String>>,
     /// The node under which the library keeps what belongs to no lock's queue.
@@ -82,10 +74,9 @@ pub(crate) struct Queues {
 
 impl Queues {
     pub(crate) fn new(session: Session, bookkeeping: String, detector: Option<Detector>) -> Arc<Self> {
-        let (inboxes, caches, next_id, claiming, presences) = Default::default();
-        let bytes = Arc::new(Semaphore::new(SESSION_BYTES));
+        let (inboxes, caches, next_id, presences) = Default::default();
         let client = ClientId::unique();
-        Arc::new(Self { session, client, inboxes, caches, next_id, claiming, presences, bytes, bookkeeping, detector })
+        Arc::new(Self { session, client, inboxes, caches, next_id, presences, bookkeeping, detector })
     }
 
     /// Checks the path of a lock.
@@ -138,24 +129,12 @@ impl Queues {
         self.within(id.path(), wait, |attempt| async move { attempt.take_turn(&id.path, kind, data).await }).await
     }
 
-    /// One node's part of [`SESSION_BYTES`].
-    pub(crate) fn share(&self, path: &str) -> Result<OwnedSemaphorePermit, Error> {
-        let bytes = self.session.servers.chroot.len() + path.len() + NAME_BYTES;
-        self.bytes.clone().try_acquire_many_owned(bytes as u32).map_err(|_| {
-            let remedy = match self.session.health.stuck() {
-                Some((count, error)) => format!("{count} of its nodes were released but cannot be deleted: {error}"),
-                None => "release some, or spread them over more lockers".into(),
-            };
-            let limit = format!(
-                "a locker's holders, waiters and other ephemeral nodes may have {SESSION_BYTES} bytes of path in all"
-            );
-            Error::LimitExceeded { path: path.into(), cause: format!("{limit}, at {bytes} for this one; {remedy}") }
+    /// One node's part of the locker's room. Cached nodes that are idle make way for it.
+    pub(crate) fn share(&self, path: &str) -> Result<Share, Error> {
+        self.session.room.share(path).or_else(|_| {
+            self.caches.give_up_idle();
+            self.session.room.share(path)
         })
-    }
-
-    /// Whether half of [`SESSION_BYTES`] is free. Only then is any spent on nodes that merely save time.
-    fn has_room_to_spare(&self) -> bool {
-        self.bytes.available_permits() > SESSION_BYTES / 2
     }
 
     /// Has the waiters at `path` look at their rule again, after its limit has changed.
@@ -285,11 +264,14 @@ impl Attempt {
         let id = queues.next_id.fetch_add(1, Ordering::Relaxed);
         let (reply, answer) = oneshot::channel();
         let (data, patient) = (data.clone(), self.patient);
-        let request = Request { kind, data, rule, patient, guess, reply: Some(reply), _share: share };
+        let request = Request { kind, data, rule, patient, guess, reply: Some(reply) };
         if let Some(opened) = queues.inboxes.join(path, id, request) {
             let client = queues.client;
             queues.session.spawn(move |mut links| async move { Line::new(opened, client).run(&mut links).await });
         }
-        Ok(Joined { ticket: Ticket { queues: queues.clone(), path: path.clone(), id, kind, returned: false }, answer })
+        Ok(Joined {
+            ticket: Ticket { queues: queues.clone(), path: path.clone(), id, kind, share: Some(share) },
+            answer,
+        })
     }
 }

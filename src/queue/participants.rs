@@ -99,7 +99,7 @@ impl Queues {
             let path = lock.clone();
             async move { link.synced(&path, || everyone(&link, &path)).await }
         };
-        self.session.ask(path, read).await
+        self.session.look(path, read).await
     }
 
     /// Asks a participant to let go. False if it has gone already.
@@ -133,7 +133,7 @@ impl Queues {
     /// A contender's name is never used twice, so this is safe to repeat.
     async fn alter(&self, op: Op, action: &'static str) -> Result<bool, Error> {
         let path = op.path().to_owned();
-        self.lock_id(&path)?;
+        path::validate_node(&self.session.servers.chroot, &path)?;
         let alter = move |link: std::rc::Rc<Link>| {
             let op = op.clone();
             async move {

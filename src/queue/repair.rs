@@ -1,41 +1,16 @@
 //! What to do when a create has not simply succeeded.
 
-use std::collections::HashMap;
-
-use futures_util::future::join_all;
-
 use super::listing::Listing;
 use super::node::Node;
 use crate::error::Error;
 use crate::session::{Acl, Fault, Link, MultiFault, Op, path};
 use crate::user_code::log;
 
-/// For each stem whose create lost its reply: the node and its `czxid`, if the create took effect.
-pub(super) async fn find(link: &Link, path: &str, stems: &[String]) -> Result<Vec<Option<(Node, i64)>>, Error> {
-    let found = look_up(link, path, stems).await;
-    for (index, stem) in stems.iter().enumerate() {
-        if !found.as_ref().is_ok_and(|found| found[index].is_some()) {
-            link.disown(path, stem);
-        }
-    }
-    found
-}
-
-async fn look_up(link: &Link, path: &str, stems: &[String]) -> Result<Vec<Option<(Node, i64)>>, Error> {
-    let (names, _) = link.children(path).await.map_err(|fault| fault.at("list", path))?.unzip();
-    let nodes = names.iter().flatten().filter_map(|name| Node::parse(name));
-    let by_stem: HashMap<_, _> = nodes.filter_map(|node| Some((stem_of(&node)?, node))).collect();
-    let finds = stems.iter().map(|stem| async {
-        let Some(node) = by_stem.get(stem) else { return Ok(None) };
-        let node_path = path::join(path, &node.name);
-        let stat = link.stat(&node_path).await.map_err(|fault| fault.at("read", &node_path))?;
-        Ok(stat.filter(|stat| stat.ephemeral_owner == link.session_id()).map(|stat| (node.clone(), stat.czxid)))
-    });
-    join_all(finds).await.into_iter().collect()
-}
-
-fn stem_of(node: &Node) -> Option<String> {
-    node.name.strip_suffix(&format!("{:010}", node.number)).map(str::to_owned)
+/// The node of a create that lost its reply, and its `czxid`, if that create took effect. It began with `stem`, under `path`.
+pub(super) async fn find(link: &Link, path: &str, stem: &str) -> Result<Option<(Node, i64)>, Error> {
+    let Some(node_path) = link.find(&path::join(path, stem)).await else { return Ok(None) };
+    let stat = link.stat(&node_path).await.map_err(|fault| fault.at("read", &node_path))?;
+    Ok(Node::parse(path::name(&node_path)).zip(stat.map(|stat| stat.czxid)))
 }
 
 /// Re-creates a locker node whose counter was found exhausted at `zxid`, with the same data and ACL.

@@ -13,9 +13,16 @@ use crate::time::local_sleep;
 impl Listing {
     /// Whether another contender has to wait for the holder of the node at `node_path`.
     pub(super) fn has_rival_of(&self, node_path: &str) -> bool {
-        // A reader that has downgraded shares its writer's number.
-        let waits = |ours: &Node, other: &Node| other.number > ours.number && other.kind.waits_for(ours.kind);
-        Node::parse(path::name(node_path)).is_some_and(|ours| self.nodes.iter().any(|other| waits(&ours, other)))
+        Node::parse(path::name(node_path)).is_some_and(|ours| self.last_to_wait_for(ours.kind) > ours.number)
+    }
+
+    /// The highest number among the nodes that conflict with one of this `kind`.
+    fn last_to_wait_for(&self, kind: Kind) -> i32 {
+        match self.exhausted {
+            // Whoever comes now waits for the queue to drain, where no listing shows it.
+            true => i32::MAX,
+            false => self.nodes.iter().rfind(|other| other.kind.waits_for(kind)).map_or(i32::MIN, |last| last.number),
+        }
     }
 }
 
@@ -53,12 +60,28 @@ impl Queues {
     }
 }
 
+/// The readers of one locker share one lookout at a path, and it wakes them only for a new writer.
 async fn until_rival(link: Rc<Link>, hold: Hold) -> Result<(), Error> {
+    let Some(Node { kind, number, .. }) = Node::parse(path::name(hold.node_path())) else { return Ok(()) };
+    let mut seen = if kind.is_reader() { i32::MIN } else { number };
+    // A reader that has downgraded shares its writer's number.
+    while seen <= number {
+        let next = || next_conflict(link.clone(), hold.path().into(), kind, seen);
+        seen = link.sharing.wait(hold.path(), (seen, kind.is_reader()), next).await?;
+    }
+    Ok(())
+}
+
+/// Waits until a node with a number above `seen` conflicts with one of this `kind`, and returns that number.
+async fn next_conflict(link: Rc<Link>, path: String, kind: Kind, seen: i32) -> Result<i32, Error> {
     loop {
-        let listing = Listing::read(&link, hold.path()).await?;
-        if listing.has_rival_of(hold.node_path()) {
-            return Ok(());
+        let since = link.disconnects();
+        let listing = Listing::read(&link, &path).await?;
+        let (last, version) = (listing.last_to_wait_for(kind), listing.version);
+        if last > seen {
+            return Ok(last);
         }
-        link.watch_readable(hold.path(), Until::ChildrenDiffer(listing.pzxid)).await;
+        drop(listing);
+        link.watch_readable(since, &path, Until::ChildrenDiffer(version)).await;
     }
 }

@@ -9,7 +9,7 @@ use super::inbox::{Id, Inboxes};
 use super::{Kind, Queues};
 use crate::error::{Error, LossReason};
 use crate::guard::{BRIEFLY, Confirmation, Guard, Hold, Release};
-use crate::session::Session;
+use crate::session::{Session, Share};
 use crate::thread;
 use crate::time::timeout;
 use crate::user_code::contain_waker;
@@ -52,22 +52,22 @@ impl Held {
     }
 
     pub(super) fn into_kept(mut self) -> Kept {
-        self.ticket.returned = true;
-        Kept { hold: self.hold, place: Some((self.ticket.queues.inboxes.clone(), self.ticket.id)) }
+        let place = self.ticket.share.take().map(|share| (self.ticket.queues.inboxes.clone(), self.ticket.id, share));
+        Kept { hold: self.hold, place }
     }
 }
 
 /// A node that is held for no caller in particular. Unlike a guard, it does not keep the session open.
 pub(super) struct Kept {
     pub(super) hold: Hold,
-    place: Option<(Arc<Inboxes>, Id)>,
+    place: Option<(Arc<Inboxes>, Id, Share)>,
 }
 
 impl Kept {
     /// The result is for [`confirm`].
     pub(super) fn give_up(&mut self) -> oneshot::Receiver<Error> {
         let (failure, outcome) = oneshot::channel();
-        if let Some((inboxes, id)) = self.place.take().filter(|_| !thread::is_forked()) {
+        if let Some((inboxes, id, _share)) = self.place.take().filter(|_| !thread::is_forked()) {
             self.hold.end(LossReason::Released);
             inboxes.leave(self.hold.path(), id, failure);
         }
@@ -87,14 +87,15 @@ pub(super) struct Ticket {
     pub(super) path: Arc<str>,
     pub(super) id: Id,
     pub(super) kind: Kind,
-    pub(super) returned: bool,
+    /// `None` once the node has been handed back.
+    pub(super) share: Option<Share>,
 }
 
 impl Ticket {
     pub(super) fn hand_back(&mut self) -> oneshot::Receiver<Error> {
         let (failure, outcome) = oneshot::channel();
         // In a forked process the node is the parent's, and the inboxes may have been locked at the fork.
-        if !std::mem::replace(&mut self.returned, true) && !thread::is_forked() {
+        if self.share.take().is_some() && !thread::is_forked() {
             self.queues.inboxes.leave(&self.path, self.id, failure);
         }
         outcome
@@ -121,7 +122,7 @@ pub(crate) async fn confirm(session: &Session, path: &str, outcome: oneshot::Rec
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        if !self.returned {
+        if self.share.is_some() {
             self.hand_back();
         }
     }

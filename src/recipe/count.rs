@@ -30,7 +30,7 @@ pub struct SharedCount {
     pub(super) node: CountNode,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Hash)]
 pub(super) struct CountNode {
     pub(super) path: Arc<str>,
     seed: i32,
@@ -82,19 +82,31 @@ pub(super) struct Reading {
     pub(super) value: i32,
     version: i32,
     mzxid: i64,
+    /// How many connections had ended when the read began.
+    since: u64,
 }
 
 impl CountNode {
     pub(super) async fn read(self, link: Rc<Link>) -> Result<Reading, Error> {
+        link.sharing.look(&self.path, self.seed, || self.clone().read_alone(link.clone())).await
+    }
+
+    async fn read_alone(self, link: Rc<Link>) -> Result<Reading, Error> {
         let path = &*self.path;
         loop {
+            let since = link.disconnects();
             let read = || link.data(path).map_err(|fault| fault.at("read", path));
             if let Some((data, stat)) = link.synced(path, read).await? {
                 let bytes = data.as_slice().try_into().map_err(|_| Error::BadData {
                     path: path.into(),
                     cause: format!("a shared count has 4 bytes, and this has {}", data.len()),
                 })?;
-                return Ok(Reading { value: i32::from_be_bytes(bytes), version: stat.version, mzxid: stat.mzxid });
+                return Ok(Reading {
+                    value: i32::from_be_bytes(bytes),
+                    version: stat.version,
+                    mzxid: stat.mzxid,
+                    since,
+                });
             }
             let (data, acl) = (self.seed.to_be_bytes().into(), link.config.parent_acl.clone());
             let create = Op::Create { path: path.into(), data, mode: Mode::Persistent, acl };
@@ -108,7 +120,7 @@ impl CountNode {
 
     /// Waits until `known` is out of date.
     pub(super) async fn next(self, link: Rc<Link>, known: Reading) -> Result<Reading, Error> {
-        link.watch(&self.path, Until::DataDiffers(Some(known.mzxid))).await;
+        link.until_reconnect(known.since, link.watch(&self.path, Until::DataDiffers(Some(known.mzxid)))).await;
         self.read(link).await
     }
 }

@@ -139,7 +139,7 @@ impl Subject for Head {
         loop {
             let mut listing = Listing::read(link, &self.0).await?;
             if listing.nodes.is_empty() {
-                return Ok((None, vec![(self.0.to_string(), Until::ChildrenDiffer(listing.pzxid))]));
+                return Ok((None, vec![(self.0.to_string(), Until::ChildrenDiffer(listing.version))]));
             }
             // Only the leader's node is read and watched, so other candidates come and go unnoticed.
             listing.nodes.truncate(1);

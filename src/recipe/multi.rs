@@ -87,8 +87,15 @@ impl MultiLock {
     }
 
     pub(crate) async fn acquire(&self, wait: Wait) -> Result<Guard, Error> {
+        self.check_fits()?;
         self.ids.iter().try_for_each(|id| forbid_nested_wait(id, wait))?;
         self.queues.within(&self.name, wait, |attempt| self.take_all(attempt)).await
+    }
+
+    /// Refuses more paths than one locker can hold.
+    pub(super) fn check_fits(&self) -> Result<(), Error> {
+        let room = &self.queues.session.room;
+        room.check(&self.name, self.ids.iter().map(|id| room.bytes(id.path())).sum())
     }
 
     /// Takes the mutex at one of its paths.

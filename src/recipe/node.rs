@@ -6,7 +6,7 @@ use super::observe::{Sight, Subject};
 use crate::error::Error;
 use crate::fence::znode::Stat;
 use crate::queue::mzxid;
-use crate::session::{Link, Until};
+use crate::session::{ChildrenVersion, Link, Until};
 
 #[derive(Clone)]
 pub(crate) struct DataAt(pub(crate) Arc<str>);
@@ -39,6 +39,6 @@ impl Subject for ChildrenAt {
         let (names, stat) = link.children(&self.0).await.map_err(|fault| fault.at("list", &self.0))?.unzip();
         let mut names = names.unwrap_or_default();
         names.sort_unstable();
-        Ok((names, vec![(self.0.to_string(), Until::ChildrenDiffer(stat.map(|stat| stat.pzxid)))]))
+        Ok((names, vec![(self.0.to_string(), Until::ChildrenDiffer(stat.as_ref().map(ChildrenVersion::of)))]))
     }
 }

@@ -8,7 +8,7 @@ use futures_util::stream::{self, BoxStream, FuturesUnordered, StreamExt};
 
 use crate::error::Error;
 use crate::queue::Queues;
-use crate::session::{Link, Until};
+use crate::session::{Link, Until, digest};
 use crate::time::sleep;
 
 /// Between an error and the next look. There may be nothing that a watch could wait for.
@@ -28,7 +28,7 @@ pub(crate) trait Subject: Clone + Send + Sync + 'static {
 
     async fn read(self, queues: &Queues) -> Result<Self::Value, Error> {
         let path = self.path().to_owned();
-        Ok(queues.session.ask(&path, move |link| differing(self.clone(), link, None)).await?.0)
+        Ok(queues.session.ask(&path, move |link| differing(self.clone(), link, None)).await?.value.clone())
     }
 
     /// The value now, and then whenever it differs from the last. Ends when the locker closes.
@@ -38,14 +38,24 @@ pub(crate) trait Subject: Clone + Send + Sync + 'static {
             let (queues, subject) = (queues.clone(), self.clone());
             async move {
                 let seen = next(&queues, subject, last).await?;
-                Some((seen.as_ref().map(|sight| sight.0.clone()).map_err(Error::clone), Some(seen)))
+                Some((seen.as_ref().map(|look| look.value.clone()).map_err(Error::clone), Some(seen)))
             }
         };
         stream::unfold(None, step).fuse().boxed()
     }
 }
 
-type Seen<S> = Result<Arc<Sight<<S as Subject>::Value>>, Error>;
+/// A [`Sight`], which the callers that asked at the same time share.
+struct Look<T> {
+    value: T,
+    changes: Vec<(String, Until)>,
+    /// How many connections had ended when it began.
+    since: u64,
+    /// A hash of those two. Looks that have the same wait for the same thing.
+    edition: u64,
+}
+
+type Seen<S> = Result<Arc<Look<<S as Subject>::Value>>, Error>;
 
 async fn next<S: Subject>(queues: &Queues, subject: S, last: Option<Seen<S>>) -> Option<Seen<S>> {
     loop {
@@ -56,27 +66,38 @@ async fn next<S: Subject>(queues: &Queues, subject: S, last: Option<Seen<S>>) ->
         match queues.session.repeat(move |link| differing(subject.clone(), link, known.clone())).await {
             Err(Error::Closed) => return None,
             Err(error) if last.as_ref().is_some_and(|last| last.as_ref().err() == Some(&error)) => {}
-            seen => return Some(seen.map(Arc::new)),
+            seen => return Some(seen),
         }
     }
 }
 
-async fn differing<S: Subject>(
-    subject: S,
-    link: Rc<Link>,
-    mut known: Option<Arc<Sight<S::Value>>>,
-) -> Result<Sight<S::Value>, Error> {
+/// The value, once it is another than the `known` one.
+async fn differing<S: Subject>(subject: S, link: Rc<Link>, known: Option<Arc<Look<S::Value>>>) -> Seen<S> {
+    let Some(mut known) = known else { return look_now(&subject, &link).await };
     loop {
-        if let Some((_, changes)) = known.as_deref() {
-            FuturesUnordered::from_iter(changes.iter().map(|(path, until)| link.watch_readable(path, *until)))
-                .next()
-                .await;
+        let later = || look_after(subject.clone(), link.clone(), known.clone());
+        let new = link.sharing.wait(subject.path(), known.edition, later).await?;
+        if new.value != known.value {
+            return Ok(new);
         }
-        // The server of a new session may be behind that of the last, and the value must not go back.
-        let sight = link.synced(subject.path(), || subject.look(&link)).await?;
-        if known.is_none_or(|known| known.0 != sight.0) {
-            return Ok(sight);
-        }
-        known = Some(Arc::new(sight));
+        known = new;
     }
+}
+
+async fn look_after<S: Subject>(subject: S, link: Rc<Link>, known: Arc<Look<S::Value>>) -> Seen<S> {
+    let watches = known.changes.iter().map(|(path, until)| link.watch_readable(known.since, path, *until));
+    FuturesUnordered::from_iter(watches).next().await;
+    look_now(&subject, &link).await
+}
+
+async fn look_now<S: Subject>(subject: &S, link: &Rc<Link>) -> Seen<S> {
+    link.sharing.look(subject.path(), (), || look(subject.clone(), link.clone())).await
+}
+
+async fn look<S: Subject>(subject: S, link: Rc<Link>) -> Seen<S> {
+    let since = link.disconnects();
+    // The server of a new session may be behind that of the last, and the value must not go back.
+    let (value, changes) = link.synced(subject.path(), || subject.look(&link)).await?;
+    let edition = digest((since, &changes));
+    Ok(Arc::new(Look { value, changes, since, edition }))
 }

@@ -7,11 +7,11 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tokio::sync::{Notify, OwnedSemaphorePermit, oneshot};
+use tokio::sync::{Notify, oneshot};
 
 use crate::error::Error;
 use crate::queue::{Queues, confirm};
-use crate::session::{Ephemeral, Fault, Link, Links, Mode, Name, Op, Until, path};
+use crate::session::{Ephemeral, Fault, Link, Links, Mode, Name, Op, Share, Until, path};
 use crate::thread;
 use crate::time::{Moment, local_sleep};
 use crate::user_code::log;
@@ -144,7 +144,7 @@ impl Presence {
 fn checked(queues: &Queues, name: &Name, data: Vec<u8>) -> Result<Arc<[u8]>, Error> {
     let (shared, acl) = (Arc::from(&*data), queues.session.config.node_acl.clone());
     let create = Op::Create { path: name.path().into(), data, mode: Mode::Ephemeral, acl };
-    queues.session.check_size(name.path(), &[create]).map(|()| shared)
+    queues.session.check_size(name.path(), [create]).map(|()| shared)
 }
 
 impl Drop for Presence {
@@ -169,7 +169,7 @@ struct Task {
     /// Closed when the presence is dropped.
     wanted: oneshot::Sender<()>,
     failure: Option<oneshot::Sender<Error>>,
-    _share: OwnedSemaphorePermit,
+    _share: Share,
 }
 
 impl Task {
@@ -197,15 +197,16 @@ impl Task {
     /// Keeps a node in one session. Returns once the presence is dropped and its node is gone.
     async fn serve(&mut self, link: Rc<Link>) {
         // No create is given up half way, so that it is always known whether there is a node.
-        while !self.wanted.is_closed() {
-            let (edition, data) = self.latest();
-            match link.create_ephemeral(&self.shared.name, &data).await {
+        let shared = self.shared.clone();
+        while let Some(space) = self.unless_dropped(link.space(shared.name.path())).await {
+            let ((edition, data), since) = (self.latest(), link.disconnects());
+            match link.create_ephemeral(&shared.name, &data, space).await {
                 Ok(node) => {
-                    self.shared.state.lock().path.clone_from(&node.path);
+                    self.shared.state.lock().path = node.path().into();
                     self.answer(edition, Ok(()));
                     tokio::select! {
                         biased;
-                        () = self.keep(&link, &node, edition) => {}
+                        () = self.keep(&link, &node, edition, since) => {}
                         () = node.gone() => {}
                     }
                 }
@@ -226,6 +227,7 @@ impl Task {
             (Fault::Unknown, _) => Ok(()),
             (Fault::NoNode, _) => link.make_path(path::parent(path).unwrap_or("/"), Mode::Persistent).await,
             (Fault::NodeExists, Name::Exact(_)) => {
+                let since = link.disconnects();
                 let Some(other) = link.stat(path).await.map_err(|fault| fault.at("read", path))? else { return Ok(()) };
                 if other.ephemeral_owner == 0 {
                     return Err(Fault::NodeExists.at("create", path));
@@ -237,7 +239,10 @@ impl Task {
                     "waiting for another node at this presence's path"
                 );
                 shared.state.lock().blocked = true;
-                self.unless_dropped(link.watch(path, Until::DataDiffers(Some(other.mzxid)))).await;
+                self.unless_dropped(
+                    link.until_reconnect(since, link.watch(path, Until::DataDiffers(Some(other.mzxid)))),
+                )
+                .await;
                 shared.state.lock().blocked = false;
                 Ok(())
             }
@@ -246,24 +251,31 @@ impl Task {
     }
 
     /// Keeps the data of `node` up to date, and deletes it in the end. Returns only if it is gone.
-    async fn keep(&mut self, link: &Link, node: &Ephemeral<'_>, mut written: u64) {
-        let shared = self.shared.clone();
+    /// It was made with edition `first`, when `since` connections had ended.
+    async fn keep(&mut self, link: &Link, node: &Ephemeral<'_>, first: u64, mut since: u64) {
+        let (shared, mut written) = (self.shared.clone(), Some(first));
         while !self.wanted.is_closed() {
             let (edition, data) = self.latest();
-            if edition == written {
-                self.unless_dropped(shared.changed.notified()).await;
+            if written == Some(edition) {
+                if self.unless_dropped(link.until_reconnect(since, shared.changed.notified())).await == Some(None) {
+                    // The servers may have been restored to an older edition.
+                    since = link.disconnects();
+                    if self.unless_dropped(node.differs_from(&data)).await == Some(true) {
+                        written = None;
+                    }
+                }
                 continue;
             }
             match node.set(&data).await {
                 Ok(false) => return,
                 Ok(true) => {
-                    written = edition;
+                    written = Some(edition);
                     self.answer(edition, Ok(()));
                 }
-                Err(fault) => self.retry_later(link, fault.at("write", &node.path)).await,
+                Err(fault) => self.retry_later(link, fault.at("write", node.path())).await,
             }
         }
-        let delete = async || node.delete().await.map_err(|fault| fault.at("delete", &node.path));
+        let delete = async || node.delete().await.map_err(|fault| fault.at("delete", node.path()));
         if let Err(error) = delete().await {
             self.failure.take().map(|failure| failure.send(error.clone()));
             link.insist(error, delete).await;

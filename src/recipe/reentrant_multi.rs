@@ -76,6 +76,7 @@ impl ReentrantMultiLock {
     }
 
     async fn acquire(&self, wait: Wait, owner: Option<&Owner>, _writer: Option<Guard>) -> Result<Guard, Error> {
+        self.lock.check_fits()?;
         let start = Moment::now();
         loop {
             let (mut parts, taken) = (Vec::new(), Arc::<Taken>::default());
@@ -109,8 +110,8 @@ impl ReentrantMultiLock {
     fn as_whole(&self, error: Error, wait: Wait) -> Error {
         match (error, wait) {
             (Error::Busy { .. }, _) => Error::busy(&self.lock.name),
-            (Error::Unreachable { path, servers, answering, .. }, Wait::For(waited)) => {
-                Error::Unreachable { path, servers, waited, answering }
+            (Error::Unreachable { path, servers, answering, cause, .. }, Wait::For(waited)) => {
+                Error::Unreachable { path, servers, waited, answering, cause }
             }
             (error, _) => error,
         }

@@ -8,7 +8,7 @@ use futures_util::stream::BoxStream;
 use super::observe::{Sight, Subject};
 use crate::error::Error;
 use crate::queue::{PERMITS, Participant, Queues, TURNSTILE, everyone};
-use crate::session::{Link, Until, path};
+use crate::session::{ChildrenVersion, Link, Until, path};
 
 #[derive(Clone)]
 struct Roster(Arc<str>);
@@ -38,7 +38,7 @@ impl Subject for Roster {
             match stat.ok().flatten() {
                 // It can have no children.
                 Some(stat) if stat.ephemeral_owner != 0 => changes.push((parent, Until::DataDiffers(Some(stat.mzxid)))),
-                Some(stat) => changes.push((parent, Until::ChildrenDiffer(Some(stat.pzxid)))),
+                Some(stat) => changes.push((parent, Until::ChildrenDiffer(Some(ChildrenVersion::of(&stat))))),
                 // When a semaphore's children appear, the watch on the path tells us.
                 None if *parent == *self.0 => changes.push((parent, Until::ChildrenDiffer(None))),
                 None => {}

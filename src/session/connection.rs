@@ -4,6 +4,7 @@
 //! retries, reconnects or chooses a server.
 
 use std::any::Any;
+use std::fmt;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::rc::Rc;
@@ -29,6 +30,17 @@ pub(crate) struct Address {
     pub(crate) ip: Option<IpAddr>,
 }
 
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { host, port, ip } = self;
+        match (ip.filter(|_| host.parse::<IpAddr>().is_err()), host.contains(':')) {
+            (Some(ip), _) => write!(f, "{host}:{port} at {ip}"),
+            (None, true) => write!(f, "[{host}]:{port}"),
+            (None, false) => write!(f, "{host}:{port}"),
+        }
+    }
+}
+
 /// What it takes to attach a session to another connection.
 #[derive(Clone)]
 pub(crate) struct SessionKey {
@@ -41,8 +53,8 @@ pub(crate) struct SessionKey {
 
 /// Why a server gave us no connection.
 pub(crate) enum Rejection {
-    /// It is down, out of the quorum, or out of reach.
-    Unavailable,
+    /// It is down, out of the quorum, or out of reach. The text says which, as far as that is known.
+    Unavailable(String),
     /// It does not know the session.
     SessionGone,
     /// It does not accept our settings, or we do not accept its.
@@ -50,8 +62,8 @@ pub(crate) enum Rejection {
 }
 
 pub(crate) trait Network {
-    /// The servers behind a host of the connect string, or `None` if the lookup fails.
-    fn resolve(&self, host: &str, port: u16) -> LocalBoxFuture<'_, Option<Vec<Address>>>;
+    /// The servers behind a host of the connect string, or else why the lookup failed.
+    fn resolve(&self, host: &str, port: u16) -> LocalBoxFuture<'_, Result<Vec<Address>, String>>;
 
     /// Attaches `session` to one server, or opens a new one there. Dropping the future hangs up.
     fn connect(
@@ -135,6 +147,9 @@ pub(crate) trait Connection {
 
     fn acl(&self, path: &str) -> Reply<(Vec<Acl>, Stat)>;
 
+    /// The paths of the session's ephemeral nodes that start with `prefix`.
+    fn ephemerals(&self, prefix: &str) -> Reply<Vec<String>>;
+
     /// Watches for the node to be created, rewritten or deleted.
     fn watch_node(&self, path: &str) -> Reply<(Option<Stat>, Watch)>;
 
@@ -182,6 +197,8 @@ pub(crate) enum Fault {
     Unknown,
     /// The server is overloaded, and did nothing. A [`Link`](super::Link) sends such a request again.
     Throttled,
+    /// It was not sent, since it was no longer wanted by then.
+    Unwanted,
     NoNode,
     NodeExists,
     NotEmpty,
@@ -204,6 +221,7 @@ impl Fault {
         match self {
             Self::Unknown => Error::UnknownOutcome { path },
             Self::Throttled => Error::Other { path, action, cause: "the server is overloaded (code -127)".into() },
+            Self::Unwanted => Error::Cancelled,
             Self::NoNode => Error::NoNode { path },
             Self::NodeExists => Error::NodeExists { path },
             Self::NotEmpty => Error::NotEmpty { path },
@@ -247,6 +265,11 @@ impl Op {
         | Self::SetData { path, .. }
         | Self::Delete { path, .. }) = self;
         path
+    }
+
+    /// Whether it creates an ephemeral node.
+    pub(crate) fn is_ephemeral(&self) -> bool {
+        matches!(self, Self::Create { mode: Mode::Ephemeral | Mode::EphemeralSequential, .. })
     }
 
     /// The same step on another path.

@@ -12,13 +12,14 @@ use super::connection::{Address, Connection, Network, Rejection, SessionKey};
 use super::rotation::Rotation;
 use super::{Health, Servers};
 use crate::error::Error;
-use crate::time::{Moment, back_off, local_timeout};
+use crate::time::{Moment, back_off, local_sleep, local_timeout};
 use crate::user_code::log;
 
 /// A handshake with a quick server takes less, also with TLS.
 const QUICK_HANDSHAKE: Duration = Duration::from_millis(1250);
 /// The round trips of TCP, TLS 1.2, ZooKeeper and SASL, and one to spare.
 const HANDSHAKE_TRIPS: u32 = 7;
+const SILENT: &str = "it does not answer";
 
 /// A connection, and when we began to ask for it.
 pub(super) struct Handshake {
@@ -31,16 +32,23 @@ pub(super) struct Resume {
     pub(super) session: SessionKey,
     /// How long answers have taken lately.
     pub(super) latency: Duration,
-    /// If there is a lease to save, the network's round trip. Each server then first gets only the
-    /// time that this calls for, since any of them may be dead.
-    pub(super) hurry: Option<Duration>,
+    pub(super) hurry: Option<Hurry>,
     /// No handshake starts after this, unless it is the first.
     pub(super) until: Moment,
 }
 
+/// There is a lease to save. Any server may be dead, so no try may use up much of what is left.
+#[derive(Clone, Copy)]
+pub(super) struct Hurry {
+    /// When the lease ends.
+    pub(super) until: Moment,
+    /// The network's.
+    pub(super) round_trip: Duration,
+}
+
 /// A name and a port from the connect string.
 type Host<'a> = (&'a str, u16);
-type Lookup<'a> = LocalBoxFuture<'a, (Host<'a>, Option<Vec<Address>>)>;
+type Lookup<'a> = LocalBoxFuture<'a, (Host<'a>, Result<Vec<Address>, String>)>;
 
 pub(super) struct Dialer<'a> {
     network: &'a dyn Network,
@@ -55,12 +63,14 @@ pub(super) struct Dialer<'a> {
     pauses: ExponentialBackoff,
     /// Where the last connection went, and when it was made.
     last: Option<(Address, Moment)>,
+    /// How long its handshake took.
+    last_handshake: Duration,
 }
 
 impl<'a> Dialer<'a> {
     pub(super) fn new(network: &'a dyn Network, servers: &'a Servers, health: &'a Health, timeout: Duration) -> Self {
-        let (rotation, lookups, looking_up, last) = Default::default();
-        Self { network, servers, health, timeout, rotation, lookups, looking_up, pauses: pauses(timeout), last }
+        let ((rotation, lookups, looking_up, last, last_handshake), pauses) = (Default::default(), pauses(timeout));
+        Self { network, servers, health, timeout, rotation, lookups, looking_up, pauses, last, last_handshake }
     }
 
     /// Opens a new session. Fails only if some server refuses, and no other will do.
@@ -87,12 +97,41 @@ impl<'a> Dialer<'a> {
     }
 
     async fn dial(&mut self, resume: Option<Resume>) -> Result<Option<Handshake>, Error> {
+        let (servers, health, timeout, start) = (self.servers, self.health, self.timeout, Moment::now());
+        let warn = async {
+            local_sleep(timeout / 8).await;
+            loop {
+                let (waited, cause) = (Moment::now().since(start), health.attempts().unwrap_or_default());
+                log!(warn, %servers, ?waited, cause, "cannot connect to any server");
+                local_sleep(timeout).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            outcome = self.try_each(resume) => outcome,
+            never = warn => never,
+        }
+    }
+
+    /// The longest that a try may take while there is a lease to save.
+    fn hurried(&self, hurry: Hurry) -> Option<Duration> {
+        let left = Some(hurry.until.since(Moment::now())).filter(|left| !left.is_zero())?;
+        let usual = (self.last_handshake * 2).clamp(self.quick() / 5, self.quick());
+        Some((left / 3).max(usual).max(hurry.round_trip * HANDSHAKE_TRIPS))
+    }
+
+    fn quick(&self) -> Duration {
+        QUICK_HANDSHAKE.min(self.timeout / 8)
+    }
+
+    async fn try_each(&mut self, resume: Option<Resume>) -> Result<Option<Handshake>, Error> {
         let session = resume.as_ref().map(|resume| &resume.session);
         let latency = resume.as_ref().map_or(Duration::ZERO, |resume| resume.latency);
         // How long one server is waited for, before the next is tried.
-        let quick = QUICK_HANDSHAKE.min(self.timeout / 8);
-        let mut patience = quick.max(latency * HANDSHAKE_TRIPS);
-        let mut hurry = resume.as_ref().and_then(|resume| resume.hurry).map(|trip| quick.max(trip * HANDSHAKE_TRIPS));
+        let mut patience = self.quick().max(latency * HANDSHAKE_TRIPS);
+        let hurry = resume.as_ref().and_then(|resume| resume.hurry);
+        // Whether every server has had one try, and whether any has answered one.
+        let (mut all_tried, mut answered) = (false, false);
         let mut attempts = FuturesUnordered::new();
         let (mut refusal, mut disowned, mut give_up_at) = (None::<Error>, false, None);
         // While connections end as soon as they are made, the pauses go on growing.
@@ -116,11 +155,11 @@ impl<'a> Dialer<'a> {
                 if session.is_some() {
                     attempts.clear();
                 }
+                self.health.note_start(address.to_string(), SILENT);
                 let (sent, attempt) = (Moment::now(), self.network.connect(address.clone(), session.cloned()));
                 attempts.push(attempt.map(move |outcome| (address, sent, outcome)));
-                // If all the others were silent, the last is more likely slow than dead.
-                hurry = hurry.filter(|_| left_in_round > 1);
-                hurry.unwrap_or(patience)
+                all_tried |= left_in_round == 1;
+                hurry.and_then(|hurry| self.hurried(hurry)).map_or(patience, |most| most.min(patience))
             } else if let Some(error) = refusal.take_if(|_| session.is_none() && attempts.is_empty()) {
                 return Err(error);
             } else {
@@ -137,24 +176,40 @@ impl<'a> Dialer<'a> {
                     return Ok(None);
                 }
                 Some((address, sent, Ok(connection))) => {
-                    self.connected(address, connection.session().timeout);
+                    self.connected(address, connection.session().timeout, sent);
                     return Ok(Some(Handshake { connection, sent }));
                 }
                 // A leader that is cut off may never have heard of the session, so one more server is asked.
                 _ if disowned && next.is_some() => return Ok(None),
                 Some((.., Err(Rejection::SessionGone))) if self.rotation.len() < 2 => return Ok(None),
                 Some((.., Err(Rejection::SessionGone))) => disowned = true,
-                Some((.., Err(Rejection::Refused(error)))) => {
+                Some((address, _, Err(Rejection::Refused(error)))) => {
+                    self.health.note_end(&address.to_string(), Some(error.to_string()));
                     self.health.set_refusal(Some(error.clone()));
                     refusal = Some(error);
                 }
-                Some((address, _, Err(Rejection::Unavailable))) => log!(debug, ?address, "a server is unavailable"),
+                Some((address, _, Err(Rejection::Unavailable(cause)))) => {
+                    log!(debug, %address, cause, "a server is unavailable");
+                    self.health.note_end(&address.to_string(), Some(cause));
+                    answered = true;
+                }
                 None => {
                     if let Some(silent) = &next {
                         self.rotation.shun(silent, Moment::now() + patience.min(self.timeout / 5));
-                        // Handshakes that overlap lose nothing by haste, so every server is first tried once.
-                        if hurry.is_none() && (session.is_some() || left_in_round <= 2) {
+                        self.health.note_end(&silent.to_string(), Some(SILENT.into()));
+                        let may_be_slow = match hurry {
+                            // A short try proves nothing, unless all the servers are silent.
+                            Some(_) if wait < patience => all_tried && !answered && patience < self.timeout / 2,
+                            Some(_) => all_tried,
+                            // Handshakes that overlap lose nothing by haste, so every server is first tried once.
+                            None => session.is_some() || left_in_round <= 2,
+                        };
+                        if may_be_slow {
                             patience = (patience * 3).min(self.timeout * 2);
+                        }
+                        // The wait has been pause enough.
+                        if left_in_round == 1 && session.is_some() {
+                            self.pauses = pauses(self.timeout);
                         }
                     }
                 }
@@ -170,6 +225,7 @@ impl<'a> Dialer<'a> {
         // An address that a name no longer has is often silent, and would cost far more than this.
         let wait = if hosts.is_empty() { Duration::ZERO } else { longest_pause(self.timeout) / 2 };
         for host in hosts {
+            self.health.note_start(format!("the name {}", host.0), "its lookup has not ended");
             self.lookups.push(self.network.resolve(host.0, host.1).map(move |found| (host, found)).boxed_local());
         }
         self.finish_lookups(Moment::now() + wait).await;
@@ -186,18 +242,20 @@ impl<'a> Dialer<'a> {
             };
             let Some((host, found)) = lookup else { return };
             self.looking_up.remove(&host);
+            self.health.note_end(&format!("the name {}", host.0), found.as_ref().err().cloned());
             match found {
-                Some(found) => self.rotation.learn(host, found),
-                None => log!(debug, host = host.0, "a name has no address"),
+                Ok(found) => self.rotation.learn(host, found),
+                Err(cause) => log!(debug, host = host.0, cause, "a name has no address"),
             }
         }
     }
 
-    fn connected(&mut self, address: Address, granted: Duration) {
+    fn connected(&mut self, address: Address, granted: Duration, sent: Moment) {
         log!(debug, ?address, "connected");
         self.rotation.shun(&address, Moment::default());
         (self.timeout, self.last) = (granted, Some((address, Moment::now())));
-        self.health.set_refusal(None);
+        self.last_handshake = Moment::now().since(sent);
+        self.health.note_connection();
     }
 }
 

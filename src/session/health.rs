@@ -1,5 +1,6 @@
 //! What the session thread has seen of the servers, so that a caller's error can name the right cause.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -8,13 +9,16 @@ use parking_lot::Mutex;
 use crate::error::Error;
 use crate::time::Moment;
 
+/// More servers than this are left out of a message.
+const MOST_NAMED: usize = 9;
+
 #[derive(Debug, Default)]
 pub(crate) struct Health {
     answered: AtomicU64,
     throttled: AtomicU64,
     refusal: Mutex<Option<Error>>,
-    /// How many of the session's nodes cannot be deleted, and the last reason.
-    stuck: Mutex<Option<(usize, Error)>>,
+    /// What the last attempt at each server or name has met, since the last connection.
+    attempts: Mutex<BTreeMap<String, String>>,
 }
 
 impl Health {
@@ -45,17 +49,31 @@ impl Health {
         *self.refusal.lock() = refusal;
     }
 
-    pub(crate) fn stuck(&self) -> Option<(usize, Error)> {
-        self.stuck.lock().clone()
+    /// An attempt at `server` has begun. What an earlier one met says more.
+    pub(super) fn note_start(&self, server: String, so_far: &str) {
+        let mut attempts = self.attempts.lock();
+        if attempts.len() < MOST_NAMED {
+            attempts.entry(server).or_insert_with(|| so_far.into());
+        }
     }
 
-    /// Counts a node that cannot be deleted, for as long as the result lives.
-    pub(super) fn count_stuck(&self, error: Error) -> impl Sized {
-        let mut stuck = self.stuck.lock();
-        *stuck = Some((stuck.take().map_or(1, |(count, _)| count + 1), error));
-        scopeguard::guard(&self.stuck, |stuck| {
-            let mut stuck = stuck.lock();
-            *stuck = stuck.take().map(|(count, error)| (count - 1, error)).filter(|(count, _)| *count > 0);
-        })
+    /// An attempt at `server` has failed for this cause, or else is no longer worth a word.
+    pub(super) fn note_end(&self, server: &str, cause: Option<String>) {
+        let mut attempts = self.attempts.lock();
+        match cause {
+            Some(cause) => attempts.get_mut(server).into_iter().for_each(|known| known.clone_from(&cause)),
+            None => drop(attempts.remove(server)),
+        }
+    }
+
+    pub(super) fn note_connection(&self) {
+        self.set_refusal(None);
+        self.attempts.lock().clear();
+    }
+
+    /// What the last attempts to connect have met, in words. `None` while there is a connection.
+    pub(super) fn attempts(&self) -> Option<String> {
+        let attempts = Vec::from_iter(self.attempts.lock().iter().map(|(server, cause)| format!("{server}: {cause}")));
+        (!attempts.is_empty()).then(|| attempts.join("; "))
     }
 }

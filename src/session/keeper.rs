@@ -17,7 +17,7 @@ use tokio::sync::{Notify, broadcast, mpsc};
 use super::connection::Network;
 use super::dial::Dialer;
 use super::link::Parting;
-use super::{Config, Health, Link, Mode, Servers, SessionEvent};
+use super::{Config, Health, Link, Mode, Room, Servers, SessionEvent, Sharing};
 use crate::error::{Error, LossReason};
 use crate::time::local_sleep;
 use crate::user_code::log;
@@ -37,6 +37,7 @@ struct Notice {
     current: RefCell<Current>,
     version: Cell<u64>,
     changed: Notify,
+    sharing: Rc<Sharing>,
 }
 
 impl Notice {
@@ -57,6 +58,11 @@ impl Links {
     pub(crate) fn current(&mut self) -> Current {
         self.seen = self.notice.version.get();
         self.notice.current.borrow().clone()
+    }
+
+    /// For work that outlasts sessions. Each link has its own for the rest.
+    pub(crate) fn sharing(&self) -> Rc<Sharing> {
+        self.notice.sharing.clone()
     }
 
     /// Waits until [`current`](Self::current) is out of date. Cancel safe.
@@ -100,6 +106,7 @@ pub(super) struct Keeper {
     pub(super) config: Arc<Config>,
     pub(super) servers: Servers,
     pub(super) health: Arc<Health>,
+    pub(super) room: Arc<Room>,
     pub(super) status: Arc<Mutex<Status>>,
     pub(super) events: broadcast::Sender<SessionEvent>,
 }
@@ -109,6 +116,8 @@ struct State {
     notice: Rc<Notice>,
     /// The session that is open, even if the tasks do not have it yet.
     open: RefCell<Option<Rc<Link>>>,
+    /// More than the number of any connection of an earlier session.
+    connections: Cell<u64>,
     /// A task has panicked, and may have owned nodes. Only the end of the session is sure to remove them.
     broken: Notify,
 }
@@ -126,8 +135,13 @@ impl State {
 impl Keeper {
     /// Runs until `inbox` yields `None`, the order to close, or has no sender left.
     pub(super) async fn run(self, network: &dyn Network, mut inbox: mpsc::UnboundedReceiver<Option<Task>>) {
-        let notice = Rc::new(Notice { current: Ok(None).into(), version: Cell::new(0), changed: Notify::new() });
-        let state = State { notice, open: RefCell::default(), broken: Notify::new() };
+        let notice = Rc::new(Notice {
+            current: Ok(None).into(),
+            version: Cell::new(0),
+            changed: Notify::new(),
+            sharing: Rc::default(),
+        });
+        let state = State { notice, open: RefCell::default(), connections: Cell::new(0), broken: Notify::new() };
         let mut dialer = Dialer::new(network, &self.servers, &self.health, self.config.session_timeout);
         // Not a `LocalSet`: to wake a task of that from a thread that is ending aborts the process.
         let mut tasks = FuturesUnordered::new();
@@ -180,7 +194,8 @@ impl Keeper {
 
     async fn one_session(&self, dialer: &mut Dialer<'_>, state: &State) -> Result<(), Error> {
         let handshake = dialer.open().await?;
-        let link = Link::new(self.config.clone(), self.servers.chroot.clone(), self.health.clone(), handshake);
+        let link = Link::new(self, handshake, state.connections.get());
+        let _count = scopeguard::guard(&link, |link| state.connections.set(link.disconnects() + 1));
         state.open.replace(Some(link.clone()));
         let serve = async {
             if self.config.create_chroot && !link.chroot.is_empty() && link.stat("/").await == Ok(None) {

@@ -13,8 +13,10 @@ mod health;
 mod keeper;
 mod link;
 pub(crate) mod path;
+mod room;
 mod rotation;
 mod servers;
+mod sharing;
 
 use std::pin::pin;
 use std::rc::Rc;
@@ -31,14 +33,21 @@ pub(crate) use config::Sasl;
 pub(crate) use config::{Config, Digest};
 use connection::Network;
 pub(crate) use connection::{Change, Contents, Fault, Mode, Op, Stat, Written};
+use futures_util::future::LocalBoxFuture;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, StreamExt};
 use health::Health;
 pub(crate) use keeper::Links;
 use keeper::{Keeper, Status, Task};
-pub(crate) use link::{Demand, Ephemeral, Interest, Link, Listed, MultiFault, Name, News, Until, WatchState, batches};
+pub(crate) use link::{
+    Booking, ChildrenVersion, Demand, Ephemeral, Interest, Link, Listed, MultiFault, Name, News, Space, Until,
+    WatchState, batches,
+};
 use parking_lot::Mutex;
+use room::Room;
+pub(crate) use room::Share;
 pub(crate) use servers::Servers;
+pub(crate) use sharing::{Common, Sharing, digest};
 use tokio::sync::{broadcast, mpsc, oneshot};
 
 use crate::error::Error;
@@ -89,7 +98,8 @@ pub(crate) struct Session {
     pub(crate) config: Arc<Config>,
     pub(crate) servers: Servers,
     tasks: mpsc::UnboundedSender<Option<Task>>,
-    pub(crate) health: Arc<Health>,
+    health: Arc<Health>,
+    pub(crate) room: Arc<Room>,
     status: Arc<Mutex<Status>>,
     events: broadcast::Receiver<SessionEvent>,
     /// Closed when the thread has finished.
@@ -111,7 +121,9 @@ impl Session {
         let (health, status) = (Arc::<Health>::default(), Arc::<Mutex<Status>>::default());
         let ((tasks, inbox), (running, finished)) = (mpsc::unbounded_channel(), mpsc::channel(1));
         let (announcements, events) = broadcast::channel(64);
+        let room = Room::new(&servers.chroot);
         let keeper = Keeper {
+            room: room.clone(),
             config: config.clone(),
             servers: servers.clone(),
             health: health.clone(),
@@ -122,7 +134,7 @@ impl Session {
             keeper.run(&network, inbox).await;
             drop(finished);
         })?;
-        Ok(Self { config, servers, tasks, health, status, events, running, lingers: AtomicBool::new(false) })
+        Ok(Self { config, servers, tasks, health, room, status, events, running, lingers: AtomicBool::new(false) })
     }
 
     pub(crate) fn status(&self) -> Status {
@@ -213,6 +225,15 @@ impl Session {
         self.while_answered(self.repeat(work)).await.unwrap_or_else(|waited| Err(self.unreachable(path, waited)))
     }
 
+    /// As [`ask`](Self::ask), for `work` that only reads. Callers that do the same at `path` share its requests.
+    pub(crate) async fn look<T, F>(&self, path: &str, work: impl Fn(Rc<Link>) -> F + Send + 'static) -> Result<T, Error>
+    where
+        T: Clone + Send + 'static,
+        F: Future<Output = Result<T, Error>> + 'static,
+    {
+        self.ask(path, shared(path.into(), work)).await
+    }
+
     /// Waits for `work` until no server has answered for the connect timeout. The error is the time waited.
     pub(crate) async fn while_answered<T>(&self, work: impl Future<Output = T>) -> Result<T, Duration> {
         self.while_advancing(work, || Some(Moment::default())).await
@@ -242,8 +263,8 @@ impl Session {
     pub(crate) fn unreachable(&self, path: &str, waited: Duration) -> Error {
         let lately = (waited / 2).min(self.config.session_timeout / 4);
         let answering = Moment::now().since(self.health.heard()) < lately;
-        let servers = self.servers.to_string();
-        self.health.refusal().unwrap_or(Error::Unreachable { path: path.into(), servers, waited, answering })
+        let (servers, cause) = (self.servers.to_string(), self.health.attempts().map(Into::into));
+        self.health.refusal().unwrap_or(Error::Unreachable { path: path.into(), servers, waited, answering, cause })
     }
 
     /// Ends the session, and waits at most `limit` for the server to confirm.
@@ -254,6 +275,17 @@ impl Session {
         if thread::check_caller("/").is_ok() {
             timeout(limit, contain_waker(pin!(self.running.closed()))).await;
         }
+    }
+}
+
+/// Has the callers that do the same reading `work` at `path` share it: see [`Sharing::look`].
+pub(crate) fn shared<T: Clone + 'static, F: Future<Output = T> + 'static>(
+    path: Arc<str>,
+    work: impl Fn(Rc<Link>) -> F + Send + 'static,
+) -> impl Fn(Rc<Link>) -> LocalBoxFuture<'static, T> + Send + 'static {
+    move |link| {
+        let (path, work) = (path.clone(), work(link.clone()));
+        async move { link.sharing.look(&path, (), || work).await }.boxed_local()
     }
 }
 

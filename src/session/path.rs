@@ -7,10 +7,19 @@ const LONGEST: usize = 4096;
 
 /// Checks `path`, which lies under `chroot` (empty for none). The root passes.
 pub(crate) fn validate(chroot: &str, path: &str) -> Result<(), Error> {
+    validate_within(LONGEST, chroot, path)
+}
+
+/// Checks the path of a contender, which is that of its lock and a name.
+pub(crate) fn validate_node(chroot: &str, path: &str) -> Result<(), Error> {
+    validate_within(2 * LONGEST, chroot, path)
+}
+
+fn validate_within(longest: usize, chroot: &str, path: &str) -> Result<(), Error> {
     let length = chroot.len() + path.len();
-    if length > LONGEST {
+    if length > longest {
         let start: String = path.chars().take(40).collect();
-        let cause = format!("it has {length} bytes, and the limit is {LONGEST}");
+        let cause = format!("it has {length} bytes, and the limit is {longest}");
         return Err(Error::invalid(format!("path {start:?}..."), cause));
     }
     flaw(chroot, path).map_or(Ok(()), |cause| Err(Error::invalid(format!("path {path:?}"), cause)))

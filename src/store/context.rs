@@ -25,7 +25,7 @@ pub(super) struct Context {
 impl Context {
     pub(super) fn unreachable(&self, path: &str, waited: Duration, cause: Option<&str>) -> Error {
         let servers = cause.map_or_else(|| self.servers.clone(), |cause| format!("{} ({cause})", self.servers));
-        Error::Unreachable { path: path.into(), servers, waited, answering: false }
+        Error::unreachable(path, &servers, waited)
     }
 
     pub(super) async fn until_closed(&self) {

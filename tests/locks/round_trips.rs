@@ -198,8 +198,13 @@ async fn a_waiter_watches_the_next_lower_node_and_does_not_poll() {
     let _waiter = world.waiter(&locker, "/a").await;
     let lower = Some(world.root.clone() + holder.node_path());
     let watched =
-        async || proxy.requests().iter().any(|sent| sent.op == Op::GetData && sent.watch && sent.path == lower);
+        async || proxy.requests().iter().any(|sent| sent.op == Op::Exists && sent.watch && sent.path == lower);
     until("a watch on the holder", watched).await;
+    // One read shows that the server will not withhold the event.
+    let reads =
+        || Vec::from_iter(proxy.requests().into_iter().filter(|sent| sent.op == Op::GetData && sent.path == lower));
+    until("a read of the holder", async || !reads().is_empty()).await;
+    assert!(matches!(&reads()[..], [read] if !read.watch));
     proxy.clear();
     until("four heartbeats", async || ops(&proxy).len() >= 4).await;
     assert!(ops(&proxy).iter().all(|op| matches!(op, Op::Multi | Op::SetWatches)), "{:?}", proxy.requests());

@@ -33,10 +33,14 @@ pub(crate) struct Uplink {
     /// Shares of requests that the servers throttle, of which the greatest counts.
     pub(crate) throttles: Vec<f64>,
     pub(crate) trap: Option<Trap>,
+    /// Its next handshake loses the id of the session that it asks for.
+    pub(crate) blanks_session: bool,
     pub(crate) requests: usize,
     /// Those of the requests that only use up an xid.
     pub(crate) skips: usize,
     pub(crate) connections: usize,
+    /// How many ephemeral nodes it has asked for, by the first two names of their paths.
+    pub(crate) creates: BTreeMap<String, usize>,
 }
 
 /// Breaks the connection at the next write that is no heartbeat.
@@ -210,6 +214,14 @@ impl Model {
         socket.pending.insert(xid, pending);
         uplink.requests += 1;
         uplink.skips += usize::from(matches!(&request, Request::Stat { path, .. } if path == "/"));
+        let ops = match &request {
+            Request::Write(Write::Single(op)) => std::slice::from_ref(op),
+            Request::Write(Write::Multi(ops)) => ops,
+            _ => &[],
+        };
+        for op in ops.iter().filter(|op| matches!(op, Op::Create { mode: Mode::EphemeralSequential, .. })) {
+            *uplink.creates.entry(Vec::from_iter(op.path().split('/').take(3)).join("/")).or_default() += 1;
+        }
         let changes = match &request {
             Request::Write(Write::Multi(ops)) => !matches!(ops[..], [Op::Check { .. }]),
             request => matches!(request, Request::Write(_)),
@@ -229,7 +241,8 @@ fn brief(value: &impl std::fmt::Debug) -> String {
     text.split([' ']).take_while(|word| !["data:", "czxid:"].contains(word)).collect::<Vec<_>>().join(" ")
 }
 
-/// The network as one client sees it. A server's port is its index, plus one.
+/// The network as one client sees it. A server's port is its index, plus one. Any higher port is that of a
+/// load balancer, which picks a member at random.
 pub(crate) struct Wires {
     pub(crate) client: usize,
     pub(crate) timeout: Duration,
@@ -265,6 +278,7 @@ impl Wires {
                 standing,
             });
             trace!("client {client} #{id} connects to server {member} with session {session:?}");
+            let session = session.filter(|_| !std::mem::take(&mut model.uplinks[client].blanks_session));
             match model.uplinks[client].refusals {
                 0 => model.send_to_server(id, ToServer::Connect(session, self.timeout)),
                 _ => model.hang_up(id),
@@ -274,20 +288,17 @@ impl Wires {
         let mut connection =
             ModelConnection { id, ended, key: SessionKey { id: 0, timeout: self.timeout, secret: Rc::new(()) } };
         // The real client waits this long for each answer, and ends its handshake with a ping.
-        let limit = self.timeout * 3 / 5;
-        let accepted = local_timeout(limit, accepted).await.and_then(Result::ok).ok_or(Rejection::Unavailable)?;
+        let (limit, unavailable) = (self.timeout * 3 / 5, || Rejection::Unavailable("it does not serve".into()));
+        let accepted = local_timeout(limit, accepted).await.and_then(Result::ok).ok_or_else(unavailable)?;
         connection.key.id = accepted.ok_or(Rejection::SessionGone)?;
-        local_timeout(limit, connection.ask(Request::Ping, Some))
-            .await
-            .and_then(Result::ok)
-            .ok_or(Rejection::Unavailable)?;
+        local_timeout(limit, connection.ask(Request::Ping, Some)).await.and_then(Result::ok).ok_or_else(unavailable)?;
         Ok(connection)
     }
 }
 
 impl Network for Wires {
-    fn resolve(&self, host: &str, port: u16) -> LocalBoxFuture<'_, Option<Vec<Address>>> {
-        std::future::ready(Some(vec![Address { host: host.into(), port, ip: None }])).boxed_local()
+    fn resolve(&self, host: &str, port: u16) -> LocalBoxFuture<'_, Result<Vec<Address>, String>> {
+        std::future::ready(Ok(vec![Address { host: host.into(), port, ip: None }])).boxed_local()
     }
 
     fn connect(
@@ -295,7 +306,10 @@ impl Network for Wires {
         address: Address,
         session: Option<SessionKey>,
     ) -> LocalBoxFuture<'_, Result<Box<dyn Connection>, Rejection>> {
-        let handshake = self.handshake(usize::from(address.port) - 1, session.map(|session| session.id));
+        let members = with(|model| model.servers.len());
+        let member = Some(usize::from(address.port) - 1).filter(|member| *member < members);
+        let handshake =
+            self.handshake(member.unwrap_or_else(|| fastrand::usize(..members)), session.map(|session| session.id));
         handshake.map(|outcome| Ok(Box::new(outcome?) as Box<dyn Connection>)).boxed_local()
     }
 }
@@ -407,6 +421,10 @@ impl Connection for ModelConnection {
 
     fn acl(&self, path: &str) -> Reply<(Vec<Acl>, Stat)> {
         self.ask(Request::Acl(path.into()), only!(Answer::Acl(acl) => acl))
+    }
+
+    fn ephemerals(&self, prefix: &str) -> Reply<Vec<String>> {
+        self.ask(Request::Ephemerals(prefix.into()), only!(Answer::Ephemerals(paths) => paths))
     }
 
     fn watch_node(&self, path: &str) -> Reply<(Option<Stat>, Watch)> {

@@ -38,6 +38,7 @@ pub(super) enum Request {
     Children { path: String, watch: bool },
     ChildrenOfEach(Vec<String>),
     Acl(String),
+    Ephemerals(String),
     Watch(String, Depth),
     Unwatch(Watched),
     Sync,
@@ -81,6 +82,7 @@ pub(super) enum Answer {
     Children(Vec<String>, Stat),
     ChildrenOfEach(Vec<Result<Vec<String>, Fault>>),
     Acl((Vec<Acl>, Stat)),
+    Ephemerals(Vec<String>),
     Created(String, i64),
     Multi(Result<Written, (usize, Fault)>),
 }

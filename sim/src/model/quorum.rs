@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::leader::Office;
 use super::messages::ToPeer;
 use super::server::Server;
-use super::{Member, Model, after};
+use super::{Member, Model, Tree, after};
 use crate::machine::{now, trace};
 
 impl Model {
@@ -56,12 +56,27 @@ impl Model {
         self.look(member);
     }
 
+    /// What has been committed, as a copy of the most advanced member's data has it.
+    pub(crate) fn copy(&self) -> Tree {
+        self.servers.iter().map(|server| &server.tree).max_by_key(|tree| tree.zxid).expect("there is a member").clone()
+    }
+
+    /// Replaces the data of every member, all of which must have been killed. Their zxids go on from the `tree`'s.
+    pub(crate) fn rewind(&mut self, tree: &Tree) {
+        self.committed = tree.zxid;
+        for server in &mut self.servers {
+            assert!(server.kills > 0, "it is running");
+            (server.tree, server.epoch, server.logged, server.unreported) =
+                (tree.clone(), tree.zxid >> 32, [].into(), None);
+        }
+    }
+
     fn can_talk(&self, a: Member, b: Member) -> bool {
         self.servers[a].is_running() && self.servers[b].is_running() && !self.is_stalled(a, b) && !self.is_stalled(b, a)
     }
 
     /// Members without a leader join the newest one. Failing that, a quorum of them elects the one with the longest log.
-    pub(super) fn elect(&mut self) {
+    pub(crate) fn elect(&mut self) {
         let looking = |model: &Self, near: Member| {
             let members = 0..model.servers.len();
             Vec::from_iter(

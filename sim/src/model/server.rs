@@ -167,6 +167,12 @@ impl Model {
                 Answer::ChildrenOfEach(paths.iter().map(list).collect())
             }
             Request::Acl(path) => Answer::Acl(tree.acl(path)?),
+            Request::Ephemerals(prefix) => {
+                let ours = tree
+                    .ephemerals()
+                    .filter(|(path, owner)| sockets.get(&socket) == Some(owner) && path.starts_with(prefix));
+                Answer::Ephemerals(ours.map(|(path, _)| path.clone()).collect())
+            }
             Request::Unwatch(watched) => {
                 watches.retain(|other, sockets| other != watched || !sockets.remove(&socket) || !sockets.is_empty());
                 Answer::Done

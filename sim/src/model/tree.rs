@@ -11,7 +11,7 @@ pub(crate) struct Tree {
     /// Each with its timeout.
     pub(crate) sessions: BTreeMap<i64, Duration>,
     /// The last transaction in it.
-    pub(super) zxid: i64,
+    pub(crate) zxid: i64,
 }
 
 #[derive(Clone)]
@@ -89,7 +89,7 @@ fn rights(acl: &[Acl]) -> Permissions {
 }
 
 impl Tree {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         let root = Znode::new(Vec::new(), Permissions::ALL, 0, false, 0);
         Self { nodes: [("/".into(), root)].into(), sessions: BTreeMap::new(), zxid: 0 }
     }
@@ -115,6 +115,11 @@ impl Tree {
 
     pub(crate) fn ephemerals(&self) -> impl Iterator<Item = (&String, i64)> {
         self.nodes.iter().map(|(path, node)| (path, node.stat.ephemeral_owner)).filter(|(_, owner)| *owner != 0)
+    }
+
+    /// The nodes on which not everyone has every right.
+    pub(crate) fn restricted(&self) -> impl Iterator<Item = &String> {
+        self.nodes.iter().filter(|(_, node)| node.rights != Permissions::ALL).map(|(path, _)| path)
     }
 
     /// The effect that `op` of `session` would have now.
@@ -153,7 +158,7 @@ impl Tree {
         }))
     }
 
-    pub(super) fn apply(&mut self, effect: &Effect, zxid: i64) {
+    pub(crate) fn apply(&mut self, effect: &Effect, zxid: i64) {
         fn checked<T>(node: Option<T>) -> T {
             node.expect("the leader has checked the effect")
         }
@@ -162,8 +167,10 @@ impl Tree {
                 self.nodes.insert(path.clone(), Znode::new(data.clone(), *rights, *owner, *container, zxid));
                 let parent = checked(self.nodes.get_mut(split(path).0));
                 parent.children.insert(split(path).1.into());
+                // A server moves the `pzxid` only together with the counter, which sticks at its limit.
+                let pzxid = if parent.counter == i32::MAX { parent.stat.pzxid } else { zxid };
                 parent.counter = parent.counter.saturating_add(1);
-                parent.children_changed(zxid);
+                parent.children_changed(pzxid);
             }
             Effect::Delete(path) => {
                 checked(self.nodes.remove(path));

@@ -3,18 +3,38 @@
 //! Each attempt has a session of its own, and borrows only zklock's way of keeping that connected. It
 //! has no lease, so it counts as the holder for exactly as long as its node stands.
 
+use std::cell::Cell;
 use std::rc::Rc;
+
+use tokio::sync::oneshot;
 
 use super::work::Task;
 use crate::error::Error;
 use crate::history::{Lock, Tenure};
 use crate::machine::sleep;
-use crate::session::{Fault, Link, Mode, Until};
+use crate::session::{Booking, Fault, Link, Mode, Until};
 
 /// Ending the session releases the lock.
 pub(super) async fn attempt(task: &Task) -> Result<(), Error> {
     let locker = super::connect(&task.run.plan, task.client);
-    let (node, token) = locker.queues.session.repeat(acquire).await?;
+    let (session, (reply, granted)) = (&locker.queues.session, oneshot::channel());
+    session.spawn(|mut links| async move {
+        let reply = &Cell::new(Some(reply));
+        let contend = |link: Rc<Link>| async move {
+            let stem = format!("_c_{}-lock-", crate::platform::uuid());
+            // It stays open, so that the books neither delete a node of this contender nor miss one.
+            let booking = link.book(&format!("{}/{stem}", Lock::Mutex.path()), link.space(&Lock::Mutex.path()).await);
+            let outcome = acquire(&link, &stem, &booking).await;
+            reply.take().map(|reply| reply.send(outcome));
+            std::future::pending::<()>().await;
+        };
+        while links.with(contend).await.is_ok()
+            && let Some(unanswered) = reply.take()
+        {
+            reply.set(Some(unanswered));
+        }
+    });
+    let (node, token) = session.answer(granted).await?;
     let tenure = Tenure { client: task.client, lock: Lock::Mutex, token, ..Tenure::default() };
     let index = task.run.judge.granted(tenure, &node, None);
     let _record = scopeguard::guard((), |()| task.run.judge.released(index));
@@ -24,15 +44,15 @@ pub(super) async fn attempt(task: &Task) -> Result<(), Error> {
 }
 
 /// Returns its node and that node's `czxid`.
-async fn acquire(link: Rc<Link>) -> Result<(String, i64), Error> {
-    let (path, stem) = (Lock::Mutex.path(), format!("_c_{}-lock-", crate::platform::uuid()));
+async fn acquire(link: &Link, stem: &str, booking: &Booking) -> Result<(String, i64), Error> {
+    let path = Lock::Mutex.path();
     let child = |name: &str| format!("{path}/{name}");
     loop {
         let listing = link.children(&path).await.map_err(|fault| fault.at("list", &path))?;
         let mut names = listing.map(|(names, _)| names).unwrap_or_default();
         names.sort_by_cached_key(|name| name.rsplit("lock-").next().map(String::from));
-        match names.iter().position(|name| name.starts_with(&stem)) {
-            None => match link.create(&child(&stem), &[], Mode::EphemeralSequential).await {
+        match names.iter().position(|name| name.starts_with(stem)) {
+            None => match link.create(&child(stem), &[], Mode::EphemeralSequential, &booking.voucher()).await {
                 Ok(_) | Err(Fault::Unknown) => {}
                 Err(Fault::NoNode) => link.make_path(&path, link.parent_mode()).await?,
                 Err(fault) => return Err(fault.at("queue at", &path)),

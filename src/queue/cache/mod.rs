@@ -39,6 +39,18 @@ struct Cache {
     alarm_is_late: Notify,
 }
 
+impl Caches {
+    /// Gives up every node that is between turns.
+    pub(super) fn give_up_idle(&self) {
+        let caches = Vec::from_iter(self.0.lock().values().filter_map(Weak::upgrade));
+        for cache in caches {
+            let idle = cache.state.lock().node.take_if(|node| node.idle_until.is_some());
+            drop(idle);
+            cache.changed.notify_waiters();
+        }
+    }
+}
+
 impl Queues {
     fn cache(&self, path: &Arc<str>) -> Arc<Cache> {
         let mut all = self.caches.0.lock();
@@ -130,7 +142,7 @@ impl Cache {
     fn tell_turn(&self, new: Option<&Hold>) {
         let mut state = self.state.lock();
         if let Some((node, turn)) =
-            state.node.as_mut().zip(new).filter(|(node, new)| node.kept.hold.token() == new.token())
+            state.node.as_mut().zip(new).filter(|(node, new)| node.kept.hold.node_path() == new.node_path())
         {
             node.turn = Some(turn.clone());
         }
@@ -164,7 +176,7 @@ impl Place {
             return Some(lost.give_up());
         }
         if let (Some(node), Some(_)) = (&mut state.node, ending) {
-            let until = if self.queues.has_room_to_spare() { now + self.keep } else { now };
+            let until = if self.queues.session.room.is_ample() { now + self.keep } else { now };
             (node.turn, node.idle_until) = (None, Some(until));
             late = node.alarm.is_none_or(|alarm| until < alarm);
         }

@@ -28,6 +28,7 @@ impl Cache {
 
     /// Returns when the queue can no longer be followed, since rivals might then wait unseen.
     async fn watch_queue(&self, link: &Link, hold: &Hold) {
+        let since = link.disconnects();
         let Ok(listing) = Listing::read(link, &self.path).await else { return };
         if !listing.nodes.iter().any(|node| hold.node_path().ends_with(&*node.name)) {
             return;
@@ -42,7 +43,7 @@ impl Cache {
         let rival = async {
             if !contended {
                 // Any change counts. A listing to make sure would cost the rival another round trip.
-                link.watch_readable(&self.path, Until::ChildrenDiffer(listing.pzxid)).await;
+                link.watch_readable(since, &self.path, Until::ChildrenDiffer(listing.version)).await;
                 self.amend(hold, State::close_to_newcomers);
             }
             pending().await
@@ -76,7 +77,7 @@ impl Cache {
     /// Applies `change` if `hold` is still on the kept node, and gives that up if it is then spent.
     pub(super) fn amend<T>(&self, hold: &Hold, change: impl FnOnce(&mut State) -> T) {
         let mut state = self.state.lock();
-        if state.node.as_ref().is_some_and(|node| node.kept.hold.token() == hold.token()) {
+        if state.node.as_ref().is_some_and(|node| node.kept.hold.node_path() == hold.node_path()) {
             let wakers = (change(&mut state), state.spent(Moment::now()));
             drop(state);
             drop(wakers);

@@ -15,14 +15,14 @@ use futures_util::future::try_join_all;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use parking_lot::Mutex;
-use tokio::sync::{Notify, OwnedSemaphorePermit, mpsc, watch};
+use tokio::sync::{Notify, mpsc, watch};
 
 use super::note::Note;
 use super::notes::{Cycle, Notes};
 use crate::error::Error;
 use crate::queue::Queues;
 use crate::queue::inbox::{Id, Inboxes};
-use crate::session::{Ephemeral, Fault, Link, Mode, Name, Until, path};
+use crate::session::{Ephemeral, Fault, Link, Mode, Name, Share, Until, path};
 use crate::time::{back_off, local_sleep, local_timeout};
 use crate::user_code::log;
 
@@ -55,7 +55,7 @@ struct Entry {
     id: Id,
     /// It is closed once the note is no longer true.
     published: watch::Sender<()>,
-    _share: OwnedSemaphorePermit,
+    _share: Share,
 }
 
 impl Published {
@@ -145,16 +145,16 @@ impl<'a> Task<'a> {
         };
         let own = Rc::new((entry, node));
         let (entry, node) = &*own;
-        self.own.borrow_mut().insert(node.path.clone(), own.clone());
+        self.own.borrow_mut().insert(node.path().to_owned(), own.clone());
         self.changed.notify_one();
         tokio::select! {
             biased;
             () = entry.published.closed() => {}
             () = node.gone() => {}
         }
-        self.own.borrow_mut().remove(&node.path);
+        self.own.borrow_mut().remove(node.path());
         self.changed.notify_one();
-        let delete = async || self.link.delete(&node.path).await.map_err(|fault| fault.at("delete", &node.path));
+        let delete = async || node.delete_unique().await.map_err(|fault| fault.at("delete", node.path()));
         if let Err(error) = delete().await {
             self.link.insist(error, delete).await;
         }
@@ -162,17 +162,21 @@ impl<'a> Task<'a> {
 
     /// `None` if the wait has ended meanwhile.
     async fn create(&self, entry: &Entry) -> Result<Option<Ephemeral<'a>>, Error> {
-        while !entry.published.is_closed() {
+        loop {
+            let space = tokio::select! {
+                biased;
+                () = entry.published.closed() => return Ok(None),
+                space = self.link.space(self.parent) => space,
+            };
             // It must not end in digits, as a contender's does.
             let name = Name::Exact(path::join(self.parent, &format!("{}-note", crate::platform::uuid())));
-            match self.link.create_ephemeral(&name, &entry.note.encode(0)).await {
+            match self.link.create_ephemeral(&name, &entry.note.encode(0), space).await {
                 Ok(node) => return Ok(Some(node)),
                 Err(Fault::Unknown) => {}
                 Err(Fault::NoNode) => self.link.make_path(self.parent, Mode::Persistent).await?,
                 Err(fault) => return Err(fault.at("write a note under", self.parent)),
             }
         }
-        Ok(None)
     }
 
     /// While this session has a note, looks for cycles whenever anyone's comes or goes.
@@ -186,8 +190,9 @@ impl<'a> Task<'a> {
                 continue;
             }
             let _ = self.changed.notified().now_or_never();
+            let since = self.link.disconnects();
             let outcome = async { Ok((notes.refresh().await?, self.act_on(&notes.cycles().await?).await?)) }.await;
-            let (pzxid, unconfirmed) = match outcome {
+            let (version, unconfirmed) = match outcome {
                 Ok(outcome) => outcome,
                 Err(error) => {
                     self.warnings.fail(&error);
@@ -199,7 +204,7 @@ impl<'a> Task<'a> {
             tokio::select! {
                 biased;
                 () = self.changed.notified() => pauses = new_pauses(),
-                _ = self.link.watch(self.parent, Until::ChildrenDiffer(pzxid)) => pauses = new_pauses(),
+                _ = self.link.until_reconnect(since, self.link.watch(self.parent, Until::ChildrenDiffer(version))) => pauses = new_pauses(),
                 () = local_sleep(pauses.next().unwrap_or_default()), if unconfirmed || notes.incomplete => {}
             }
         }
@@ -228,7 +233,7 @@ impl<'a> Task<'a> {
         }
         let confirm = async |(own, czxid): &(Rc<(Entry, Ephemeral)>, i64)| {
             let (entry, node) = &**own;
-            node.set(&entry.note.encode(*czxid)).await.map_err(|fault| fault.at("write", &node.path))
+            node.set(&entry.note.encode(*czxid)).await.map_err(|fault| fault.at("write", node.path()))
         };
         try_join_all(confirmations.values().map(confirm)).await?;
         Ok(unconfirmed)

@@ -6,7 +6,7 @@ use super::graph;
 use super::note::Note;
 use crate::error::{Blocker, Error};
 use crate::queue::participants::own_data;
-use crate::session::{Contents, Fault, Link, path};
+use crate::session::{ChildrenVersion, Contents, Fault, Link, path};
 
 /// A copy of the notes under one parent. Each is read once, since its name is never used again.
 pub(super) struct Notes<'a> {
@@ -44,8 +44,8 @@ impl<'a> Notes<'a> {
         self.known.len()
     }
 
-    /// Brings the copy up to date, and returns the parent's `pzxid`.
-    pub(super) async fn refresh(&mut self) -> Result<Option<i64>, Error> {
+    /// Brings the copy up to date, and returns the version of the parent's children.
+    pub(super) async fn refresh(&mut self) -> Result<Option<ChildrenVersion>, Error> {
         let listing = self.link.children(self.parent).await.map_err(|fault| fault.at("list", self.parent))?;
         let (names, stat) = listing.unzip();
         let paths = BTreeSet::from_iter(names.iter().flatten().map(|name| path::join(self.parent, name)));
@@ -58,7 +58,7 @@ impl<'a> Notes<'a> {
                 Err(_) => self.incomplete = true,
             }
         }
-        Ok(stat.map(|stat| stat.pzxid))
+        Ok(stat.as_ref().map(ChildrenVersion::of))
     }
 
     async fn read(&self, paths: &[String]) -> Result<Found, Error> {

@@ -22,6 +22,7 @@ impl Line {
                 Phase::Holding(..) => assert!(!member.is_awaited(), "a holder's caller was not told"),
                 Phase::Creating | Phase::Fencing(_) | Phase::Leaving(_) => {}
             }
+            assert_eq!(member.booking.is_none(), matches!(member.phase(), Phase::Unsent), "a node is not in the books");
             assert!(has_session || matches!(member.phase(), Phase::Unsent), "a node outlives its session");
         }
 

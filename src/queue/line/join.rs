@@ -3,21 +3,23 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::Line;
-use super::members::{Phase, Place};
+use super::members::{Member, Phase, Place};
+use super::{AbortOnDrop, Line};
 use crate::error::{Error, LossReason};
 use crate::queue::inbox::{Id, Rule};
 use crate::queue::node::{Kind, Node};
 use crate::queue::repair;
-use crate::session::{Fault, Link, Mode, Until, path};
+use crate::session::{Fault, Link, Mode, Space, Until, path};
 use crate::user_code::log;
 
 #[derive(Default)]
 pub(super) struct State {
-    /// Members whose create lost its reply, with the stem that it used.
-    doubtful: Vec<(Id, String)>,
-    /// Whether some such members are being looked up.
-    finding: bool,
+    /// How many members' creates have lost their replies, and are being looked up.
+    doubtful: u32,
+    /// A wait until the session can take a create. Until then, a caller that gives up costs no request.
+    admission: Option<AbortOnDrop>,
+    /// What that wait has brought, until the end of the update.
+    space: Option<Space>,
     locker_node: LockerNode,
 }
 
@@ -34,7 +36,7 @@ enum LockerNode {
 impl State {
     /// Whether a node that looks like someone else's may be one of ours, whose reply was lost.
     pub(super) fn in_doubt(&self) -> bool {
-        self.finding || !self.doubtful.is_empty()
+        self.doubtful > 0
     }
 
     pub(super) fn is_draining(&self) -> bool {
@@ -45,20 +47,22 @@ impl State {
 impl Line {
     /// Returns whether a contender that needs a listing was sent.
     pub(super) fn send_creates(&mut self, link: &Rc<Link>) -> bool {
-        self.find_doubtful(link);
-        let mut sent = false;
-        for id in self.unsent() {
+        let (mut sent, mut last) = (false, None);
+        while let Some(id) = self.members.by_phase().unsent.next_after(last.as_ref()).copied() {
+            last = Some(id);
             let Some(request) = self.members.get(id).map(|member| &member.request) else { continue };
             match (&request.rule, &self.joins.locker_node) {
                 // A downgrade needs no number, and a drain may well be waiting for its writer.
                 (Rule::Beside(writer), _) => {
                     let writer = writer.node_path().rsplit('/').next().and_then(Node::parse);
+                    let Some(space) = self.admit(link) else { return sent };
                     // With the writer's watch in place, the reader is granted in one round trip.
                     self.watch_now(link);
-                    self.create(link, id, Some(writer.map_or(0, |node| node.number)));
+                    self.create(link, id, Some(writer.map_or(0, |node| node.number)), space);
                 }
                 (_, LockerNode::Usable) => {
-                    self.create(link, id, None);
+                    let Some(space) = self.admit(link) else { return sent };
+                    self.create(link, id, None, space);
                     sent = true;
                 }
                 (_, LockerNode::Draining) if !request.waits() => self.report_busy(link, id),
@@ -70,7 +74,21 @@ impl Line {
                 _ => {}
             }
         }
+        (self.joins.admission, self.joins.space) = (None, None);
         sent
+    }
+
+    /// Space for one more node, if its create can be sent now. Otherwise the line is woken when it can.
+    fn admit(&mut self, link: &Rc<Link>) -> Option<Space> {
+        let space = self.joins.space.take().or_else(|| link.try_space(self.path()));
+        if space.is_none() && self.joins.admission.is_none() {
+            let (session, path) = (link.clone(), self.path().clone());
+            let admitted =
+                |line: &mut Self, _: &Rc<Link>, space| (line.joins.admission, line.joins.space) = (None, Some(space));
+            self.joins.admission =
+                Some(self.after_unless_dropped(link, async move { session.space(&path).await }, admitted));
+        }
+        space
     }
 
     fn unsent(&self) -> Vec<Id> {
@@ -86,32 +104,44 @@ impl Line {
     }
 
     /// The server picks the number, unless there is one already.
-    fn create(&mut self, link: &Rc<Link>, id: Id, number: Option<i32>) {
+    fn create(&mut self, link: &Rc<Link>, id: Id, number: Option<i32>, space: Space) {
         let Some(member) = self.members.get_mut(id) else { return };
         member.owes_child |= number.is_none() && link.guess_missing(&self.lock.path);
         let (kind, data) = (member.request.kind, member.request.data.clone());
         // A permit's node has to come after the one in the turnstile.
         let alone = member.request.guess.is_some() || kind == Kind::Permit;
-        self.members.shift(id, |_| Phase::Creating);
         let stem = kind.stem();
         let name = number.map(|number| Node::new(kind, &stem, number).name);
-        let (session, path) = (link.clone(), path::join(self.path(), name.as_deref().unwrap_or(&stem)));
+        let (session, path) = (link.clone(), path::join(&self.lock.path, name.as_deref().unwrap_or(&stem)));
+        let voucher = member.booking.insert(link.book(&path, space)).voucher();
+        self.members.shift(id, |_| Phase::Creating);
         let create = async move {
             let data = data.get().unwrap_or(session.config.identity.as_bytes());
             match number {
-                Some(_) => Box::pin(session.create(&path, data, Mode::Ephemeral)).await,
-                None => session.enqueue(path, data.into(), alone).await,
+                Some(_) => Box::pin(session.create(&path, data, Mode::Ephemeral, &voucher)).await,
+                None => session.enqueue(path, data.into(), voucher, alone).await,
             }
         };
         self.after(link, create, move |line, link, outcome| match outcome {
             Ok((czxid, given)) => line.created(link, id, Node::new(kind, &stem, number.unwrap_or(given as i32)), czxid),
-            Err(Fault::Unknown) => line.joins.doubtful.push((id, stem)),
-            Err(Fault::NoNode) => line.make_locker_node(link, id),
-            Err(fault) => line.fail(id, |line| fault.at("queue at", line.path())),
+            Err(Fault::Unknown) => line.find(link, id, stem),
+            Err(refusal) => {
+                line.members.get_mut(id).into_iter().for_each(Member::settle);
+                match refusal {
+                    Fault::NoNode => line.make_locker_node(link, id),
+                    _ => line.fail(id, |line| refusal.at("queue at", line.path())),
+                }
+            }
         });
     }
 
     fn created(&mut self, link: &Rc<Link>, id: Id, node: Node, czxid: i64) {
+        let path = self.node_path(&node);
+        self.members
+            .get_mut(id)
+            .and_then(|member| member.booking.as_mut())
+            .into_iter()
+            .for_each(|booking| booking.confirm(&path));
         match self.unwatched_writer(id) {
             Some(writer) => self.read_writer_first(link, writer, id, node, czxid),
             None => self.take_place(link, id, node, czxid),
@@ -141,29 +171,27 @@ impl Line {
         }
     }
 
-    /// One listing settles all the creates that were cut off together.
-    fn find_doubtful(&mut self, link: &Rc<Link>) {
-        if self.joins.doubtful.is_empty() || std::mem::replace(&mut self.joins.finding, true) {
-            return;
-        }
-        let (ids, stems): (Vec<_>, Vec<_>) = std::mem::take(&mut self.joins.doubtful).into_iter().unzip();
+    /// Looks for the node of a create that has lost its reply.
+    fn find(&mut self, link: &Rc<Link>, id: Id, stem: String) {
+        self.joins.doubtful += 1;
         let (session, path) = (link.clone(), self.path().clone());
-        self.after(link, async move { repair::find(&session, &path, &stems).await }, |line, link, found| {
-            line.joins.finding = false;
-            for (index, id) in ids.into_iter().enumerate() {
-                match found.as_ref().map(|found| found[index].clone()) {
-                    Ok(Some((node, czxid))) => line.created(link, id, node, czxid),
-                    Ok(None) => line.send_again(id),
-                    Err(error) => line.fail(id, |_| error.clone()),
-                }
+        self.after(link, async move { repair::find(&session, &path, &stem).await }, move |line, link, found| {
+            line.joins.doubtful -= 1;
+            match found {
+                Ok(Some((node, czxid))) => line.created(link, id, node, czxid),
+                Ok(None) => line.send_again(id),
+                Err(error) => line.fail(id, |_| error),
             }
         });
     }
 
-    /// For a member whose create took no effect.
+    /// For a member whose create took no effect. Should it yet do so, the books have its node deleted.
     fn send_again(&mut self, id: Id) {
-        match self.members.get(id) {
-            Some(member) if member.is_awaited() || member.owes_child => self.members.shift(id, |_| Phase::Unsent),
+        match self.members.get_mut(id) {
+            Some(member) if member.is_awaited() || member.owes_child => {
+                member.booking = None;
+                self.members.shift(id, |_| Phase::Unsent);
+            }
             _ => drop(self.members.remove(id)),
         }
     }

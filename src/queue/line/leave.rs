@@ -1,7 +1,9 @@
 //! The ends of a node: given up by its member, or deleted by someone else.
 
+use std::pin::pin;
 use std::rc::Rc;
 
+use futures_util::future::{Either, select};
 use tokio::sync::oneshot;
 
 use super::Line;
@@ -43,8 +45,10 @@ impl Line {
     fn dismiss(&mut self, link: Option<&Rc<Link>>, id: Id) {
         let Some(member) = self.members.get(id) else { return };
         match (member.phase(), link) {
-            // Its node is withdrawn as soon as the name is known.
-            (Phase::Creating, _) => {}
+            // Unless its create can still be stopped, its node is withdrawn as soon as the name is known.
+            (Phase::Creating, Some(link)) => {
+                member.booking.iter().filter(|_| !member.owes_child).for_each(|booking| link.desert(booking))
+            }
             (Phase::Unsent, _) if member.owes_child => {}
             (Phase::Unsent, _) | (_, None) => drop(self.members.remove(id)),
             (_, Some(link)) => self.withdraw(link, id),
@@ -54,12 +58,22 @@ impl Line {
     /// Deletes a member's node.
     pub(super) fn withdraw(&mut self, link: &Rc<Link>, id: Id) {
         let Some(place) = self.members.wanted_place_mut(id) else { return };
-        // The delete uses up a watch that the server has. Cancelling it would be one more request.
-        place.watch.take_if(|_| place.watch_state.get() == WatchState::Polled);
+        // The delete uses up a watch that the server has. Cancelling it would be one more request, and
+        // so would setting it again on the next connection.
+        let watch = place.watch.take().filter(|_| place.watch_state.get() != WatchState::Polled);
         let node = place.node.clone();
         self.members.shift(id, Phase::withdrawn);
         let (session, path) = (link.clone(), self.node_path(&node));
-        self.after(link, async move { delete(&session, &path).await }, move |line, link, outcome| match outcome {
+        let work = async move {
+            let mut deleted = pin!(delete(&session, &path));
+            if let Some(_watch) = watch
+                && let Either::Left((outcome, _)) = select(&mut deleted, Box::pin(session.disconnected())).await
+            {
+                return outcome;
+            }
+            deleted.await
+        };
+        self.after(link, work, move |line, link, outcome| match outcome {
             Ok(()) => line.start_over(id, LossReason::NodeDeleted),
             Err(error) => line.insist(link, id, line.node_path(&node), error),
         });
@@ -67,12 +81,15 @@ impl Line {
 
     /// After a delete was refused: tells the caller, and keeps the node on its account until it is gone.
     fn insist(&mut self, link: &Rc<Link>, id: Id, path: String, error: Error) {
+        let (session, share) = (link.clone(), link.room.overdraw(self.path()));
         if let Some(member) = self.members.get_mut(id) {
             member.answer(Err(error.clone()));
             member.failure.take().map(|failure| failure.send(error.clone()));
         }
-        let session = link.clone();
-        let work = async move { session.insist(error, async || delete(&session, &path).await).await };
+        let work = async move {
+            let _share = share;
+            session.insist(error, async || delete(&session, &path).await).await;
+        };
         self.after(link, work, move |line, _, ()| line.start_over(id, LossReason::NodeDeleted));
     }
 
@@ -90,6 +107,7 @@ impl Line {
     /// For a member that has no node any more: it queues again if it still wants the lock.
     pub(super) fn start_over(&mut self, id: Id, reason: LossReason) {
         let Some(member) = self.members.get_mut(id) else { return };
+        member.settle();
         let overflowed = member.phase().place().is_some_and(|place| place.node.is_overflowed());
         // The other rules rest on something that only the recipe can set up again. That still stands
         // if it was the line that gave the node up, for its number.

@@ -8,7 +8,7 @@ use super::view::View;
 use crate::error::Error;
 use crate::queue::listing::{Listing, Strangers};
 use crate::queue::node::Node;
-use crate::session::Link;
+use crate::session::{ChildrenVersion, Link};
 
 /// A waiter with more members than this ahead of it is left for a later listing to show.
 const WINDOW: usize = 64;
@@ -21,9 +21,9 @@ pub(super) struct State {
     pub(super) sent: u64,
     /// The serial of the one that the view is from.
     applied: u64,
-    /// The locker node's `pzxid` in that one. See [`Listing::pzxid`].
-    pub(super) pzxid: Option<i64>,
-    in_flight: usize,
+    /// How many connections had ended when that one was requested, and its [`Listing::version`].
+    pub(super) seen: (u64, Option<ChildrenVersion>),
+    pub(super) in_flight: usize,
     /// Whether the first waiter cannot go on without another.
     pub(super) wanted: bool,
     /// Kept between listings only if there are any.
@@ -70,7 +70,7 @@ impl Line {
     }
 
     fn listed(&mut self, link: &Rc<Link>, serial: u64, disconnects: u64, listing: Listing) {
-        let Listing { mut nodes, semaphore, pzxid, .. } = listing;
+        let Listing { mut nodes, semaphore, version, .. } = listing;
         let members = self.members.by_phase();
         nodes.retain(|node| !members.leaving.contains_key(node));
         let firsts = first_of_each_kind(&nodes);
@@ -93,7 +93,7 @@ impl Line {
 
         let members = self.members.by_phase();
         self.view = View::new(nodes, members.waiters.keys().next_back(), |node| members.contains(node), disconnects);
-        (self.lists.applied, self.lists.pzxid) = (serial, pzxid);
+        (self.lists.applied, self.lists.seen) = (serial, (disconnects, version));
         for (id, other_recipe) in shown {
             self.members.shift(id, Phase::listed);
             if let Some(recipe) = other_recipe {

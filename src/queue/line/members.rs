@@ -11,12 +11,14 @@ use crate::error::Error;
 use crate::guard::Hold;
 use crate::queue::inbox::{Id, Request};
 use crate::queue::node::Node;
-use crate::session::WatchState;
+use crate::session::{Booking, WatchState};
 
 pub(super) struct Member {
     pub(super) request: Request,
     /// Only [`Members::shift`] changes it.
     phase: Phase,
+    /// Its entry in the session's books, which it has in every phase but [`Phase::Unsent`].
+    pub(super) booking: Option<Booking>,
     /// Whether it had a container made, which the server reaps only after it has had a child.
     pub(super) owes_child: bool,
     /// Where to report that its node cannot be deleted. It is dropped once the node is gone.
@@ -108,6 +110,11 @@ impl Member {
         self.request.reply.is_some()
     }
 
+    /// Takes its node out of the books, since that is gone or was never made.
+    pub(super) fn settle(&mut self) {
+        self.booking.take().inspect(Booking::settle);
+    }
+
     /// Answers its caller, if that still waits.
     pub(super) fn answer(&mut self, answer: Result<Hold, Error>) {
         self.request.reply.take().map(|reply| reply.send(answer));
@@ -159,7 +166,7 @@ pub(super) struct Members {
 
 impl Members {
     pub(super) fn add(&mut self, id: Id, request: Request) {
-        let member = Member { request, phase: Unsent, owes_child: false, failure: None };
+        let member = Member { request, phase: Unsent, booking: None, owes_child: false, failure: None };
         self.by_phase.file(id, None, &member);
         self.all.insert(id, Box::new(member));
     }

@@ -26,6 +26,12 @@ impl<K: Ord, V> SortedMap<K, V> {
         self.find(key).unwrap_or_else(|index| index)
     }
 
+    /// The least key that is greater than `key`, or with `None` the least of all.
+    pub(super) fn next_after(&self, key: Option<&K>) -> Option<&K> {
+        let index = key.map_or(0, |key| self.find(key).map_or_else(|index| index, |index| index + 1));
+        Some(&self.0.as_ref()?.get(index)?.0)
+    }
+
     pub(super) fn get(&self, key: &K) -> Option<&V> {
         Some(&self.0.as_ref()?[self.find(key).ok()?].1)
     }
@@ -109,6 +115,7 @@ mod tests {
                 assert_eq!(map.remove(&key), tree.remove(&key));
             }
             assert!(map.iter().eq(&tree) && map.count_before(&key) == tree.range(..key).count());
+            assert_eq!(map.next_after(Some(&key)), tree.range(key + 1..).next().map(|(next, _)| next));
         }
     }
 }

@@ -21,8 +21,8 @@ pub(super) struct State {
     ahead: Vec<(Node, AbortOnDrop)>,
     /// A read of the few nodes before it, in place of a long listing.
     read_by_name: Option<AbortOnDrop>,
-    /// A watch on the locker node's children, at this `pzxid`.
-    children: Option<(Option<i64>, AbortOnDrop)>,
+    /// A watch on the locker node's children.
+    children: Option<AbortOnDrop>,
     /// A wait for the lease.
     renewal: Option<AbortOnDrop>,
     /// Keeps the lease renewed while a member holds, or is next.
@@ -113,6 +113,7 @@ impl Line {
         }
         self.members.shift(id, |phase| phase.granted(hold.clone()));
         if let Some(member) = self.members.get_mut(id) {
+            member.booking.as_ref().inspect(|booking| booking.backs(&hold));
             member.answer(Ok(hold));
         }
     }
@@ -184,11 +185,16 @@ impl Line {
         if ((self.view.before(node).len() + self.members.by_phase().holders.len()) as i64) < room {
             return None;
         }
-        let pzxid = self.lists.pzxid;
-        if patient && self.waits.children.as_ref().is_none_or(|(watched, _)| *watched != pzxid) {
-            let (session, path) = (link.clone(), self.path().clone());
-            let work = async move { session.watch(&path, Until::ChildrenDiffer(pzxid)).await };
-            self.waits.children = Some((pzxid, self.after_unless_dropped(link, work, |line, link, _| line.list(link))));
+        // A listing that is under way wakes the line too, and brings a later version to wait on.
+        if patient && self.waits.children.is_none() && self.lists.in_flight == 0 {
+            let (session, path, (since, version)) = (link.clone(), self.path().clone(), self.lists.seen);
+            let work = async move {
+                session.until_reconnect(since, session.watch(&path, Until::ChildrenDiffer(version))).await
+            };
+            self.waits.children = Some(self.after_unless_dropped(link, work, |line, link, _| {
+                line.waits.children = None;
+                line.list(link);
+            }));
         }
         Some(Obstacle::Nodes(1))
     }

@@ -6,7 +6,7 @@ pub(super) use strangers::Strangers;
 
 use super::node::{Kind, Node};
 use crate::error::Error;
-use crate::session::{Link, Listed, path};
+use crate::session::{ChildrenVersion, Link, Listed, Stat, path};
 
 /// The children that Curator's semaphore keeps under its path.
 pub(crate) const TURNSTILE: &str = "locks";
@@ -21,7 +21,9 @@ pub(crate) struct Listing {
     /// Whether a semaphore is in use at the path.
     pub(super) semaphore: bool,
     /// `None` if the locker node is missing, or if the listing shared its request with others.
-    pub(crate) pzxid: Option<i64>,
+    pub(crate) version: Option<ChildrenVersion>,
+    /// Whether the locker node is known to have run out of numbers. Callers then wait without a node.
+    pub(crate) exhausted: bool,
 }
 
 impl Listing {
@@ -59,13 +61,20 @@ impl Listing {
         }
         nodes.sort_unstable();
         let semaphore = names.iter().any(|name| name == PERMITS);
-        Self { others: names.len() - nodes.len(), nodes, semaphore, pzxid: stat.map(|stat| stat.pzxid) }
+        let exhausted = stat.is_some_and(|stat| twice_the_next_number(&stat) / 2 >= i32::MAX.into());
+        let version = stat.as_ref().map(ChildrenVersion::of);
+        Self { others: names.len() - nodes.len(), nodes, semaphore, version, exhausted }
     }
 
     /// Locks of their own may be named like a semaphore's children, so only a permit is proof.
     async fn vet(self, link: &Link, path: &str) -> Self {
         Self { semaphore: self.semaphore && Box::pin(has_permits(link, path)).await, ..self }
     }
+}
+
+/// A server reports each create and each delete of a child in `cversion`, which wraps before the numbers do.
+fn twice_the_next_number(parent: &Stat) -> i64 {
+    i64::from(parent.cversion.cast_unsigned()) + i64::from(parent.num_children)
 }
 
 async fn list(link: &Link, path: &str) -> Result<Listed, Error> {

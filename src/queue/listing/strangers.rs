@@ -26,8 +26,9 @@ pub(in crate::queue) struct Strangers(Mutex<Known>);
 
 #[derive(Default)]
 struct Known {
-    /// The locker node's `czxid`. One that is made again hands out the same names again.
-    parent: i64,
+    /// The locker node's `czxid`, and the connection that told it. One that is made again, or restored from a
+    /// copy, hands out the same names again.
+    parent: (i64, u64),
     contends: HashMap<Rc<str>, bool>,
 }
 
@@ -38,13 +39,14 @@ impl Strangers {
 
     /// Those of `nodes` that contend. They are children of `path`, which was listed with `parent`.
     pub(super) async fn contenders(&self, link: &Link, path: &str, parent: &Stat, mut nodes: Vec<Node>) -> Vec<Node> {
-        // Every number that the server has handed out is below this. `cversion` wraps before the numbers do.
-        let unreached = i64::from(parent.cversion.cast_unsigned()) + i64::from(parent.num_children);
+        // Every number that the server has handed out is below this.
+        let unreached = super::twice_the_next_number(parent);
         nodes.retain(|node| i64::from(node.number) < unreached);
 
         let mut known = self.0.lock().await;
-        if known.parent != parent.czxid {
-            *known = Known { parent: parent.czxid, contends: HashMap::new() };
+        let parent = (parent.czxid, link.disconnects());
+        if known.parent != parent {
+            *known = Known { parent, contends: HashMap::new() };
         }
         let new: Vec<_> =
             nodes.iter().map(|node| &node.name).filter(|name| !known.contends.contains_key(*name)).collect();

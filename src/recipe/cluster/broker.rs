@@ -194,7 +194,7 @@ impl Roster {
             let roster = self.clone();
             async move { link.synced(&roster.0, || roster.look(&link)).await }
         };
-        queues.session.ask(&path, read).await
+        queues.session.look(&path, read).await
     }
 
     async fn look(&self, link: &Link) -> Result<Vec<BrokerInfo>, Error> {

@@ -27,7 +27,7 @@ use crate::id::LockId;
 use crate::lock::Wait;
 use crate::queue::{Attempt, Data, Guessed, Joined, Kind, PERMITS, Participant, Queues, Rule, TURNSTILE};
 use crate::reentry::{Access, Scope, enclosing_permits};
-use crate::session::path;
+use crate::session::{path, shared};
 use crate::time::sleep;
 
 /// How long a try waits at the turnstile before it looks for room a second time.
@@ -63,7 +63,7 @@ pub struct Semaphore {
     vetted: Arc<AtomicBool>,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Hash)]
 enum Limit {
     Fixed(usize),
     Shared(CountNode),
@@ -144,6 +144,9 @@ impl Semaphore {
             let cause = "enclosing `with_lock` calls hold too many of its permits";
             return Err(Error::deadlock(self.id.path(), cause));
         }
+        let room = &self.queues.session.room;
+        let permits = room.bytes(&self.permits_path).saturating_mul(self.permits);
+        room.check(self.id.path(), permits.saturating_add(room.bytes(&self.turnstile)))?;
         let acquire = |attempt| async move {
             loop {
                 match self.pass_turnstile(&attempt).await {
@@ -161,7 +164,7 @@ impl Semaphore {
         if !self.vetted.load(Ordering::Relaxed) {
             // The turnstile's own node would stay, and other clients take any child for a contender.
             let path = path.clone();
-            session.repeat(move |link| vet_path(link, path.clone())).await?;
+            session.repeat(shared(path.clone(), move |link| vet_path(link, path.clone()))).await?;
             self.vetted.store(true, Ordering::Relaxed);
         }
         let (turnstile, guessed) = match self.limit {

@@ -27,16 +27,26 @@ pub(super) async fn vet_path(link: Rc<Link>, path: Arc<str>) -> Result<(), Error
 }
 
 pub(super) async fn has_more_than(link: Rc<Link>, permits: Arc<str>, count: i64) -> Result<bool, Error> {
+    link.sharing.look(&permits, count, || count_up_to(link.clone(), permits.clone(), count)).await
+}
+
+async fn count_up_to(link: Rc<Link>, permits: Arc<str>, count: i64) -> Result<bool, Error> {
     let stat = link.stat(&permits).await.map_err(|fault| fault.at("read", &permits))?;
     // Not every child need be a permit, but the number of children mostly spares the listing.
     let children = stat.map_or(0, |stat| i64::from(stat.num_children));
     Ok(children > count && Listing::read(&link, &permits).await?.nodes.len() as i64 > count)
 }
 
-/// Waits until a caller in the turnstile has asked for more permits than are left.
+/// Waits until a caller in the turnstile has asked for more permits than are left. The holders of one locker
+/// share one lookout.
 pub(super) async fn until_contended(link: Rc<Link>, hold: Hold, limit: Limit) -> Result<(), Error> {
-    let (turnstile, permits) = (path::join(hold.path(), TURNSTILE), path::join(hold.path(), PERMITS));
+    link.sharing.wait(hold.path(), &limit, || look_out(link.clone(), hold.path().into(), limit.clone())).await
+}
+
+async fn look_out(link: Rc<Link>, path: String, limit: Limit) -> Result<(), Error> {
+    let (turnstile, permits) = (path::join(&path, TURNSTILE), path::join(&path, PERMITS));
     loop {
+        let since = link.disconnects();
         let (room, changed) = match &limit {
             Limit::Fixed(limit) => (*limit, None),
             Limit::Shared(count) => {
@@ -45,15 +55,18 @@ pub(super) async fn until_contended(link: Rc<Link>, hold: Hold, limit: Limit) ->
             }
         };
         let asked = Listing::read(&link, &permits).await?;
-        let passing = if asked.nodes.len() > room { Some(Listing::read(&link, &turnstile).await?) } else { None };
+        // Once the permits have run out of numbers, a caller waits for all of them to go.
+        let full = asked.nodes.len() > room || asked.exhausted;
+        let passing = if full { Some(Listing::read(&link, &turnstile).await?) } else { None };
         if passing.as_ref().is_some_and(|passing| !passing.nodes.is_empty()) {
             return Ok(());
         }
         // A caller that guesses may get its permits' nodes before its node in the turnstile.
-        let entered = passing.map(|passing| link.watch_readable(&turnstile, Until::ChildrenDiffer(passing.pzxid)));
+        let entered =
+            passing.map(|passing| link.watch_readable(since, &turnstile, Until::ChildrenDiffer(passing.version)));
         tokio::select! {
             biased;
-            () = link.watch_readable(&permits, Until::ChildrenDiffer(asked.pzxid)) => {}
+            () = link.watch_readable(since, &permits, Until::ChildrenDiffer(asked.version)) => {}
             Some(()) = OptionFuture::from(entered) => {}
             Some(reading) = OptionFuture::from(changed) => drop(reading?),
         }

@@ -103,7 +103,8 @@ impl Mirror {
         let (stat, key) = (Stat::new(&stat), old.map_or_else(|| path.into(), |(key, _)| key.clone()));
         self.bytes += path.len() + data.len();
         let node = match old {
-            Some((_, old)) if old.1 == stat => old.clone(),
+            // Servers that were filled anew can have other data at the same zxids.
+            Some((_, old)) if old.1 == stat && *old.0 == *data => old.clone(),
             _ => {
                 self.changes.add(key.clone(), old.map_or(TreeChange::Created, |_| TreeChange::Updated));
                 (data.into(), stat)

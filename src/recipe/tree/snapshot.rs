@@ -109,7 +109,7 @@ impl fmt::Debug for Tree {
 }
 
 /// The difference between two trees. It names no path that is in neither, however often that came and went.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Changes(BTreeMap<Arc<str>, TreeChange>);
 
 impl Changes {
@@ -130,11 +130,17 @@ impl Changes {
         }
     }
 
-    pub(super) fn append(&mut self, later: Self) {
+    /// What it takes to get from no tree to `nodes`.
+    pub(super) fn creating(nodes: &Nodes) -> Self {
+        Self(nodes.keys().map(|path| (path.clone(), TreeChange::Created)).collect())
+    }
+
+    /// Readers that are up to date share `later`, and copy nothing.
+    pub(super) fn append(self: &mut Arc<Self>, later: &Arc<Self>) {
         if self.is_empty() {
-            *self = later;
+            *self = later.clone();
         } else {
-            later.0.into_iter().for_each(|(path, change)| self.add(path, change));
+            later.0.iter().for_each(|(path, change)| Arc::make_mut(self).add(path.clone(), *change));
         }
     }
 }
@@ -162,7 +168,7 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..500 {
             let before = random.bool();
-            let (mut exists, mut changes) = (before, Changes::default());
+            let (mut exists, mut changes) = (before, Arc::<Changes>::default());
             for _ in 0..random.usize(1..6) {
                 let change = if !exists {
                     Created
@@ -172,7 +178,7 @@ mod tests {
                     Deleted
                 };
                 exists = change != Deleted;
-                changes.append(Changes([("/a".into(), change)].into()));
+                changes.append(&Changes([("/a".into(), change)].into()).into());
             }
             let expected = [[None, Some(Created)], [Some(Deleted), Some(Updated)]][before as usize][exists as usize];
             assert_eq!(changes.0.get("/a").copied(), expected);

@@ -156,6 +156,11 @@ impl Connection for ClientConnection {
         })
     }
 
+    fn ephemerals(&self, prefix: &str) -> Reply<Vec<String>> {
+        let prefix = prefix.to_owned();
+        self.send(|client| async move { client.list_ephemerals(&prefix).await.map_err(fault) })
+    }
+
     fn watch_node(&self, path: &str) -> Reply<(Option<Stat>, Watch)> {
         let (path, removal) = (path.to_owned(), Removal::new(&self.shared));
         self.send(|client| async move {

@@ -2,6 +2,7 @@
 //!
 //! Each connection is a new `Client` that is given one address and one try.
 
+mod causes;
 mod codes;
 mod connection;
 #[cfg(feature = "kerberos")]
@@ -18,6 +19,7 @@ use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
+use causes::Causes;
 use connection::ClientConnection;
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
@@ -44,6 +46,7 @@ pub(crate) struct Tcp {
     tls: std::cell::RefCell<Option<tls::Loaded>>,
     /// Set once the client has panicked. That is usually a log subscriber, so it then logs no more.
     muted: Cell<bool>,
+    causes: Causes,
 }
 
 impl Tcp {
@@ -53,6 +56,7 @@ impl Tcp {
             #[cfg(feature = "tls")]
             tls: config.tls.as_ref().map(|tls| tls.load(&servers)).transpose()?.into(),
             muted: Cell::new(false),
+            causes: Causes::default(),
             config,
             servers,
         })
@@ -115,7 +119,13 @@ impl Tcp {
             (Err(zk::Error::AuthFailed), _) => {
                 return Err(refused("the server rejected the credentials, or requires some".into()));
             }
-            _ => return Err(self.probe(address).await.map_or(Rejection::Unavailable, refused)),
+            _ => {
+                let timeout = session.map_or(self.config.session_timeout, |session| session.timeout);
+                return Err(match self.probe(address).await {
+                    Some(cause) => refused(cause),
+                    None => Rejection::Unavailable(self.causes.of(address, self.uses_tls(), timeout).await),
+                });
+            }
         };
         // The task has not run yet, so it still has the handshake's socket.
         #[cfg(target_os = "linux")]
@@ -150,19 +160,20 @@ impl Tcp {
 }
 
 impl Network for Tcp {
-    fn resolve(&self, host: &str, port: u16) -> LocalBoxFuture<'_, Option<Vec<Address>>> {
+    fn resolve(&self, host: &str, port: u16) -> LocalBoxFuture<'_, Result<Vec<Address>, String>> {
         let (name, literal) = (host.to_owned(), host.parse::<IpAddr>().ok());
         let address = Address { host: host.into(), port, ip: literal };
         Box::pin(async move {
             // The client checks a certificate against what it connects to, so TLS has to go by name.
             if literal.is_some() || self.uses_tls() {
-                return Some(vec![address]);
+                return Ok(vec![address]);
             }
-            let found = crate::thread::unblock(move || (name, port).to_socket_addrs()).await.ok()?.ok()?;
+            let found = crate::thread::unblock(move || (name, port).to_socket_addrs()).await;
+            let found = found.and_then(|found| found).map_err(|error| error.to_string())?;
             // An `IpAddr` has no room for a zone, so an address that needs one goes by name too.
             let ip =
                 |found: SocketAddr| (!matches!(found, SocketAddr::V6(v6) if v6.scope_id() != 0)).then(|| found.ip());
-            Some(found.map(|found| Address { ip: ip(found), ..address.clone() }).collect())
+            Ok(found.map(|found| Address { ip: ip(found), ..address.clone() }).collect())
         })
     }
 
@@ -174,7 +185,8 @@ impl Network for Tcp {
         Box::pin(async move {
             let outcome = AssertUnwindSafe(self.handshake(&address, session)).catch_unwind().await;
             self.muted.set(self.muted.get() || outcome.is_err());
-            Ok(Box::new(outcome.unwrap_or(Err(Rejection::Unavailable))?) as Box<dyn Connection>)
+            Ok(Box::new(outcome.unwrap_or(Err(Rejection::Unavailable("the client panicked".into())))?)
+                as Box<dyn Connection>)
         })
     }
 }

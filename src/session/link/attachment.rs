@@ -2,14 +2,17 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
+use std::future::pending;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use futures_util::{FutureExt, StreamExt};
+use scopeguard::ScopeGuard;
+use tokio::sync::Notify;
 
-use super::Link;
 use super::ledger::{Exchange, Ledger};
+use super::{Link, MOST_UNDER_WAY};
 use crate::session::Fault;
 use crate::session::connection::{Connection, Reply};
 use crate::session::dial::Handshake;
@@ -39,28 +42,39 @@ pub(crate) enum Parting {
 
 pub(super) struct Attachment {
     pub(super) connection: Box<dyn Connection>,
-    /// How many connections the session had before.
+    /// How many connections the locker had before.
     pub(super) number: u64,
-    /// Whether a write has passed. Until then the server may be behind, or cut off, and gets only heartbeats.
+    /// When the first write that a quorum acknowledged was sent. Until then the server may be behind, or cut off.
+    pub(super) first_write: Cell<Option<Moment>>,
+    /// Whether the books have been held against a listing behind that write. Until then no caller's request is sent.
     pub(super) proven: Cell<bool>,
     pub(super) ledger: RefCell<Ledger>,
     /// When the first heartbeat since the last answer was sent.
     silent_since: Cell<Option<Moment>>,
     /// The xids of the writes and syncs that have no answer yet, oldest first.
     unanswered: RefCell<VecDeque<RangeInclusive<u32>>>,
+    /// For each request whose caller has gone, oldest first, an xid whose answer shows that it is over.
+    pub(super) deserted: RefCell<VecDeque<u32>>,
+    /// A request is waiting for a [jam](super::jams) to be cleared.
+    pub(super) jammed: Notify,
 }
 
 impl Attachment {
     pub(super) fn new(Handshake { connection, sent }: Handshake, timeout: Duration, number: u64) -> Self {
         let timeout = timeout.min(connection.session().timeout);
         let ledger = Ledger::new(timeout, Exchange { sent, answered: Moment::now() }).into();
-        // A new session has seen nothing yet, and creating it was a write.
-        let proven = Cell::new(number == 0);
-        Self { connection, number, proven, ledger, silent_since: Cell::new(None), unanswered: RefCell::default() }
+        let (first_write, proven, silent_since, unanswered, deserted, jammed) = Default::default();
+        Self { connection, number, first_write, proven, ledger, silent_since, unanswered, deserted, jammed }
     }
 
-    pub(super) fn is_usable(&self) -> bool {
-        self.proven.get() && self.connection.is_open()
+    fn has_quorum(&self) -> bool {
+        self.proven.get() || self.first_write.get().is_some()
+    }
+
+    pub(super) fn note_desertion(&self) {
+        if self.connection.is_open() {
+            self.deserted.borrow_mut().push_back(*self.connection.next_xid().start());
+        }
     }
 }
 
@@ -74,13 +88,15 @@ impl Link {
     ) -> Result<(T, Exchange), Fault> {
         let connection = &*attachment.connection;
         if reach != Reach::Server {
-            for _ in 0..self.abandoned.borrow_mut().reads_to_skip(connection.next_xid(), Moment::now) {
-                connection.stat("/").now_or_never();
-            }
+            let skip = self.xids_to_skip(attachment);
+            debug_assert!(skip <= MOST_UNDER_WAY, "a burst of {skip} reads");
+            Self::skip_xids(attachment, skip);
             attachment.unanswered.borrow_mut().push_back(connection.next_xid());
         }
         let (xid, sent) = (*connection.next_xid().start(), Moment::now());
+        let awaited = scopeguard::guard(attachment, Attachment::note_desertion);
         let outcome = request(connection).await;
+        ScopeGuard::into_inner(awaited);
         let exchange = Exchange { sent, answered: Moment::now() };
         match &outcome {
             Err(Fault::Unknown) => {}
@@ -90,6 +106,10 @@ impl Link {
                 attachment.silent_since.set(None);
                 self.health.note_answer(exchange.answered);
             }
+        }
+        let mut deserted = attachment.deserted.borrow_mut();
+        while deserted.front().is_some_and(|first| *first <= xid) {
+            deserted.pop_front();
         }
         // Answers come in order, so this also settles the requests that nobody waits for any more.
         // A refusal may overtake others.
@@ -114,6 +134,8 @@ impl Link {
             biased;
             () = attachment.connection.ended() => Parting::Broken,
             () = self.beat_until_silence(&attachment) => Parting::Silence,
+            () = async { self.audit_connection(&attachment).await; pending().await } => Parting::Broken,
+            () = self.clear_jams(&attachment) => Parting::Broken,
         };
         attachment.connection.hang_up();
         let unanswered = attachment.unanswered.take();
@@ -131,7 +153,7 @@ impl Link {
         let mut beats = FuturesUnordered::new();
         let mut overdue = false;
         loop {
-            let (now, write) = (Moment::now(), self.demand.get() > 0 || !attachment.proven.get());
+            let (now, write) = (Moment::now(), self.demand.get() > 0 || !attachment.has_quorum());
             let due = attachment.ledger.borrow().due(write);
             let leave_at = attachment.silent_since.get().map(|since| since + self.patience.borrow().limit());
             let mut pause = leave_at.map_or(due, |at| at.min(due)).since(now);
@@ -162,6 +184,7 @@ impl Link {
     /// the ledger fresh enough for a first write to prove a lease.
     async fn beat(&self, attachment: &Attachment, write: bool) {
         for pause in back_off(self.timeout() / 400, self.timeout() / 64).take(HEARTBEAT_TRIES) {
+            self.near_safe_xid(attachment).await;
             let outcome = if write { self.write_nothing(attachment).await } else { self.sync_on(attachment).await };
             match outcome {
                 Err(Fault::Throttled) => local_sleep(pause).await,

@@ -12,6 +12,7 @@ use futures_util::{FutureExt, StreamExt};
 use tokio::sync::oneshot::Sender;
 
 use super::Link;
+use super::books::Voucher;
 use super::outbox::Unsent;
 use super::requests::{LONGEST_BATCH, lengths};
 use crate::session::connection::STEP_BYTES;
@@ -29,6 +30,7 @@ pub(crate) type Listed = Option<(Vec<String>, Option<Stat>)>;
 pub(super) struct Create {
     pub(super) stem: String,
     pub(super) data: Vec<u8>,
+    pub(super) voucher: Voucher,
     pub(super) alone: bool,
     pub(super) reply: Sender<Result<(i64, i64), Fault>>,
 }
@@ -96,10 +98,15 @@ impl Link {
                 acl: self.config.node_acl.clone(),
             };
             let ops = Vec::from_iter(batch.iter().map(op).chain(probe(&batch[0].stem)));
-            match self.multi(&ops).await {
+            match self.multi_if(&ops, || batch.iter().all(|create| create.voucher.is_wanted())).await {
                 Ok(written) => {
                     for (index, create) in batch.into_iter().enumerate() {
-                        let _ = create.reply.send(created(&written, index, &create.stem).ok_or(Fault::Unknown));
+                        let created = created(&written, index, &create.stem);
+                        if created.is_none() {
+                            // The next connection's listing shows what was made.
+                            self.attachment.borrow().connection.hang_up();
+                        }
+                        let _ = create.reply.send(created.ok_or(Fault::Unknown));
                     }
                     return;
                 }
@@ -107,6 +114,7 @@ impl Link {
                 Err(MultiFault { fault: Fault::Unknown, .. }) => {
                     return batch.into_iter().for_each(|create| _ = create.reply.send(Err(Fault::Unknown)));
                 }
+                Err(MultiFault { fault: Fault::Unwanted, .. }) => {}
                 Err(_) => self.parents.note_refusal(),
             }
         }
@@ -114,7 +122,7 @@ impl Link {
     }
 
     async fn create_one(self: Rc<Self>, create: Create) {
-        let outcome = self.create(&create.stem, &create.data, Mode::EphemeralSequential).await;
+        let outcome = self.create(&create.stem, &create.data, Mode::EphemeralSequential, &create.voucher).await;
         if outcome.is_ok() {
             self.parents.note_success(create.parent());
         }
@@ -123,8 +131,7 @@ impl Link {
 
     /// Whatever goes wrong with it, the create that follows finds out.
     async fn make_container(self: Rc<Self>, path: String) {
-        let path = self.absolute(&path);
-        let _ = self.write(|connection| connection.create(&path, &[], Mode::Container, &self.config.parent_acl)).await;
+        let _ = self.create_parent(&self.absolute(&path), Mode::Container).await;
     }
 
     async fn delete_all(self: Rc<Self>, batch: Vec<Delete>) {

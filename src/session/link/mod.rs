@@ -1,15 +1,18 @@
 //! One ZooKeeper session, as the tasks on the session thread see it: its connection and its lease.
 
 mod attachment;
+mod audit;
 mod batch;
+mod books;
 mod ephemerals;
+mod jams;
 mod ledger;
-mod leftovers;
 mod outbox;
 mod parents;
 mod patience;
 mod requests;
 mod standing;
+mod suspects;
 mod watch;
 mod xids;
 
@@ -21,33 +24,41 @@ use std::time::Duration;
 use attachment::Attachment;
 pub(super) use attachment::Parting;
 pub(crate) use batch::Listed;
-use ephemerals::Ephemerals;
+use books::Books;
+pub(crate) use books::{Booking, Space};
 pub(crate) use ephemerals::{Ephemeral, Name};
+use futures_util::future::LocalBoxFuture;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use ledger::Exchange;
-use leftovers::Leftovers;
 use outbox::Outbox;
 use parents::Parents;
 use patience::Patience;
 pub(crate) use requests::{MultiFault, batches};
 use standing::StandingWatches;
 pub(crate) use standing::{Interest, News};
+use suspects::Suspects;
 use tokio::sync::{Notify, Semaphore};
 use watch::Watches;
-pub(crate) use watch::{Until, WatchState};
+pub(crate) use watch::{ChildrenVersion, Until, WatchState};
 use xids::Abandoned;
 
 use super::connection::{Connection, SessionKey};
-use super::dial::{Dialer, Handshake, Resume};
-use super::{Config, Health};
+use super::dial::{Dialer, Handshake, Hurry, Resume};
+use super::keeper::Keeper;
+use super::room::{Room, SESSION_BYTES};
+use super::{Config, Health, Sharing};
 use crate::error::LossReason;
 use crate::guard::Lease;
 use crate::time::{Moment, local_timeout};
 use crate::user_code::log;
 
 /// Callers' requests that are under way. The others wait here, where a heartbeat can pass them.
-const MOST_UNDER_WAY: usize = 3000;
+const MOST_UNDER_WAY: u32 = 3000;
 /// How many throttled requests are sent again per pause. The others wait.
 const RETRIES: usize = 64;
+/// The same for refused deletes. Each refusal costs the servers a write.
+const INSISTING: usize = 8;
 
 /// Once its session has ended, no new request on a link ever returns. Whoever uses one also listens to
 /// [`Links`](super::Links), and drops it then.
@@ -55,55 +66,87 @@ pub(crate) struct Link {
     pub(crate) config: Arc<Config>,
     /// Empty for none. Every method takes paths relative to it.
     pub(crate) chroot: String,
+    pub(crate) room: Arc<Room>,
     itself: Weak<Self>,
     health: Arc<Health>,
+    /// Every connection of this link carries the session that has this id.
     key: SessionKey,
-    /// The latest connection, open or not.
+    /// Once it is set, the lease has ended, nothing more is sent, and `spawned` stays empty.
+    ended: Cell<bool>,
+
+    /// The latest connection, open or not. It is replaced only after it has ended, by one with the next number.
     attachment: RefCell<Rc<Attachment>>,
-    /// A connection has become usable.
-    attached: Notify,
+    /// The connection has become usable.
+    opened: Notify,
     patience: RefCell<Patience>,
+    /// No write or `sync` is sent with one of these xids.
     abandoned: RefCell<Abandoned>,
+
+    /// Each request of a caller has some of these until it is answered, and is sent only on a usable connection.
     under_way: Semaphore,
     retries: Semaphore,
+    insisting: Semaphore,
+    suspects: RefCell<Suspects>,
     outbox: Outbox,
     parents: Parents,
+    pub(crate) sharing: Rc<Sharing>,
+
+    /// A path has its waiters in only one of these two at a time.
     watches: Watches,
     standing: StandingWatches,
-    leftovers: Leftovers,
-    ephemerals: Ephemerals,
+
+    /// Every ephemeral create is in the books when it is sent, and a node that they cover is never taken for a stray.
+    books: Rc<Books>,
+    /// What the bookings have left of [`SESSION_BYTES`].
+    space: Arc<Semaphore>,
+
+    /// Only a write that a quorum has acknowledged extends it. It is replaced only after it has ended.
     lease: RefCell<Arc<Lease>>,
-    ended: Cell<bool>,
     renewed: Notify,
+    /// How many [`Demand`]s there are. While there is one, the heartbeats are writes.
     demand: Cell<usize>,
     demanded: Notify,
+
+    /// Background work that has not been started yet.
+    spawned: RefCell<Vec<LocalBoxFuture<'static, ()>>>,
+    spawning: Notify,
 }
 
 impl Link {
-    pub(super) fn new(config: Arc<Config>, chroot: String, health: Arc<Health>, handshake: Handshake) -> Rc<Self> {
+    /// `number` is how many connections the locker has had before.
+    pub(super) fn new(keeper: &Keeper, handshake: Handshake, number: u64) -> Rc<Self> {
         let (key, sent) = (handshake.connection.session(), handshake.sent);
+        let attachment = Attachment::new(handshake, key.timeout, number);
+        // A new session has no nodes and has seen nothing yet, and creating it was a write.
+        attachment.proven.set(true);
         let link = Rc::new_cyclic(|itself| Self {
-            config,
-            chroot,
+            config: keeper.config.clone(),
+            chroot: keeper.servers.chroot.clone(),
+            room: keeper.room.clone(),
             itself: itself.clone(),
-            health,
-            attachment: Rc::new(Attachment::new(handshake, key.timeout, 0)).into(),
-            attached: Notify::new(),
+            health: keeper.health.clone(),
+            ended: Cell::new(false),
+            attachment: Rc::new(attachment).into(),
+            opened: Notify::new(),
             patience: Patience::new(key.timeout).into(),
             abandoned: RefCell::default(),
-            under_way: Semaphore::new(MOST_UNDER_WAY),
+            under_way: Semaphore::new(MOST_UNDER_WAY as usize),
             retries: Semaphore::new(RETRIES),
+            insisting: Semaphore::new(INSISTING),
+            suspects: RefCell::default(),
             outbox: Outbox::default(),
             parents: Parents::default(),
+            sharing: Rc::default(),
             watches: Watches::default(),
             standing: StandingWatches::default(),
-            leftovers: Leftovers::default(),
-            ephemerals: Ephemerals::default(),
+            books: Rc::default(),
+            space: Arc::new(Semaphore::new(SESSION_BYTES)),
             lease: RefCell::new(Arc::new(Lease::new(Moment::default()))),
-            ended: Cell::new(false),
             renewed: Notify::new(),
             demand: Cell::new(0),
             demanded: Notify::new(),
+            spawned: RefCell::default(),
+            spawning: Notify::new(),
             key,
         });
         link.note_handshake(sent);
@@ -128,12 +171,14 @@ impl Link {
     /// would have expired it, since they keep it longer if they were down themselves.
     pub(super) fn resume(&self) -> Resume {
         let until = self.health.heard() + self.timeout() * 7 / 5;
-        let (patience, leased) = (self.patience.borrow(), self.lease.borrow().remaining().is_ok());
-        let hurry = leased.then(|| patience.round_trip());
+        let (patience, left) = (self.patience.borrow(), self.lease.borrow().remaining().ok());
+        let hurry = left.map(|left| Hurry { until: Moment::now() + left, round_trip: patience.round_trip() });
         Resume { session: self.key.clone(), latency: patience.latency(), hurry, until }
     }
 
     pub(super) fn adopt(&self, handshake: Handshake) {
+        assert_eq!(handshake.connection.session().id, self.key.id, "a link would go on with another session");
+        debug_assert!(!self.attachment.borrow().connection.is_open(), "a session has two connections");
         self.note_handshake(handshake.sent);
         self.attachment.replace_with(|last| Rc::new(Attachment::new(handshake, self.timeout(), last.number + 1)));
     }
@@ -145,15 +190,15 @@ impl Link {
         self.patience.borrow_mut().answered(now.since(sent) / 2, false, now);
     }
 
-    /// How many connections have ended. While it stays the same, replies and watch events arrive in
-    /// the server's order, and no event is missed.
+    /// How many of the locker's connections have ended. While it stays the same, replies and watch events
+    /// arrive in the server's order, no event is missed, and all zxids are from one history.
     pub(crate) fn disconnects(&self) -> u64 {
         let attachment = self.attachment.borrow();
         attachment.number + u64::from(!attachment.connection.is_open())
     }
 
     /// Waits until a request would be sent at once.
-    pub(super) async fn connected(&self) {
+    pub(crate) async fn connected(&self) {
         self.usable().await;
     }
 
@@ -163,9 +208,32 @@ impl Link {
         attachment.connection.ended().await;
     }
 
+    /// Runs `wait` until [`disconnects`](Self::disconnects) has grown past `since`. This is for a wait that
+    /// rests on a zxid: servers that were restored or filled anew hand out the same ones again.
+    pub(crate) async fn until_reconnect<T>(&self, since: u64, wait: impl Future<Output = T>) -> Option<T> {
+        let ended = async {
+            while self.attachment.borrow().number < since {
+                self.opened.notified().await;
+            }
+            if self.disconnects() == since {
+                self.disconnected().await;
+            }
+        };
+        tokio::select! {
+            biased;
+            () = ended => None,
+            output = wait => Some(output),
+        }
+    }
+
+    fn is_usable(&self) -> bool {
+        let attachment = self.attachment.borrow();
+        !self.ended.get() && attachment.proven.get() && attachment.connection.is_open() && self.is_clear(&attachment)
+    }
+
     async fn usable(&self) -> Rc<Attachment> {
-        while self.ended.get() || !self.attachment.borrow().is_usable() {
-            Box::pin(self.attached.notified()).await;
+        while !self.is_usable() {
+            Box::pin(self.opened.notified()).await;
         }
         self.attachment.borrow().clone()
     }
@@ -210,9 +278,7 @@ impl Link {
         if !lease.extend(until) && !self.ended.get() {
             self.lease.replace(Arc::new(Lease::new(until)));
         }
-        if !attachment.proven.replace(true) {
-            self.attached.notify_waiters();
-        }
+        attachment.first_write.set(attachment.first_write.get().or(Some(exchange.sent)));
         self.renewed.notify_waiters();
     }
 
@@ -221,6 +287,7 @@ impl Link {
         self.ended.set(true);
         self.lease.borrow().end(reason);
         self.outbox.clear();
+        drop(self.spawned.take());
     }
 
     /// Has the servers end the session, on a new connection if need be.
@@ -245,8 +312,28 @@ impl Link {
     }
 
     /// What a session does in the background, besides its heartbeats. Never returns.
-    pub(super) async fn maintain(&self) {
-        tokio::join!(self.expire_leases(), self.remove_strays(), self.sweep_for_ever(), self.keep_standing_watches());
+    pub(super) async fn maintain(self: &Rc<Self>) {
+        tokio::join!(self.expire_leases(), self.audit_after_losses(), self.remove_strays(), self.run_spawned());
+    }
+
+    /// Runs `work` in the background, for as long as the session lasts.
+    pub(super) fn spawn(&self, work: impl Future<Output = ()> + 'static) {
+        if !self.ended.get() {
+            self.spawned.borrow_mut().push(work.boxed_local());
+            self.spawning.notify_one();
+        }
+    }
+
+    async fn run_spawned(&self) {
+        let mut running = FuturesUnordered::new();
+        loop {
+            running.extend(self.spawned.take());
+            tokio::select! {
+                biased;
+                Some(()) = running.next() => {}
+                () = self.spawning.notified() => {}
+            }
+        }
     }
 
     async fn expire_leases(&self) {

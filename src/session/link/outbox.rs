@@ -16,6 +16,7 @@ use tokio::sync::oneshot;
 
 use super::Link;
 use super::batch::{Create, Delete, List, Listed};
+use super::books::Voucher;
 use crate::session::{Fault, path};
 use crate::time::local_sleep;
 
@@ -60,9 +61,15 @@ impl Outbox {
 impl Link {
     /// Creates an ephemeral sequential node, and returns its `czxid` and its number. Nodes that are created
     /// together have the same `czxid`, so one that needs its own must go `alone`. Those of one parent always do.
-    pub(crate) async fn enqueue(&self, stem: String, data: Vec<u8>, alone: bool) -> Result<(i64, i64), Fault> {
+    pub(crate) async fn enqueue(
+        &self,
+        stem: String,
+        data: Vec<u8>,
+        voucher: Voucher,
+        alone: bool,
+    ) -> Result<(i64, i64), Fault> {
         let alone = alone || self.parents.is_doubtful(path::parent(&stem).unwrap_or("/"));
-        self.post(|unsent, reply| unsent.creates.push(Create { stem, data, alone, reply })).await
+        self.post(|unsent, reply| unsent.creates.push(Create { stem, data, voucher, alone, reply })).await
     }
 
     /// As [`delete`](Self::delete).

@@ -5,9 +5,9 @@
 
 use std::cell::{RefCell, RefMut};
 use std::collections::HashSet;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::time::Duration;
 
+use crate::session::digest;
 use crate::time::Moment;
 
 /// Servers reap empty containers once a minute by default.
@@ -26,10 +26,6 @@ struct Lately {
     refused: bool,
 }
 
-fn key(path: &str) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::default().hash_one(path)
-}
-
 impl Parents {
     fn lately(&self) -> RefMut<'_, Lately> {
         let (mut lately, now) = (self.0.borrow_mut(), Moment::now());
@@ -41,7 +37,7 @@ impl Parents {
 
     /// Returns whether `path` is new.
     pub(super) fn remember(&self, path: &str) -> bool {
-        self.lately().used.insert(key(path))
+        self.lately().used.insert(digest(path))
     }
 
     pub(super) fn note_refusal(&self) {
@@ -57,6 +53,6 @@ impl Parents {
     /// After a refusal, only the paths that were used lately are batched.
     pub(super) fn is_doubtful(&self, path: &str) -> bool {
         let lately = self.lately();
-        lately.refused && !lately.used.contains(&key(path))
+        lately.refused && !lately.used.contains(&digest(path))
     }
 }

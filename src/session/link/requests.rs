@@ -3,23 +3,28 @@
 //! Whatever the server throttles is sent again. So are reads, and other requests that are safe to
 //! repeat, when their connection ends. The rest then report [`Fault::Unknown`]. The next connection
 //! passes a write before it carries anything else, so what is read on it shows whether they took
-//! effect, unless they are [strays](super::leftovers).
+//! effect, unless they are [strays](super::audit).
 
 use std::time::Duration;
 
 use backon::ExponentialBackoff;
 use futures_util::future::try_join_all;
+use tokio::sync::SemaphorePermit;
 
-use super::Link;
 use super::attachment::{Attachment, Reach};
+use super::books::Voucher;
+use super::suspects::Shape;
+use super::{Link, MOST_UNDER_WAY};
 use crate::error::Error;
 use crate::session::connection::{Connection, Reply};
 use crate::session::dial::longest_pause;
 use crate::session::{Acl, Contents, Fault, Mode, Op, Stat, Written, path};
-use crate::time::{back_off, local_sleep};
+use crate::time::{Moment, back_off, local_sleep};
 
 /// Bytes in a batch. A server drops the connection past its limit, which may be as low as twice this.
 pub(super) const LONGEST_BATCH: usize = 16 * 1024;
+/// A request counts once more against [`MOST_UNDER_WAY`] for each time that it has this many bytes.
+const BYTES_PER_SLOT: u32 = 4096;
 
 /// Why a multi failed, and at which step if the server got that far.
 #[derive(Debug)]
@@ -54,50 +59,86 @@ impl Link {
     pub(super) async fn persist<T>(
         &self,
         repeated: &[Fault],
+        shape: Shape,
         request: impl AsyncFn(&Attachment) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
         let mut pauses = None;
         self.send_outbox();
         loop {
-            let slot = self.under_way.acquire().await;
-            let throttled = match request(&*self.usable().await).await {
+            let slots = self.slots_for(shape).await;
+            let attachment = self.usable().await;
+            self.suspects.borrow().check(shape)?;
+            let sent = Moment::now();
+            let outcome = request(&attachment).await;
+            match &outcome {
+                // A server that hangs up on a request does so at once.
+                Err(Fault::Unknown) if Moment::now() < sent + self.timeout() / 5 => {
+                    let alone = slots.num_permits() == MOST_UNDER_WAY as usize;
+                    self.suspects.borrow_mut().lost(shape, attachment.number, alone, self.timeout());
+                }
+                Err(Fault::Unknown | Fault::Unwanted) => {}
+                _ => self.suspects.borrow_mut().answered(shape),
+            }
+            let throttled = match outcome {
                 Err(fault) if repeated.contains(&fault) => fault == Fault::Throttled,
                 outcome => return outcome,
             };
-            drop(slot);
+            drop((slots, attachment));
             if throttled {
                 Box::pin(self.back_off(pauses.get_or_insert_with(|| self.pauses()))).await;
             }
         }
     }
 
-    pub(super) async fn read<T>(&self, request: impl Fn(&dyn Connection) -> Reply<T>) -> Result<T, Fault> {
-        let read = async |on: &Attachment| Ok(self.exchange(on, Reach::Server, &request).await?.0);
-        self.persist(&[Fault::Throttled, Fault::Unknown], read).await
+    /// A request's place among those that are under way. A [suspect](super::suspects) takes them all.
+    async fn slots_for(&self, shape: Shape) -> SemaphorePermit<'_> {
+        let (own, is_suspect) = (1 + shape.bytes / BYTES_PER_SLOT, || self.suspects.borrow().must_go_alone(shape));
+        let count = if is_suspect() { MOST_UNDER_WAY } else { own.min(MOST_UNDER_WAY) };
+        let mut slots = self.under_way.acquire_many(count).await.expect("the semaphore is never closed");
+        // Another of its shape may have been answered meanwhile.
+        if count > own && !is_suspect() { slots.split(own as usize).unwrap_or(slots) } else { slots }
     }
 
-    pub(super) async fn write<T>(&self, request: impl Fn(&dyn Connection) -> Reply<T>) -> Result<T, Fault> {
+    pub(super) async fn read<T>(
+        &self,
+        shape: Shape,
+        request: impl Fn(&dyn Connection) -> Reply<T>,
+    ) -> Result<T, Fault> {
+        let read = async |on: &Attachment| Ok(self.exchange(on, Reach::Server, &request).await?.0);
+        self.persist(&[Fault::Throttled, Fault::Unknown], shape, read).await
+    }
+
+    /// It asks whether the write is still `wanted` just before each time that it sends it.
+    async fn write<T>(
+        &self,
+        shape: Shape,
+        wanted: impl Fn() -> bool,
+        request: impl Fn(&dyn Connection) -> Reply<T>,
+    ) -> Result<T, Fault> {
         let write = async |on: &Attachment| {
+            if !wanted() {
+                return Err(Fault::Unwanted);
+            }
             let (answer, exchange) = self.exchange(on, Reach::Quorum, &request).await?;
             self.note_write(on, exchange);
             Ok(answer)
         };
-        self.persist(&[Fault::Throttled], write).await
+        self.persist(&[Fault::Throttled], shape, write).await
     }
 
     pub(crate) async fn stat(&self, path: &str) -> Result<Option<Stat>, Fault> {
         let path = self.absolute(path);
-        self.read(|connection| connection.stat(&path)).await
+        self.read(Shape::at(&path), |connection| connection.stat(&path)).await
     }
 
     pub(crate) async fn data(&self, path: &str) -> Result<Option<Contents>, Fault> {
         let path = self.absolute(path);
-        optional(self.read(|connection| connection.data(&path)).await)
+        optional(self.read(Shape::at(&path), |connection| connection.data(&path)).await)
     }
 
     pub(crate) async fn children(&self, path: &str) -> Result<Option<(Vec<String>, Stat)>, Fault> {
         let path = self.absolute(path);
-        optional(self.read(|connection| connection.children(&path)).await)
+        optional(self.read(Shape::at(&path), |connection| connection.children(&path)).await)
     }
 
     /// Reads each of `paths`, in as few requests as any server takes. Up to three are read at one moment.
@@ -120,7 +161,8 @@ impl Link {
     ) -> Result<Vec<Result<Option<T>, Fault>>, Fault> {
         let absolute: Vec<_> = paths.iter().map(|path| self.absolute(path)).collect();
         let batches = batches(&absolute, |path| path.len() + 16);
-        let reads = batches.map(|batch| self.read(|connection| request(connection, batch)));
+        let shape = |batch: &[String]| Shape::new(false, batch.iter().map(|path| path.len() + 16).sum());
+        let reads = batches.map(|batch| self.read(shape(batch), |connection| request(connection, batch)));
         Ok(try_join_all(reads).await?.into_iter().flatten().map(optional).collect())
     }
 
@@ -138,7 +180,7 @@ impl Link {
 
     pub(crate) async fn acl(&self, path: &str) -> Result<Option<(Vec<Acl>, Stat)>, Fault> {
         let path = self.absolute(path);
-        optional(self.read(|connection| connection.acl(&path)).await)
+        optional(self.read(Shape::at(&path), |connection| connection.acl(&path)).await)
     }
 
     /// Runs `reads` once this session's server has caught up with the leader. The `sync` for that
@@ -167,21 +209,37 @@ impl Link {
         // The reads were not behind a `sync` after all.
         drop(reading);
         let sync = async |on: &Attachment| self.sync_on(on).await;
-        self.persist(&[Fault::Throttled, Fault::Unknown], sync).await.map_err(|fault| fault.at("sync", path))?;
+        let synced = self.persist(&[Fault::Throttled, Fault::Unknown], Shape::at(""), sync).await;
+        synced.map_err(|fault| fault.at("sync", path))?;
         Box::pin(reads()).await
     }
 
-    /// Creates a node with the locker's ACL, and returns its `czxid` and, if it has one, its sequence number.
-    pub(crate) async fn create(&self, path: &str, data: &[u8], mode: Mode) -> Result<(i64, i64), Fault> {
+    /// Creates an ephemeral node with the locker's ACL, and returns its `czxid` and, if it has one, its sequence number.
+    pub(crate) async fn create(
+        &self,
+        path: &str,
+        data: &[u8],
+        mode: Mode,
+        voucher: &Voucher,
+    ) -> Result<(i64, i64), Fault> {
+        debug_assert!(!voucher.is_wanted() || self.books.covers(path), "{path} is not in the books");
         let path = self.absolute(path);
-        self.write(|connection| connection.create(&path, data, mode, &self.config.node_acl)).await
+        let shape = Shape::new(true, path.len() + data.len());
+        let create = |connection: &dyn Connection| connection.create(&path, data, mode, &self.config.node_acl);
+        self.write(shape, || voucher.is_wanted(), create).await
+    }
+
+    /// Creates a locker node or a parent, at an absolute `path`.
+    pub(super) async fn create_parent(&self, path: &str, mode: Mode) -> Result<(), Fault> {
+        let create = |connection: &dyn Connection| connection.create(path, &[], mode, &self.config.parent_acl);
+        self.write(Shape::new(true, path.len()), || true, create).await.map(drop)
     }
 
     /// Returns when the node is gone, whoever deleted it. Only for names that are never used twice.
     pub(crate) async fn delete(&self, path: &str) -> Result<(), Fault> {
         let path = self.absolute(path);
         loop {
-            match self.write(|connection| connection.delete(&path)).await {
+            match self.write(Shape::at(&path), || true, |connection| connection.delete(&path)).await {
                 Err(Fault::Unknown) => {}
                 Ok(()) | Err(Fault::NoNode) => return Ok(()),
                 Err(fault) => return Err(fault),
@@ -191,33 +249,55 @@ impl Link {
 
     /// Commits all of `ops` or none.
     pub(crate) async fn multi(&self, ops: &[Op]) -> Result<Written, MultiFault> {
-        self.multi_repeating(&[Fault::Throttled], ops).await
+        self.multi_if(ops, || true).await
     }
 
-    /// As [`multi`](Self::multi), but it reports [`Fault::Throttled`].
-    pub(crate) async fn try_multi(&self, ops: &[Op]) -> Result<Written, MultiFault> {
-        self.multi_repeating(&[], ops).await
+    /// The same if they are still `wanted` at the moment of sending. Otherwise the fault is [`Fault::Unwanted`].
+    pub(crate) async fn multi_if(&self, ops: &[Op], wanted: impl Fn() -> bool) -> Result<Written, MultiFault> {
+        self.multi_repeating(&[Fault::Throttled], ops, wanted).await
     }
 
-    async fn multi_repeating(&self, repeated: &[Fault], ops: &[Op]) -> Result<Written, MultiFault> {
+    /// As [`multi_if`](Self::multi_if), but it reports [`Fault::Throttled`].
+    pub(crate) async fn try_multi(&self, ops: &[Op], wanted: impl Fn() -> bool) -> Result<Written, MultiFault> {
+        self.multi_repeating(&[], ops, wanted).await
+    }
+
+    async fn multi_repeating(
+        &self,
+        repeated: &[Fault],
+        ops: &[Op],
+        wanted: impl Fn() -> bool,
+    ) -> Result<Written, MultiFault> {
         if ops.is_empty() {
             return Ok(Written::default());
         }
+        let creates = ops.iter().any(|op| matches!(op, Op::Create { .. }));
+        let shape = Shape::new(creates, ops.iter().map(|op| self.chroot.len() + op.size(&self.config)).sum());
+        // A probe's node is deleted in the same multi.
+        let is_booked =
+            |op: &Op| self.books.covers(op.path()) || ops.last().is_some_and(|last| last.path() == op.path());
         let absolute = || ops.iter().map(|op| op.clone().at(self.absolute(op.path()))).collect();
-        let outcome = self.persist(repeated, async |on: &Attachment| self.multi_on(on, absolute()).await).await;
+        let send = async |on: &Attachment| {
+            if !wanted() {
+                return Err(Fault::Unwanted);
+            }
+            debug_assert!(ops.iter().filter(|op| op.is_ephemeral()).all(is_booked), "a create is not in the books");
+            self.multi_on(on, absolute()).await
+        };
+        let outcome = self.persist(repeated, shape, send).await;
         let outcome = outcome.map_err(|fault| MultiFault { step: None, fault })?;
         outcome.map_err(|(step, fault)| MultiFault { step: Some(step), fault })
     }
 
     async fn multi_on(&self, attachment: &Attachment, ops: Vec<Op>) -> Result<Result<Written, (usize, Fault)>, Fault> {
-        let ephemeral =
-            ops.iter().any(|op| matches!(op, Op::Create { mode: Mode::Ephemeral | Mode::EphemeralSequential, .. }));
+        let ephemeral = ops.iter().any(Op::is_ephemeral);
         let (outcome, exchange) = self.exchange(attachment, Reach::Quorum, |connection| connection.multi(ops)).await?;
         match outcome {
             // These two refusals come from the leader after it has checked the session, and pass the quorum.
             Ok(_) | Err((_, Fault::NoNode | Fault::NoAuth)) => self.note_write(attachment, exchange),
             // The leader says the same of an expired session as of a follower's local one. Only the second can still write.
             Err((step, Fault::Unknown)) if ephemeral => {
+                Box::pin(self.near_safe_xid(attachment)).await;
                 return Box::pin(self.write_nothing(attachment)).await.map(|()| Err((step, Fault::local_session())));
             }
             Err((_, Fault::Unknown)) => {
@@ -242,16 +322,16 @@ impl Link {
     /// Makes `path` and whichever of its parents are missing. It works from the bottom up, so it
     /// needs no rights on ancestors that exist. The chroot is always persistent.
     pub(crate) async fn make_path(&self, path: &str, mode: Mode) -> Result<(), Error> {
-        let (path, acl) = (self.absolute(path), &self.config.parent_acl);
+        let path = self.absolute(path);
         let mut missing = vec![path.as_str()];
         while let Some(&next) = missing.last() {
             let mode = if next.len() > self.chroot.len() { mode } else { Mode::Persistent };
-            match (self.write(|connection| connection.create(next, &[], mode, acl)).await, path::parent(next)) {
-                (Ok(_) | Err(Fault::NodeExists), _) => drop(missing.pop()),
+            match (self.create_parent(next, mode).await, path::parent(next)) {
+                (Ok(()) | Err(Fault::NodeExists), _) => drop(missing.pop()),
                 (Err(Fault::Unknown), _) => {}
                 (Err(Fault::NoNode), Some(parent)) => missing.push(parent),
                 // The server checks the parent's ACL before it looks whether the node is there.
-                (Err(fault), _) => match self.read(|connection| connection.stat(next)).await {
+                (Err(fault), _) => match self.read(Shape::at(next), |connection| connection.stat(next)).await {
                     Ok(Some(_)) | Err(Fault::NoAuth) => drop(missing.pop()),
                     _ => {
                         return Err(

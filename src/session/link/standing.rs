@@ -9,12 +9,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::future::poll_fn;
 use std::rc::Rc;
 
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
 use tokio::sync::Notify;
 
 use super::Link;
 use super::attachment::{Attachment, Reach};
+use super::suspects::Shape;
 use crate::session::connection::{Connection, Depth, Event, Events, Happened, Reply};
 use crate::session::{Fault, path};
 use crate::time::local_sleep;
@@ -40,9 +39,6 @@ pub(crate) enum News {
 #[derive(Default)]
 pub(super) struct StandingWatches {
     by_path: RefCell<BTreeMap<String, Rc<Standing>>>,
-    /// Those that no task keeps yet.
-    new: RefCell<Vec<Rc<Standing>>>,
-    added: Notify,
     /// The absolute paths of those that are being removed.
     removing: RefCell<BTreeSet<String>>,
     removed: Notify,
@@ -51,6 +47,10 @@ pub(super) struct StandingWatches {
 impl StandingWatches {
     pub(super) fn has(&self, path: &str) -> bool {
         self.by_path.borrow().contains_key(path)
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.by_path.borrow().len()
     }
 
     fn is_removing_over(&self, path: &str) -> bool {
@@ -139,8 +139,7 @@ impl Link {
         let standing = by_path.entry(path.into()).or_insert_with(|| {
             let (subscribers, armed, turnover) = Default::default();
             let standing = Rc::new(Standing { path: path.into(), subscribers, armed, turnover });
-            self.standing.new.borrow_mut().push(standing.clone());
-            self.standing.added.notify_one();
+            self.itself.upgrade().into_iter().for_each(|link| self.spawn(link.keep_standing(standing.clone())));
             standing
         });
         let subscriber = Rc::new(Subscriber { interest, news: RefCell::default(), told: Notify::new() });
@@ -167,26 +166,14 @@ impl Link {
                 true => Ok(None),
                 false => Ok(Some(self.exchange(on, Reach::Server, &request).await?.0)),
             };
-            if let Some(answer) = self.persist(&[Fault::Throttled, Fault::Unknown], ask).await? {
+            if let Some(answer) = self.persist(&[Fault::Throttled, Fault::Unknown], Shape::at(path), ask).await? {
                 return Ok(answer);
             }
         }
     }
 
-    pub(super) async fn keep_standing_watches(&self) {
-        let mut kept = FuturesUnordered::new();
-        loop {
-            kept.extend(self.standing.new.take().into_iter().map(|standing| self.keep_standing(standing)));
-            tokio::select! {
-                biased;
-                Some(()) = kept.next() => {}
-                () = self.standing.added.notified() => {}
-            }
-        }
-    }
-
     /// Keeps the watch that its subscribers need on the server, until they have all gone.
-    async fn keep_standing(&self, standing: Rc<Standing>) {
+    async fn keep_standing(self: Rc<Self>, standing: Rc<Standing>) {
         let path = self.absolute(&standing.path);
         self.watches.recall(&standing.path).await;
         self.flush().await;
@@ -229,6 +216,6 @@ impl Link {
 
     /// Waits until every request that has been sent is answered, even those that nobody waits for.
     async fn flush(&self) {
-        let _ = self.read(|connection| connection.stat("/")).await;
+        let _ = self.read(Shape::at("/"), |connection| connection.stat("/")).await;
     }
 }

@@ -8,9 +8,12 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
+use std::future::pending;
 use std::hash::BuildHasher;
 use std::pin::pin;
+use std::rc::Rc;
 
+use futures_util::FutureExt;
 use futures_util::future::{Either, select};
 use tokio::sync::{Notify, Semaphore};
 
@@ -25,13 +28,27 @@ use crate::time::local_sleep;
 const MOST_ASKED: usize = 1024;
 
 /// The change to wait for. `None` stands for a node that is absent.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Hash)]
 pub(crate) enum Until {
+    /// For the node that a contender waits behind, whose name is never used again.
     Gone,
     /// The node's `mzxid` is no longer this one.
     DataDiffers(Option<i64>),
-    /// The node's `pzxid` is no longer this one.
-    ChildrenDiffer(Option<i64>),
+    ChildrenDiffer(Option<ChildrenVersion>),
+}
+
+/// Changes whenever a node's children do. Its `pzxid` alone would not: once the node has run out of sequence
+/// numbers, the server no longer moves that for a create.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct ChildrenVersion {
+    pzxid: i64,
+    count: i32,
+}
+
+impl ChildrenVersion {
+    pub(crate) fn of(stat: &Stat) -> Self {
+        Self { pzxid: stat.pzxid, count: stat.num_children }
+    }
 }
 
 /// What a waiter does about a node that it may not read, and so cannot watch.
@@ -48,7 +65,7 @@ impl Until {
         match self {
             Self::Gone => stat.is_none(),
             Self::DataDiffers(mzxid) => stat.map(|stat| stat.mzxid) != mzxid,
-            Self::ChildrenDiffer(pzxid) => stat.map(|stat| stat.pzxid) != pzxid,
+            Self::ChildrenDiffer(version) => stat.map(ChildrenVersion::of) != version,
         }
     }
 
@@ -77,8 +94,6 @@ pub(super) struct Watches {
     asking: Semaphore,
     /// The paths that have such a watch, each by a 64-bit hash with a random key.
     asked: RefCell<HashMap<u64, Asked>>,
-    /// A path has been recalled, or the last waiter has left one that was.
-    recalls: Notify,
 }
 
 struct Asked {
@@ -86,40 +101,49 @@ struct Asked {
     waiters: u32,
     /// Whether its waiters have to make way for a standing watch.
     recalled: bool,
+    /// It has been recalled, or the last waiter has left after that.
+    recalls: Rc<Notify>,
 }
 
 impl Default for Watches {
     fn default() -> Self {
-        Self { asking: Semaphore::new(MOST_ASKED), asked: RefCell::default(), recalls: Notify::new() }
+        Self { asking: Semaphore::new(MOST_ASKED), asked: RefCell::default() }
     }
 }
 
 /// A waiter's share in its path's kind of watch.
-struct Reserved<'a>(&'a Watches, u64);
+struct Reserved<'a>(&'a Watches, u64, Rc<Notify>);
 
 impl Watches {
     fn key(&self, path: &str) -> u64 {
         self.asked.borrow().hasher().hash_one(path)
     }
 
+    pub(super) fn len(&self) -> usize {
+        self.asked.borrow().len()
+    }
+
     /// `None` if the other kind has the path.
     fn reserve(&self, path: &str, interest: Interest) -> Option<Reserved<'_>> {
         let (key, mut asked) = (self.key(path), self.asked.borrow_mut());
-        let asked = asked.entry(key).or_insert(Asked { interest, waiters: 0, recalled: false });
+        let asked =
+            asked.entry(key).or_insert_with(|| Asked { interest, waiters: 0, recalled: false, recalls: Rc::default() });
         (asked.interest == interest).then(|| {
             asked.waiters += 1;
-            Reserved(self, key)
+            Reserved(self, key, asked.recalls.clone())
         })
     }
 
     /// Has the waiters at `path` drop their watches, and waits until they have.
     pub(super) async fn recall(&self, path: &str) {
         let key = self.key(path);
-        if self.asked.borrow_mut().get_mut(&key).map(|asked| asked.recalled = true).is_some() {
-            self.recalls.notify_waiters();
-        }
-        while self.asked.borrow().contains_key(&key) {
-            self.recalls.notified().await;
+        let recall = |asked: &mut Asked| {
+            asked.recalled = true;
+            asked.recalls.notify_waiters();
+            asked.recalls.clone()
+        };
+        while let Some(recalls) = { self.asked.borrow_mut().get_mut(&key).map(recall) } {
+            recalls.notified().await;
         }
     }
 }
@@ -136,7 +160,7 @@ impl Drop for Reserved<'_> {
         if let Some(Asked { waiters: waiters @ 2.., .. }) = asked.get_mut(&self.1) {
             *waiters -= 1;
         } else if asked.remove(&self.1).is_some_and(|asked| asked.recalled) {
-            self.0.recalls.notify_waiters();
+            self.2.notify_waiters();
         }
         if asked.capacity() > 64.max(8 * asked.len()) {
             asked.shrink_to_fit();
@@ -153,9 +177,10 @@ impl Link {
         self.follow(move || path.to_string(), until, None)
     }
 
-    /// For a reader that looks again afterwards, and has to learn when it may no longer read.
-    pub(crate) async fn watch_readable(&self, path: &str, until: Until) {
-        self.wait_for(|| path.into(), until, None, IfUnreadable::Return).await;
+    /// For a reader that looks again afterwards, and has to learn when it may no longer read. It began its
+    /// last look at `since`: see [`until_reconnect`](Self::until_reconnect).
+    pub(crate) async fn watch_readable(&self, since: u64, path: &str, until: Until) {
+        self.until_reconnect(since, self.wait_for(|| path.into(), until, None, IfUnreadable::Return)).await;
     }
 
     /// Waits for a change to the node that `path` names. For one of this session's, `own` says how closely.
@@ -201,7 +226,7 @@ impl Link {
                     if reserved.is_recalled() {
                         break None;
                     }
-                    if let Either::Left((change, _)) = select(&mut watch, pin!(self.watches.recalls.notified())).await {
+                    if let Either::Left((change, _)) = select(&mut watch, pin!(reserved.2.notified())).await {
                         break change;
                     }
                 };
@@ -223,15 +248,43 @@ impl Link {
             Until::ChildrenDiffer(Some(_)) => {
                 optional(self.ask_for_watch(&path, |connection| connection.watch_children(&path)).await)?.unzip()
             }
-            // Not `exists`: some servers take that watch on a node that we may not read, and never fire it.
-            Until::Gone | Until::DataDiffers(Some(_)) => {
+            Until::DataDiffers(Some(_)) => {
                 optional(self.ask_for_watch(&path, |connection| connection.watch_data(&path)).await)?.unzip()
+            }
+            Until::Gone => {
+                let (stat, watch) = self.ask_for_watch(&path, |connection| connection.watch_node(&path)).await?;
+                // With no node, the watch would never fire. Dropping it removes it.
+                let link = self.itself.upgrade();
+                (stat, link.zip(stat).map(|(link, stat)| link.backed_by_reads(path, stat, watch).boxed_local()))
             }
             Until::DataDiffers(None) | Until::ChildrenDiffer(None) => {
                 let (stat, watch) = self.ask_for_watch(&path, |connection| connection.watch_node(&path)).await?;
                 (stat, Some(watch))
             }
         })
+    }
+
+    /// Some servers take an `exists` watch on a node that we may not read, and never fire it. So after `T/8`
+    /// this reads the node at the absolute `path` once, and goes on asking for as long as that is refused.
+    async fn backed_by_reads(self: Rc<Self>, path: String, watched: Stat, watch: Watch) -> Option<Change> {
+        let read = async {
+            let mut refused = false;
+            loop {
+                local_sleep(self.timeout() / 8).await;
+                match Box::pin(self.data(self.relative(&path))).await {
+                    Ok(None) => return Change::Gone,
+                    // An event that was withheld has used the watch up.
+                    Ok(Some((_, stat))) if refused || stat.mzxid != watched.mzxid => return Change::Changed,
+                    Ok(Some(_)) => pending().await,
+                    Err(_) => refused = true,
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            change = watch => change,
+            change = read => Some(change),
+        }
     }
 
     async fn follow_standing(&self, path: String, until: Until, unreadable: IfUnreadable) -> Change {
@@ -253,5 +306,23 @@ impl Link {
                 return change;
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_recall_wakes_only_the_waiters_at_its_path() {
+        let watches = Watches::default();
+        let [here, elsewhere] = ["/a", "/b"].map(|path| watches.reserve(path, Interest::Node).unwrap());
+        let mut recall = Box::pin(watches.recall("/a"));
+        let woken = [&here, &elsewhere].map(|reserved| reserved.2.notified());
+        assert!((&mut recall).now_or_never().is_none());
+        assert_eq!(woken.map(|woken| woken.now_or_never().is_some()), [true, false]);
+        assert!(here.is_recalled() && !elsewhere.is_recalled());
+        drop(here);
+        assert!(recall.now_or_never().is_some());
     }
 }

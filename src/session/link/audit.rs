@@ -1,0 +1,175 @@
+//! Holding the [books](super::books) against the server, and deleting the nodes that nobody wants.
+//!
+//! The two can differ for two reasons. Servers that are restored from a copy have the session's nodes of that
+//! time, so each new connection lists them. And a create can wait in a stalled server while its session moves
+//! on. The leader usually refuses it then. But a handshake that waited in the same server moves the session
+//! back, and the create takes effect. So the listing is repeated for as long as a lost create could still land.
+
+use std::collections::BTreeSet;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+use futures_util::future::OptionFuture;
+
+use super::Link;
+use super::attachment::{Attachment, Reach};
+use super::books::{Booking, Space};
+use super::suspects::Shape;
+use crate::error::Error;
+use crate::session::dial::longest_pause;
+use crate::session::{Fault, MultiFault, Op};
+use crate::time::{Moment, back_off, local_sleep};
+use crate::user_code::log;
+
+impl Link {
+    /// Space for a node at `path` or directly under it, if its create could be sent at once.
+    pub(crate) fn try_space(&self, path: &str) -> Option<Space> {
+        let space = || self.space.clone().try_acquire_many_owned(self.room.bytes(path) as u32).ok();
+        self.is_usable().then(space).flatten().map(Space)
+    }
+
+    /// Waits for that. The caller has its share of the room, so only nodes on their way out can be in the way.
+    pub(crate) async fn space(&self, path: &str) -> Space {
+        let space = self.space.clone().acquire_many_owned(self.room.bytes(path) as u32).await;
+        self.connected().await;
+        Space(space.expect("the semaphore is never closed"))
+    }
+
+    /// Books the node of a create at `path`, which is about to be sent.
+    pub(crate) fn book(&self, path: &str, space: Space) -> Booking {
+        self.books.book(path, space)
+    }
+
+    /// The same for a seat's node, which is only ever deleted together with a check of its `counter`.
+    pub(crate) fn book_seat(&self, path: &Arc<str>, counter: &Arc<str>, space: Space) -> Booking {
+        self.books.note_counter(path.clone(), counter.clone());
+        self.book(path, space)
+    }
+
+    /// After a create at `stem` has lost its reply: the node that it has made, if the next connection shows one.
+    pub(crate) async fn find(&self, stem: &str) -> Option<String> {
+        self.connected().await;
+        self.books.unowned_at(stem).pop()
+    }
+
+    /// Lists the session's nodes on a new connection, right behind its first heartbeat, and then opens that for use.
+    pub(super) async fn audit_connection(&self, attachment: &Attachment) {
+        let mut pauses = self.pauses();
+        while !attachment.proven.get() {
+            let (serial, sent) = (self.books.next_serial(), Moment::now());
+            let listed = self.exchange(attachment, Reach::Server, |connection| connection.ephemerals("/")).await;
+            // Only behind a write does it show all that the quorum has committed.
+            let current = attachment.first_write.get().is_some_and(|write| write <= sent);
+            match listed {
+                Err(Fault::Unknown) => return,
+                _ if !current => {
+                    while attachment.first_write.get().is_none() {
+                        self.renewed.notified().await;
+                    }
+                    continue;
+                }
+                Err(Fault::Throttled) => {
+                    local_sleep(pauses.next().unwrap_or_default()).await;
+                    continue;
+                }
+                Err(fault) => {
+                    log!(warn, error = %fault.at("list the session's nodes under", "/"), "trying that again later");
+                    self.books.lost.notify_one();
+                }
+                Ok((paths, _)) => self.books.compare(serial, self.relative_paths(paths)),
+            }
+            attachment.proven.set(true);
+            self.opened.notify_waiters();
+        }
+    }
+
+    /// The session's nodes whose paths start with `prefix`. This takes no right to read them.
+    async fn ephemerals(&self, prefix: &str) -> Result<BTreeSet<String>, Fault> {
+        let prefix = self.absolute(prefix);
+        Ok(self.relative_paths(self.read(Shape::at(&prefix), |connection| connection.ephemerals(&prefix)).await?))
+    }
+
+    fn relative_paths(&self, paths: Vec<String>) -> BTreeSet<String> {
+        paths.iter().map(|path| self.relative(path).to_owned()).collect()
+    }
+
+    /// Lists the session's nodes every `T/2`, for as long as a lost create could still take effect.
+    pub(super) async fn audit_after_losses(&self) {
+        loop {
+            self.books.lost.notified().await;
+            let mut until = Moment::now() + self.longest_stall();
+            loop {
+                local_sleep(self.timeout() / 2).await;
+                if self.books.lost.notified().now_or_never().is_some() {
+                    until = Moment::now() + self.longest_stall();
+                }
+                let (serial, last) = (self.books.next_serial(), until <= Moment::now());
+                if self.ephemerals("/").await.map(|listed| self.books.compare(serial, listed)).is_ok() && last {
+                    break;
+                }
+            }
+        }
+    }
+
+    pub(super) async fn remove_strays(self: &Rc<Self>) {
+        loop {
+            self.books.due.notified().await;
+            self.books.take_strays().into_iter().for_each(|path| self.spawn(self.clone().remove_stray(path)));
+        }
+    }
+
+    async fn remove_stray(self: Rc<Self>, path: String) {
+        let delete = async || self.delete_stray(&path).await.map_err(|fault| fault.at("delete", &path));
+        let gone = match delete().await {
+            Ok(gone) => gone,
+            Err(error) => {
+                self.books.note_refusal(&path);
+                self.insist(error, delete).await
+            }
+        };
+        self.books.close_stray(path, gone);
+    }
+
+    /// Deletes the node at `path` if it is this session's. False if a booking has come to cover it.
+    async fn delete_stray(&self, path: &str) -> Result<bool, Fault> {
+        let counter = self.books.counter_of(path);
+        loop {
+            // The counter is read first, so that a seat which changes hands after the second read fails the check.
+            let fence = OptionFuture::from(counter.as_deref().map(|counter| self.stat(counter))).await.transpose()?;
+            let ours = match self.stat(path).await {
+                Ok(stat) => stat.is_some_and(|stat| stat.ephemeral_owner == self.session_id()),
+                Err(_) => self.ephemerals(path).await?.contains(path),
+            };
+            if !ours {
+                return Ok(true);
+            }
+            let fence = counter.as_deref().zip(fence.flatten());
+            let check = fence.map(|(counter, stat)| Op::Check { path: counter.into(), version: Some(stat.version) });
+            let ops = Vec::from_iter(check.into_iter().chain([Op::Delete { path: path.into(), version: None }]));
+            match self.multi_if(&ops, || !self.books.covers(path)).await {
+                Ok(_) => {
+                    log!(warn, node = path, "deleted a node of this session that nobody owned");
+                    return Ok(true);
+                }
+                Err(MultiFault { fault: Fault::Unwanted, .. }) => return Ok(false),
+                Err(MultiFault { fault: Fault::Unknown | Fault::NoNode | Fault::BadVersion, .. }) => {}
+                Err(MultiFault { fault, .. }) => return Err(fault),
+            }
+        }
+    }
+
+    /// For a delete that was refused with `error`: repeats it until it succeeds.
+    pub(crate) async fn insist<T>(&self, error: Error, delete: impl AsyncFn() -> Result<T, Error>) -> T {
+        log!(error, %error, "the node stays, and keeps others waiting, until it can be deleted");
+        let _counted = self.room.count_stuck(error);
+        let mut pauses = back_off(longest_pause(self.timeout()), longest_pause(self.timeout()) * 4);
+        loop {
+            let _slot = self.insisting.acquire().await;
+            if let Ok(outcome) = delete().await {
+                return outcome;
+            }
+            local_sleep(pauses.next().unwrap_or_default()).await;
+        }
+    }
+}
