@@ -20,6 +20,7 @@
 
 mod admin;
 mod backend;
+mod backup;
 mod builder;
 mod disk;
 mod ensemble;
@@ -36,6 +37,7 @@ mod zookeeper;
 
 pub use admin::Counts;
 pub use backend::Backend;
+pub use backup::Backup;
 pub use builder::Builder;
 pub use ensemble::Ensemble;
 pub use error::Error;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::backend::Host;
 use crate::error::{Error, Result};
-use crate::{Builder, admin, disk};
+use crate::{Backup, Builder, admin, disk};
 
 pub(crate) const START_PATIENCE: Duration = Duration::from_secs(120);
 pub(crate) const POLL: Duration = Duration::from_millis(50);
@@ -29,6 +29,7 @@ impl Server {
             disk::install(&host).await?;
         }
         let server = Self { host, controlled_disk: builder.controlled_disk };
+        Backup::first().save(&[&server]).await?;
         server.run("start").await?;
         Ok(server)
     }
@@ -37,7 +38,7 @@ impl Server {
         self.host.client.outside
     }
 
-    async fn run(&self, script: &str) -> Result<String> {
+    pub(crate) async fn run(&self, script: &str) -> Result<String> {
         self.host.shell.lock().await.run(script).await
     }
 

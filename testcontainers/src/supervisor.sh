@@ -5,6 +5,8 @@
 
 : "${root?}"
 pid=
+# Set while the test keeps the server paused.
+paused=
 # The library that controls the disk, if the test asked for one.
 preload=
 umask 022
@@ -35,17 +37,43 @@ stop() {
         wait "$pid" 2>/dev/null
     fi
     pid=
+    paused=
 }
 
-pause() {
+freeze() {
     running || return 0
     kill -s STOP "$pid"
     # Threads stop some time after the signal is sent.
     while grep -qs '^State:.[RS]' "/proc/$pid/task/"*/status; do kill -s STOP "$pid"; done
 }
 
+thaw() {
+    if [ -z "$paused" ] && running; then kill -s CONT "$pid"; fi
+}
+
+pause() {
+    paused=yes
+    freeze
+}
+
 resume() {
-    if running; then kill -s CONT "$pid"; fi
+    paused=
+    thaw
+}
+
+save() {
+    mkdir -p "$root/backups/$1" && cp -pR "$root/data" "$root/datalog" "$root/backups/$1"
+}
+
+is_saved() {
+    [ -d "$root/backups/$1" ]
+}
+
+# The two directories themselves stay, as in a container they can be mount points.
+put_back() {
+    rm -rf "$root/data/"* "$root/datalog/"* &&
+        cp -pR "$root/backups/$1/data/." "$root/data" &&
+        cp -pR "$root/backups/$1/datalog/." "$root/datalog"
 }
 
 trap 'stop; cleanup' EXIT

@@ -7,7 +7,7 @@ use crate::backend::Platform;
 use crate::error::{Error, Result};
 use crate::runtime::block_on;
 use crate::server::{Server, retry_port_race};
-use crate::{Builder, Counts, Proxy, admin};
+use crate::{Backup, Builder, Counts, Proxy, admin};
 
 /// One real ZooKeeper server on a loopback port.
 ///
@@ -79,6 +79,29 @@ impl ZooKeeper {
             self.server.relaunch().await?;
             self.server.wait_serving().await
         })
+    }
+
+    /// Copies the server's data, with its sessions and their ephemeral nodes. The server is frozen meanwhile.
+    pub fn back_up(&self) -> Result<Backup> {
+        block_on(Backup::take(&[&self.server]))
+    }
+
+    /// Kills the server if it runs, starts it on the data of `backup`, and waits until it serves.
+    ///
+    /// The sessions in the copy can be resumed, each for one session timeout. ZooKeeper turns away a
+    /// client that says it has seen a later zxid than the server has. A copy of another server is refused.
+    pub fn restore(&self, backup: &Backup) -> Result<()> {
+        block_on(async {
+            backup.check(&[&self.server]).await?;
+            backup.put_back(&[&self.server]).await?;
+            self.server.wait_serving().await
+        })
+    }
+
+    /// As [`restore`](Self::restore), with the data of the server's first start: no session, and no
+    /// node but those of [`Builder::sequence_counter`].
+    pub fn wipe(&self) -> Result<()> {
+        self.restore(&Backup::first())
     }
 
     /// Freezes the server with `SIGSTOP`. Its connections stay open.

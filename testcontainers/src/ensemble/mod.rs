@@ -18,7 +18,7 @@ use crate::backend::Platform;
 use crate::error::{Error, Result};
 use crate::runtime::block_on;
 use crate::server::{POLL, START_PATIENCE, Server, retry_port_race};
-use crate::{Builder, Counts, Proxy, admin};
+use crate::{Backup, Builder, Counts, Proxy, admin};
 
 /// Real ZooKeeper servers that replicate one tree, removed on drop or when the process ends.
 ///
@@ -141,6 +141,36 @@ impl Ensemble {
         Ok(())
     }
 
+    /// Copies the data of all members at one instant. They are frozen meanwhile.
+    pub fn back_up(&self) -> Result<Backup> {
+        block_on(Backup::take(&self.servers()))
+    }
+
+    /// Kills all members and starts each on its part of `backup`, as
+    /// [`ZooKeeper::restore`](crate::ZooKeeper::restore) does. Killed and paused members start too.
+    ///
+    /// Waits until all serve that are not isolated, unless those are too few.
+    pub fn restore(&self, backup: &Backup) -> Result<()> {
+        let servers = self.servers();
+        block_on(backup.check(&servers))?;
+        self.members.iter().for_each(|member| member.condition.lock().killed = true);
+        block_on(backup.put_back(&servers))?;
+        for member in &self.members {
+            let mut condition = member.condition.lock();
+            (condition.killed, condition.paused) = (false, false);
+        }
+        if self.healthy().len() >= self.majority() {
+            self.wait_ready()?;
+        }
+        Ok(())
+    }
+
+    /// As [`restore`](Self::restore), with the data of the ensemble's first start: no session, and no
+    /// node but those of [`Builder::sequence_counter`].
+    pub fn wipe(&self) -> Result<()> {
+        self.restore(&Backup::first())
+    }
+
     /// Freezes member `i` with `SIGSTOP`. Its connections stay open.
     pub fn pause(&self, i: usize) -> Result<()> {
         let member = self.member(i)?;
@@ -211,6 +241,10 @@ impl Ensemble {
             let last = self.size() - 1;
             Error::Invalid(format!("there is no member {i}; they are 0 to {last}"))
         })
+    }
+
+    fn servers(&self) -> Vec<&Server> {
+        self.members.iter().map(|member| &member.server).collect()
     }
 
     fn majority(&self) -> usize {

@@ -132,7 +132,7 @@ impl Link {
             let Some(frame) = frame else { break };
             let judge = |state: &mut State| match state.is_open(self.id, direction) {
                 false => None,
-                true if handshake => Some(Verdict::Pass),
+                true if handshake => Some(state.judge_handshake(direction, &frame)),
                 true => Some(state.judge(self.id, direction, &frame)),
             };
             match self.shared.until(judge).await {

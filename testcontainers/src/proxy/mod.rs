@@ -144,6 +144,16 @@ impl Proxy {
         self.arm(op, Direction::ToServer, then)
     }
 
+    /// Passes on the next handshake that asks to resume a session with a session id of zero, so
+    /// that the server opens a new session. The old session lives on until it expires.
+    ///
+    /// This cuts nothing: follow it with a [`Self::cut`] to make the client reconnect.
+    pub fn blank_session_id(&self) -> Trap {
+        let trap = Trap::new(None);
+        self.shared.change(|state| state.blankings.push_back(trap.clone()));
+        trap
+    }
+
     /// Answers the next `times` requests of this kind with ZooKeeper's error `code`, such as -127
     /// for a throttled request. They take no effect, and the connection stays up.
     ///
@@ -160,13 +170,14 @@ impl Proxy {
         self.shared.change(|state| state.refusals.throttled_share = share);
     }
 
-    /// Removes every trap that has not sprung, and what is left of every [`Self::refuse`].
+    /// Removes every trap that has not sprung, that of [`Self::blank_session_id`] too, and what is
+    /// left of every [`Self::refuse`].
     pub fn disarm(&self) {
         self.shared.change(State::disarm);
     }
 
     fn arm(&self, op: Op, lose: Direction, then: Cut) -> Trap {
-        let trap = Trap::new(op);
+        let trap = Trap::new(Some(op));
         let fault = Fault { trap: trap.clone(), lose, then };
         self.shared.change(|state| state.faults.push(fault));
         trap

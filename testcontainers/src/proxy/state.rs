@@ -49,6 +49,8 @@ pub(super) struct State {
     pub(super) one_way_delay: Duration,
     pub(super) hold_replies: bool,
     pub(super) faults: Vec<Fault>,
+    /// Each takes the session id out of one handshake.
+    pub(super) blankings: VecDeque<Trap>,
     pub(super) refusals: Refusals,
     pub(super) records: Records,
     pub(super) seen: Vec<i64>,
@@ -66,6 +68,7 @@ impl State {
             one_way_delay: Duration::ZERO,
             hold_replies: false,
             faults: Vec::new(),
+            blankings: VecDeque::new(),
             refusals: Refusals::default(),
             records: Records::default(),
             seen: Vec::new(),
@@ -89,6 +92,7 @@ impl State {
 
     pub(super) fn disarm(&mut self) {
         self.faults.clear();
+        self.blankings.clear();
         self.refusals.disarm();
         self.links.values_mut().for_each(|link| link.awaited.clear());
     }
@@ -140,6 +144,18 @@ impl State {
         }
     }
 
+    /// Judges the first frame in each direction of an open link.
+    pub(super) fn judge_handshake(&mut self, direction: Direction, frame: &[u8]) -> Verdict {
+        if direction == Direction::ToServer
+            && let Some(blanked) = wire::without_session_id(frame)
+            && let Some(trap) = self.blankings.pop_front()
+        {
+            trap.spring();
+            return Verdict::Replace(blanked);
+        }
+        Verdict::Pass
+    }
+
     /// Judges a frame after the handshake on an open link.
     pub(super) fn judge(&mut self, id: u64, direction: Direction, frame: &[u8]) -> Verdict {
         let verdict = match direction {
@@ -152,7 +168,7 @@ impl State {
     fn judge_request(&mut self, id: u64, frame: &[u8]) -> Option<Verdict> {
         let (xid, op, link) = (wire::xid(frame)?, wire::op(frame)?, self.links.get_mut(&id)?);
         self.records.request_handled(xid, op, frame);
-        if let Some(armed) = self.faults.iter().position(|fault| fault.trap.op == op) {
+        if let Some(armed) = self.faults.iter().position(|fault| fault.trap.op == Some(op)) {
             let fault = self.faults.remove(armed);
             if fault.lose == Direction::ToServer {
                 return self.strike(id, fault);

@@ -1,4 +1,4 @@
-//! A fault that waits for a request.
+//! A fault that waits for a request or a handshake.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,12 +11,13 @@ use crate::error::{Error, Result};
 /// Tells when an armed fault has struck. Dropping it does not disarm the fault.
 #[derive(Clone, Debug)]
 pub struct Trap {
-    pub(super) op: Op,
+    /// The kind of request that springs it, or none if a handshake does.
+    pub(super) op: Option<Op>,
     signal: Arc<(Mutex<bool>, Condvar)>,
 }
 
 impl Trap {
-    pub(super) fn new(op: Op) -> Self {
+    pub(super) fn new(op: Option<Op>) -> Self {
         let signal = Arc::default();
         Self { op, signal }
     }
@@ -26,7 +27,7 @@ impl Trap {
         self.signal.1.notify_all();
     }
 
-    /// Whether the frame has been dropped and the cut applied. Does not block.
+    /// Whether the fault has struck and its cut, if it has one, is applied. Does not block.
     pub fn sprung(&self) -> bool {
         *self.signal.0.lock()
     }
@@ -39,7 +40,8 @@ impl Trap {
         let (sprung, changed) = &*self.signal;
         let mut sprung = sprung.lock();
         changed.wait_while_for(&mut sprung, |sprung| !*sprung, timeout);
-        let op = self.op;
-        sprung.then_some(()).ok_or_else(|| Error::Timeout(format!("a request of kind {op:?} to spring the trap")))
+        let awaited =
+            || self.op.map_or("a handshake with a session id".into(), |op| format!("a request of kind {op:?}"));
+        sprung.then_some(()).ok_or_else(|| Error::Timeout(format!("{} to spring the trap", awaited())))
     }
 }

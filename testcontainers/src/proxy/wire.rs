@@ -33,6 +33,8 @@ pub enum Op {
     SetAcl,
     /// `getChildren`, with or without a stat.
     GetChildren,
+    /// `getEphemerals`. Its path is the prefix that it asks about.
+    GetEphemerals,
     /// `sync`.
     Sync,
     /// A transaction.
@@ -71,6 +73,7 @@ impl Op {
             22 => Self::MultiRead,
             100 | 102 => Self::Auth,
             101 | 105 => Self::SetWatches,
+            103 => Self::GetEphemerals,
             CLOSE_SESSION => Self::CloseSession,
             other => Self::Other(other),
         }
@@ -148,6 +151,14 @@ pub(super) fn resume(session: &Session) -> Vec<u8> {
     out.put_slice(&session.password);
     out.put_u8(0); // read-only
     out
+}
+
+/// The client's half of the handshake with a session id of zero; nothing if that is what it has.
+pub(super) fn without_session_id(handshake: &[u8]) -> Option<Vec<u8>> {
+    let mut out = handshake.to_vec();
+    // The length, the protocol version, the last zxid seen and the timeout come first.
+    out.get_mut(20..28).filter(|id| **id != [0; 8])?.fill(0);
+    Some(out)
 }
 
 pub(super) fn close_session() -> Vec<u8> {

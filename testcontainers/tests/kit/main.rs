@@ -1,5 +1,6 @@
 //! Tests of the kit, on whichever backend the environment selects.
 
+mod backup;
 mod disk;
 mod ensemble;
 mod process;

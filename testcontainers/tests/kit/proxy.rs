@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use zklock_testcontainers::{Cut, Op, Proxy, Request};
-use zookeeper_client::SessionState;
+use zookeeper_client::{Client, SessionState};
 
 use crate::support::*;
 
@@ -238,6 +238,35 @@ async fn records_the_xid_of_each_request() {
     client.check_stat("/").await.unwrap();
     let seen = proxy.requests_with_xids().into_iter().map(|(xid, request)| (xid, request.op));
     assert_eq!(seen.filter(|(_, op)| *op != Op::Ping).collect::<Vec<_>>(), [(1, Op::Sync), (2, Op::Exists)]);
+}
+
+#[tokio::test]
+async fn records_a_listing_of_ephemerals_with_its_prefix() {
+    let (proxy, client) = proxied().await;
+    client.list_ephemerals("/mine").await.unwrap();
+    let listing = Request { op: Op::GetEphemerals, path: Some("/mine".into()), watch: false };
+    assert!(proxy.requests().contains(&listing), "{:?}", proxy.requests());
+}
+
+#[tokio::test]
+async fn a_blanked_handshake_opens_another_session_once() {
+    let proxy = shared().proxy().unwrap();
+    let connector = || Client::connector().with_session_timeout(Duration::from_secs(40)).with_detached();
+    let trap = proxy.blank_session_id();
+    let session = connector().connect(&proxy.connect_string()).await.unwrap().into_session();
+    assert!(!trap.sprung());
+    let resume =
+        async || connector().with_session(session.clone()).connect(&proxy.connect_string()).await.unwrap().session_id();
+
+    let other = resume().await;
+    assert!(trap.sprung());
+    assert_eq!(proxy.sessions(), [session.id().0, other.0]);
+    assert_eq!(resume().await, session.id());
+
+    let trap = proxy.blank_session_id();
+    proxy.disarm();
+    assert_eq!(resume().await, session.id());
+    assert!(!trap.sprung());
 }
 
 #[cfg(target_os = "linux")]
