@@ -74,6 +74,8 @@ pub(crate) struct Tenure {
     pub(crate) token: i64,
     /// The node's sequence number, a controller's epoch, or a broker's token.
     pub(crate) place: i64,
+    /// Places compare only within one generation.
+    pub(crate) generation: Generation,
     /// Read after the grant.
     pub(crate) granted: Time,
     /// Read before the last check that passed. If the lease ran out, the end that it had promised.
@@ -84,6 +86,17 @@ pub(crate) struct Tenure {
     pub(crate) read: Option<Reading>,
     /// What became of writing one more than was read.
     pub(crate) write: Option<Write>,
+}
+
+/// One life of a locker node. The node is made anew when its sequence numbers run out.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Generation {
+    #[default]
+    First,
+    /// A later one, by the locker node's `czxid`.
+    Later(i64),
+    /// A later one that the client could not tell.
+    Unknown,
 }
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
@@ -123,6 +136,17 @@ pub(crate) enum Report {
     Idle,
 }
 
+/// The servers were restored from a copy, or filled anew.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Rewind {
+    /// Until then, the servers had the old history.
+    pub(crate) from: Time,
+    /// By then, they had the new history, and every grant of the old one had reached its task.
+    pub(crate) to: Time,
+    /// Each register on the new history, read no later than `to`.
+    pub(crate) registers: Vec<(Lock, Reading)>,
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct History {
     pub(crate) tenures: Vec<Tenure>,
@@ -135,9 +159,11 @@ pub(crate) struct History {
     pub(crate) evictions: Vec<(i64, Time)>,
     /// When each client was stopped, from and to.
     pub(crate) pauses: Vec<(usize, Time, Time)>,
+    /// Each time that the servers' history went back, in order.
+    pub(crate) rewinds: Vec<Rewind>,
     /// What was awaited in vain after healing.
     pub(crate) stalls: Vec<String>,
-    /// The ephemeral nodes and the watches that were left at the end.
+    /// The ephemeral nodes and the watches that were left when every task had ended and the sessions were still open.
     pub(crate) left: (usize, usize),
     /// Each register at the end.
     pub(crate) registers: Vec<(Lock, Reading)>,
