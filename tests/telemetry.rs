@@ -128,6 +128,18 @@ async fn the_life_of_a_lock_is_logged_and_counted_without_its_path_in_any_label(
     assert_err!(on_a_store.try_lock().await, Error::Busy { .. });
     assert_eq!(["granted", "busy"].map(|outcome| SERIES.lock()[&format!("zklock_wait_seconds {outcome}")]), [3.0, 2.0]);
     a_deadlock_is_counted_and_a_lack_of_rights_is_logged_once(&world).await;
+    a_lazy_locker_warns_again_and_again_of_why_it_has_no_server(&world).await;
+}
+
+/// It shares the receivers of the test above.
+async fn a_lazy_locker_warns_again_and_again_of_why_it_has_no_server(world: &World<'_>) {
+    let proxy = world.server.proxy().unwrap();
+    proxy.cut(zklock_testcontainers::Cut::Silence);
+    let builder = zklock::Locker::builder().session_timeout(std::time::Duration::from_millis(500));
+    let _locker = builder.connect_lazy(&proxy.connect_string()).unwrap();
+    let cause = format!("cause=\"{}: it does not answer", proxy.addr());
+    let is_warning = |line: &&String| line.contains("cannot connect to any server") && line.contains(&cause);
+    until("two warnings", async || LOG.lock().iter().filter(is_warning).count() >= 2).await;
 }
 
 /// It shares the receivers of the test above.

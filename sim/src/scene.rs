@@ -59,8 +59,13 @@ impl Scene {
 
     /// The same with other settings.
     pub async fn client_with(&self, builder: Builder) -> Client {
+        self.client_at("zk:1,zk:2,zk:3", builder).await
+    }
+
+    /// The same with another connect string. The members have ports 1 to 3, and any other port is a load balancer's.
+    pub async fn client_at(&self, servers: &str, builder: Builder) -> Client {
         let index = self.clients.replace(self.clients.get() + 1);
-        let start = || builder.start("zk:1,zk:2,zk:3", |_, _| Ok(Wires { client: index, timeout: T }));
+        let start = || builder.start(servers, |_, _| Ok(Wires { client: index, timeout: T }));
         let locker = machine::inside(machine::add_process(1.0), start).expect("the settings are valid");
         self.settle().await;
         Client { locker, index }
@@ -114,6 +119,27 @@ impl Scene {
             let size = model.servers.len();
             let links = (0..size).flat_map(|from| (0..size).map(move |to| (from, to)));
             model.stalls.extend(links.filter(|(from, to)| from != to).map(|link| (link, 1)));
+        });
+    }
+
+    /// The index of a member that does not lead.
+    pub fn a_follower(&self) -> usize {
+        model::with(|model| (model.leader().expect("a leader") + 1) % model.servers.len())
+    }
+
+    /// Freezes a member for good. It takes connections, and says nothing.
+    pub fn freeze(&self, member: usize) {
+        model::with(|model| model.set_paused(member, true));
+    }
+
+    /// Has all but one member turn their clients away for `span`, and then elect a leader.
+    pub async fn stop_others_for(&self, member: usize, span: Duration) {
+        let others = Vec::from_iter((0..model::with(|model| model.servers.len())).filter(|other| *other != member));
+        model::with(|model| others.iter().for_each(|other| model.kill(*other)));
+        sleep(span).await;
+        model::with(|model| {
+            others.iter().for_each(|other| model.servers[*other].kills -= 1);
+            model.elect();
         });
     }
 

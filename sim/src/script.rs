@@ -174,7 +174,7 @@ impl<'a> Script<'a> {
         let (ops, paths) =
             (Vec::from_iter((0..self.random.usize(1..4)).map(|_| self.op())), [self.path(), self.path()]);
         let connection = &self.connections[who];
-        let answer = match self.random.u8(..27) {
+        let answer = match self.random.u8(..28) {
             0..=4 => {
                 let answer = connection.create(&path, &data, mode, &acl).await;
                 self.created.extend(
@@ -240,6 +240,13 @@ impl<'a> Script<'a> {
                     )
                 }
             },
+            26 => {
+                let prefix = if data.is_empty() { &path } else { "/" };
+                format!(
+                    "ephemerals: {:?}",
+                    connection.ephemerals(prefix).await.map(std::collections::BTreeSet::from_iter)
+                )
+            }
             22 => {
                 connection.hang_up();
                 self.connections[who] = self.connect(Some(who)).await.ok().expect("the session");

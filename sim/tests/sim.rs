@@ -57,6 +57,7 @@ async fn scripts_get_the_same_answers_and_events_from_the_model_as_from_zookeepe
         "Some(Changed)",
         "saw None",
         "gone: true",
+        "ephemerals: Ok({\"/script",
     ] {
         assert!(seen.contains(kind), "no script met {kind}");
     }

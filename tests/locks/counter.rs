@@ -96,3 +96,53 @@ async fn where_the_node_cannot_be_recreated_the_error_names_cause_and_remedy() {
     raw.delete("/a", None).await.unwrap();
     lock(&locker, "/a").await.check().unwrap();
 }
+
+#[tokio::test]
+async fn a_permit_with_the_last_number_is_granted_after_a_wrong_guess_behind_it() {
+    let server = server_builder().sequence_counter("/s/leases", i32::MAX - 3).start().unwrap();
+    let (holder, raw) = connect(&server).await;
+    let held = holder.semaphore("/s", 1).unwrap().lock().await.unwrap();
+    let start = async || {
+        let semaphore = connect(&server).await.0.semaphore("/s", 1).unwrap();
+        tokio::spawn(async move { semaphore.lock().await })
+    };
+    let children = async |path| raw.list_children(path).await.unwrap();
+    // Its own wrong guess takes one number.
+    let last = start().await;
+    until("the last number", async || children("/s/leases").await.iter().any(|name| name.ends_with("2147483646")))
+        .await;
+    settle().await;
+    let third = start().await;
+    until("the third caller", async || children("/s/locks").await.len() == 2).await;
+    settle().await;
+    drop(held);
+    drop(granted(last).await);
+    drop(granted(third).await);
+}
+
+#[tokio::test]
+async fn a_holder_of_the_last_number_makes_way_for_rivals_that_have_no_node() {
+    for cached in [true, false] {
+        let server = server_at(i32::MAX - 1);
+        let ((ours, _), (theirs, _)) = (connect(&server).await, connect(&server).await);
+        let mutex = ours.mutex("/a").unwrap();
+        if cached {
+            mutex.cached(DEADLINE * 10).lock().await.unwrap().unlock().await.unwrap();
+        } else {
+            mutex.with_lock(async |hold| soon(hold.contended()).await).await.unwrap();
+        }
+        // It has to let go unasked, since a rival that waits for the queue to drain leaves no trace.
+        until("a free lock", async || theirs.participants("/a").await.unwrap().is_empty()).await;
+        drop(lock(&theirs, "/a").await);
+    }
+}
+
+#[tokio::test]
+async fn an_observer_sees_a_child_that_came_after_the_last_number() {
+    let server = server_at(i32::MAX);
+    let (locker, raw) = connect(&server).await;
+    let mut names = locker.observe_children("/a").unwrap();
+    assert!(next(&mut names).await.is_empty());
+    raw.create("/a/x", &[], &open(zk::CreateMode::Persistent)).await.unwrap();
+    assert_eq!(next(&mut names).await, ["x"]);
+}

@@ -6,7 +6,9 @@ mod support;
 
 mod batches;
 mod blocking;
+mod books;
 mod cached;
+mod causes;
 mod cleanup;
 mod contended;
 mod controller;
@@ -32,5 +34,6 @@ mod round_trips;
 mod rwlock;
 mod semaphore;
 mod sessions;
+mod sizes;
 mod tree;
 mod writes;

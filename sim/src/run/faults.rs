@@ -3,9 +3,12 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::Run;
+use futures_util::FutureExt;
+use futures_util::future::join_all;
+
 use super::plan::{part, pick};
 use super::work::{Task, Work};
+use super::{Run, plots, rewinds};
 use crate::machine::{self, sleep, trace};
 use crate::model::{self, Effect, Member, Model, Trap, Tree, split};
 use crate::session::Permissions;
@@ -28,6 +31,12 @@ pub(super) enum Fault {
     SlowDisk,
     SlowDisks,
     VerySlowDisks,
+    /// One member is silent while the others elect a leader.
+    SilentElection,
+    /// All members go back to a copy of their data.
+    Restore,
+    /// All members start with no sessions, and other data.
+    Refill,
 
     SilenceClient,
     CloseClient,
@@ -42,6 +51,10 @@ pub(super) enum Fault {
     SlowLink,
     VerySlowLink,
     Throttle,
+    /// A client's next handshake opens a new session, in place of the one that it asks for.
+    OtherSession,
+    /// Many callers of one client keep giving up while it is cut off.
+    Crowd,
 
     /// A session is closed from outside.
     Evict,
@@ -56,12 +69,16 @@ pub(super) enum Fault {
     ChangeAcl,
     /// A locker node's counter jumps to just below its limit.
     ExhaustCounter,
+    /// The same under every recipe at once.
+    ExhaustCounters,
+    /// A busy cached mutex gets one of the last numbers, and a rival comes.
+    ExhaustUnderCache,
 }
 
 use Fault::*;
 
 /// Applies a fault, waits, and undoes it. `set` gets `true` and then `false`.
-async fn during(span: Duration, set: impl Fn(&mut Model, bool)) {
+pub(super) async fn during(span: Duration, set: impl Fn(&mut Model, bool)) {
     model::with(|model| set(model, true));
     sleep(span).await;
     model::with(|model| {
@@ -70,7 +87,7 @@ async fn during(span: Duration, set: impl Fn(&mut Model, bool)) {
     });
 }
 
-fn count(faults: &mut usize, begins: bool) {
+pub(super) fn count(faults: &mut usize, begins: bool) {
     *faults = if begins { *faults + 1 } else { *faults - 1 };
 }
 
@@ -95,12 +112,21 @@ async fn isolate(members: &[Member], size: usize, span: Duration) {
     stall(&Vec::from_iter(links), span).await;
 }
 
-/// One of the nodes at which contenders queue.
-fn locker_node(tree: &Tree) -> Option<String> {
+/// The nodes at which contenders queue.
+fn locker_nodes(tree: &Tree) -> Vec<&String> {
     let is_queue = |path: &&String| {
         path.starts_with("/sim/locks/") && !path.ends_with("Semaphore") && tree.nodes[*path].stat.ephemeral_owner == 0
     };
-    fastrand::choice(Vec::from_iter(tree.nodes.keys().filter(is_queue))).cloned()
+    tree.nodes.keys().filter(is_queue).collect()
+}
+
+fn locker_node(tree: &Tree) -> Option<String> {
+    fastrand::choice(locker_nodes(tree)).cloned()
+}
+
+/// Leaves the node at `path` fewer numbers than `most`.
+pub(super) fn exhaust(tree: &Tree, path: &str, most: i32) -> Option<Effect> {
+    Some(Effect::SetCounter(path.into(), tree.nodes.get(path)?.counter.max(i32::MAX - fastrand::i32(0..most))))
 }
 
 fn delete_parent(tree: &Tree) -> Option<Vec<Effect>> {
@@ -121,7 +147,8 @@ impl Fault {
         KillLeader, RollingRestart, IsolateLeader, IsolateServer, IsolateSome, PauseLeader, PauseServer, FlapQuorumLink,
         SlowDisk, SlowDisks, VerySlowDisks, SilenceClient, CloseClient, ResetClient, LoseReply, LoseRequest, HoldReplies,
         PauseClient, BarelyBack, Expire, SlowLink, VerySlowLink, Throttle, Evict, DeleteNode, Revoke, DeleteParent,
-        ChangeAcl, ExhaustCounter, FlapAtGrant, DeleteUnseen,
+        ChangeAcl, ExhaustCounter, FlapAtGrant, DeleteUnseen, SilentElection, Restore, Refill, OtherSession, Crowd,
+        ExhaustCounters, ExhaustUnderCache,
     ];
     pub(super) const GENTLE: [Self; 3] = [SlowDisk, SlowDisks, SlowLink];
 
@@ -181,6 +208,15 @@ impl Fault {
             SlowDisk => slow_disks(server..server + 1, part(t, 0.0, 3.0 / 40.0)).await,
             SlowDisks => slow_disks(0..size, part(t, 0.03, 3.0 / 40.0)).await,
             VerySlowDisks => slow_disks(0..size, part(t, 0.1, 0.7)).await,
+            SilentElection if size == 1 => return false,
+            SilentElection => {
+                let (silent, election) = (fastrand::usize(..size), part(t, 0.0, 0.3));
+                let others = (0..size).filter(|member| *member != silent).map(|member| kill(member, election));
+                let elect = join_all(others).map(|_| model::with(Model::elect));
+                tokio::join!(biased; during(election + span, |model, begins| model.set_paused(silent, begins)), elect);
+            }
+            Restore => rewinds::restore(run, span).await,
+            Refill => rewinds::refill(run).await,
 
             SilenceClient => silence(span).await,
             Expire => silence(t * 2).await,
@@ -213,6 +249,11 @@ impl Fault {
                 let share = pick(&[0.05, 0.3, 0.7, 1.0]);
                 during(span, |model, begins| list(&mut model.uplinks[client].throttles, share, begins)).await;
             }
+            OtherSession => model::with(|model| {
+                model.uplinks[client].blanks_session = true;
+                model.break_links(client, true);
+            }),
+            Crowd => plots::crowd(run, client).await,
 
             Evict => return operate(&|tree| Some(tree.end_of(*fastrand::choice(tree.sessions.keys())?))),
             DeleteNode => return operate(&|tree| Some(vec![Effect::Delete(contender(tree)?)])),
@@ -245,13 +286,16 @@ impl Fault {
                 run.restricted.borrow_mut().extend(paths);
                 return struck;
             }
-            ExhaustCounter => {
-                return operate(&|tree| {
-                    let path = locker_node(tree)?;
-                    let counter = tree.nodes[&path].counter.max(i32::MAX - fastrand::i32(0..8));
-                    Some(vec![Effect::SetCounter(path, counter)])
-                });
+            ExhaustCounter => return operate(&|tree| Some(vec![exhaust(tree, &locker_node(tree)?, 8)?])),
+            ExhaustCounters => {
+                // A caller that waits for a queue to drain has no node, and so no note by which a deadlock could be found.
+                let is_nested = |path: &&String| run.plan.nests_in_order && split(path).0 == "/sim/nested";
+                let all = |tree: &Tree| {
+                    Vec::from_iter(locker_nodes(tree).into_iter().chain(tree.nodes.keys().filter(is_nested)).cloned())
+                };
+                return operate(&|tree| all(tree).iter().map(|path| exhaust(tree, path, 4)).collect());
             }
+            ExhaustUnderCache => plots::exhaust_under_cache(run, client).await,
         }
         true
     }

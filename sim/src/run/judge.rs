@@ -5,12 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use crate::guard::Hold;
-use crate::history::{History, Lock, Tenure, Time};
+use crate::history::{History, Lock, Reading, Rewind, Tenure, Time};
 use crate::machine::{self, Process, trace};
 use crate::model::{Cause, Effect, Tree, split};
 use crate::queue::node::Node;
 
 pub(super) const CHROOT: &str = "/sim";
+
+pub(super) type Generations = BTreeMap<String, i64>;
 
 #[derive(Default)]
 pub(super) struct Judge {
@@ -22,7 +24,7 @@ pub(super) struct Judge {
     /// The tokens of the nodes that an operator has deleted, and when.
     broken: RefCell<BTreeMap<i64, Time>>,
     /// When each locker node was made, as a count of those made before.
-    generations: RefCell<BTreeMap<String, i64>>,
+    generations: RefCell<Generations>,
     made: Cell<i64>,
     /// The holds that have not been released, by their index in the history.
     live: RefCell<BTreeMap<usize, Live>>,
@@ -38,7 +40,12 @@ struct Life {
     data: Vec<u8>,
     /// Its locker node's. Sequence numbers start again with each.
     generation: i64,
+    /// When it first went.
     ended: Option<Time>,
+    /// Whether it is there now. A restore can bring it back.
+    stands: bool,
+    /// Whether it is older than the last rewind, so that it may have had another place in its queue.
+    rewound: bool,
     /// Whether it was deleted while it had another session's node to wait for.
     ended_waiting: bool,
 }
@@ -68,24 +75,66 @@ impl Judge {
                 self.generations.borrow_mut().insert(path.clone(), self.made.replace(self.made.get() + 1));
             }
             Effect::Create { path, owner, data, .. } => {
-                let generation = self.generations.borrow()[split(path).0];
-                let life = Life { session: *owner, data: data.clone(), generation, ended: None, ended_waiting: false };
+                let generation = self.generations.borrow().get(split(path).0).copied().unwrap_or(-1);
+                let life = Life {
+                    session: *owner,
+                    data: data.clone(),
+                    generation,
+                    ended: None,
+                    stands: true,
+                    rewound: false,
+                    ended_waiting: false,
+                };
                 self.nodes.borrow_mut().insert((path.clone(), cause.zxid), life);
             }
             Effect::Delete(path) if tree.nodes[path].stat.ephemeral_owner != 0 => {
                 let (key, now) = ((path.clone(), tree.nodes[path].stat.czxid), self.stamp());
                 if cause.by_operator {
                     self.broken.borrow_mut().insert(key.1, now);
-                } else if let Some(tenure) = self.valid_hold_on(&key).filter(|_| !self.is_broken(key.1)) {
+                } else if let Some(tenure) = self.valid_hold_on(&key).filter(|tenure| {
+                    !self.is_broken(key.1) && tenure.session == Some(tree.nodes[path].stat.ephemeral_owner)
+                }) {
                     // It does not take a successor to show that.
                     self.flaw(format!("{path} went while its hold was valid: {tenure:?}"));
                 }
                 let mut nodes = self.nodes.borrow_mut();
                 let life = nodes.get_mut(&key).expect("its create was committed");
-                (life.ended, life.ended_waiting) = (Some(now), is_waiting(path, tree));
+                (life.ended, life.stands) = (life.ended.or(Some(now)), false);
+                life.ended_waiting = !life.rewound && is_waiting(path, tree);
             }
             _ => {}
         }
+    }
+
+    /// What it has to go back to, if the servers are given the data that they have now.
+    pub(super) fn generations(&self) -> Generations {
+        self.generations.borrow().clone()
+    }
+
+    /// The servers now have `tree`. A grant of the old history can still reach its task for `delay`.
+    pub(super) fn rewind(&self, tree: &Tree, generations: Generations, delay: Duration) {
+        let now = self.stamp();
+        self.generations.replace(generations);
+        for ((path, czxid), life) in self.nodes.borrow_mut().iter_mut() {
+            let stands = tree
+                .nodes
+                .get(path)
+                .is_some_and(|node| (node.stat.czxid, node.stat.ephemeral_owner) == (*czxid, life.session));
+            life.ended = life.ended.or((!stands).then_some(now));
+            (life.stands, life.rewound, life.ended_waiting) = (stands, true, false);
+        }
+        // The node of another history may have had the same path and zxid.
+        for (path, session) in tree.ephemerals() {
+            let mut nodes = self.nodes.borrow_mut();
+            let life = nodes.get_mut(&(path.clone(), tree.nodes[path].stat.czxid)).expect("its create was committed");
+            (life.session, life.stands) = (session, true);
+        }
+        let registers = registers(tree);
+        self.history.borrow_mut().rewinds.push(Rewind { from: now, to: now + delay, registers });
+    }
+
+    pub(super) fn rewinds(&self) -> usize {
+        self.history.borrow().rewinds.len()
     }
 
     /// The data with which the contender at `path` was created, whatever has become of it.
@@ -154,7 +203,7 @@ impl Judge {
     pub(super) fn check_holders_were_told(&self) {
         for (index, live) in self.live.borrow().iter().filter(|(_, live)| live.hold.is_some() && live.is_valid()) {
             let node = &self.held.borrow()[*index];
-            if self.nodes.borrow()[node].ended.is_some() {
+            if !self.nodes.borrow()[node].stands {
                 self.flaw(format!("process {} was never told that {} has gone", live.process, node.0));
             }
         }
@@ -179,6 +228,14 @@ impl Live {
     fn is_valid(&self) -> bool {
         self.hold.as_ref().is_none_or(|hold| machine::inside(self.process, || hold.check().is_ok()))
     }
+}
+
+pub(super) fn registers(tree: &Tree) -> Vec<(Lock, Reading)> {
+    let read = |&lock: &Lock| {
+        let register = &tree.nodes[&format!("{CHROOT}{}", lock.register())];
+        (lock, Reading::new(&register.data, register.stat.version))
+    };
+    Lock::ALL.iter().map(read).collect()
 }
 
 /// Whether the contender at `path` conflicts with an earlier node of another session.

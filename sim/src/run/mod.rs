@@ -5,6 +5,8 @@ mod faults;
 mod judge;
 mod nesting;
 mod plan;
+mod plots;
+mod rewinds;
 mod service;
 mod work;
 
@@ -22,7 +24,7 @@ use service::Service;
 use tokio::sync::Notify;
 use work::{Task, Work};
 
-use crate::history::{Lock, Reading};
+use crate::history::Lock;
 use crate::locker::Locker;
 use crate::machine::{self, Ending, Process, sleep, trace};
 use crate::model::{self, Effect, Wires};
@@ -89,6 +91,19 @@ fn connect(plan: &Plan, client: usize) -> Locker {
     builder.start(&servers, |_, _| Ok(Wires { client, timeout: plan.timeout })).expect("the settings are valid")
 }
 
+/// The chroot and the registers.
+fn first_nodes() -> Vec<Effect> {
+    let paths = ["".into(), "/registers".into()].into_iter().chain(Lock::ALL.iter().map(|lock| lock.register()));
+    let create = |path| Effect::Create {
+        path: format!("{CHROOT}{path}"),
+        data: "0".into(),
+        rights: Permissions::ALL,
+        owner: 0,
+        container: false,
+    };
+    paths.map(create).collect()
+}
+
 impl Run {
     fn start(plan: Plan) -> Rc<Self> {
         trace!("{plan:?}");
@@ -98,16 +113,7 @@ impl Run {
         let theirs = judge.clone();
         model::with(|model| {
             model.on_commit = Box::new(move |effect, tree, cause| theirs.commit(effect, tree, cause));
-            let paths =
-                ["".into(), "/registers".into()].into_iter().chain(Lock::ALL.iter().map(|lock| lock.register()));
-            let create = |path| Effect::Create {
-                path: format!("{CHROOT}{path}"),
-                data: "0".into(),
-                rights: Permissions::ALL,
-                owner: 0,
-                container: false,
-            };
-            model.operate(|_| paths.map(create).collect());
+            model.operate(|_| first_nodes());
         });
         let client = |(client, rate): (usize, &f64)| {
             let process = machine::add_process(*rate);
@@ -151,11 +157,13 @@ impl Run {
     async fn observe(self: Rc<Self>, client: usize) {
         let Client { locker, sees_controller, .. } = &self.clients[client];
         let (mut controllers, mut highest) = (locker.cluster("/").expect("a valid path").observe(), 0);
+        let mut setbacks = 0;
         while let Some(seen) = controllers.next().await {
             let Ok(controller) = seen else { continue };
             sees_controller.set(controller.is_some());
             let epoch = controller.map_or(highest, |controller| controller.epoch);
-            assert!(std::mem::replace(&mut highest, epoch) <= epoch, "an observer went back to epoch {epoch}");
+            setbacks += usize::from(std::mem::replace(&mut highest, epoch) > epoch);
+            assert!(setbacks <= self.judge.rewinds(), "an observer went back to epoch {epoch}");
         }
     }
 
@@ -232,11 +240,10 @@ impl Run {
         sleep(self.plan.timeout * 8).await;
         let before = self.requests();
         sleep(self.plan.timeout).await;
-        // A session sends up to 10 heartbeats on a fast clock, and looks twice for strays at each of 13 paths
-        // and for each presence or note.
+        // On a fast clock, a session sends up to 10 heartbeats, and lists its nodes up to three times.
         let sessions = model::with(|model| model.servers[0].tree.sessions.len());
         let sent = self.requests() - before;
-        if sent > sessions * 36 + (self.plan.service_tasks + self.plan.nesting_tasks) * 2 {
+        if sent > sessions * 13 {
             self.judge.flaw(format!("{sessions} idle sessions sent {sent} requests in one timeout"));
         }
         self.judge.check_holders_were_told();
@@ -252,6 +259,7 @@ impl Run {
             self.judge.history.borrow_mut().stalls.push(format!("{} tasks were never served", self.busy.get()));
         }
         self.check_service().await;
+        // The sessions are still open, so any node that is left is one that nobody owns.
         // The observer's watches on the controller and its epoch stay.
         let left = || {
             model::with(|model| {
@@ -268,13 +276,8 @@ impl Run {
             self.judge.flaw("an observer still sees a controller that has gone".into());
         }
         sleep(self.plan.ensemble.latency * 10).await;
-        let read = |&lock: &Lock| {
-            let register =
-                model::with(|model| model.servers[0].tree.nodes[&format!("{CHROOT}{}", lock.register())].clone());
-            (lock, Reading::new(&register.data, register.stat.version))
-        };
         let mut history = self.judge.history.borrow_mut();
-        (history.left, history.registers) = (left(), Lock::ALL.iter().map(read).collect());
+        (history.left, history.registers) = (left(), model::with(|model| judge::registers(&model.servers[0].tree)));
     }
 
     /// Requests must stay in proportion to the attempts, the faults and the time.

@@ -75,7 +75,7 @@ impl Plan {
         ensemble.guarded_events = !kinds.contains(&Fault::ChangeAcl);
         let (kazoo, mut recipes) = (fastrand::u8(..8) == 0, some_of(Work::ALL));
         // Curator grants twice once the counter runs out, and does not wait for kazoo's names.
-        if kazoo || kinds.contains(&Fault::ExhaustCounter) {
+        if kazoo || kinds.contains(&Fault::ExhaustCounter) || kinds.contains(&Fault::ExhaustCounters) {
             recipes.retain(|work| *work != Work::Curator);
             recipes.push(Work::Mutex);
         }

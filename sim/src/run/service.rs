@@ -150,7 +150,7 @@ impl Run {
                     Observer::Tree => {
                         let mut last = None;
                         self.record(slot, locker.observe_tree(path).expect("valid"), |tree| {
-                            check_tree(&mut last, tree, path)
+                            check_tree(&mut last, tree, path, self.judge.rewinds() > 0)
                         })
                         .await;
                     }
@@ -221,8 +221,8 @@ impl Run {
     }
 }
 
-/// A tree has each node's parent, never goes back, and differs from the last by just its changes.
-fn check_tree(last: &mut Option<Tree>, tree: Tree, root: &str) -> Picture {
+/// A tree has each node's parent, and differs from the last by just its changes. It goes back only if the servers have been `rewound`.
+fn check_tree(last: &mut Option<Tree>, tree: Tree, root: &str, rewound: bool) -> Picture {
     let before = last.replace(tree.clone());
     let old = |path| before.as_ref().and_then(|before| before.stat(path));
     let mut changes =
@@ -231,9 +231,11 @@ fn check_tree(last: &mut Option<Tree>, tree: Tree, root: &str) -> Picture {
         assert!(path == root || tree.get(model::split(path).0).is_some(), "{path} has no parent");
         match (old(path), tree.stat(path).expect("it is listed")) {
             (None, _) => changes.insert(path, TreeChange::Created),
-            (Some(old), new) if old == new => changes.remove(path),
+            (Some(old), new) if old == new && before.as_ref().and_then(|before| before.get(path)) == tree.get(path) => {
+                changes.remove(path)
+            }
             (Some(old), new) => {
-                assert!(old.mzxid < new.mzxid, "{path} went back");
+                assert!(rewound || old.mzxid < new.mzxid, "{path} went back");
                 changes.insert(path, TreeChange::Updated)
             }
         };
