@@ -1,34 +1,50 @@
 //! A client process: this test binary again, with its orders in the environment.
 
+use std::iter::repeat_n;
 use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use fastrand::Rng;
-use futures_util::future::join_all;
+use futures_util::future::{join, join_all};
 use serde::{Deserialize, Serialize};
+use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use zklock::{Error, Guard, Hold, Locker, LossReason, Owner};
 
 use crate::child::rerun_input;
+use crate::cues::{Cue, Cues};
 use crate::history::{Lock, PERMITS, Reading, Report, Tenure, Time, Write, now};
 use crate::naive::{self, Mistake};
-use crate::service;
+use crate::{numbers, service};
 
 /// The test whose first step is [`run_if_ordered`].
 pub(crate) const ENTRY: &str = "the_promises_hold_under_faults";
 
+/// How many times longer the session of the steady client lasts than those of the others.
+pub(crate) const STEADY_FACTOR: u32 = 5;
+/// How many tasks a [`Cue::Crowd`] brings, and how long each waits for a lock.
+const CROWD: (usize, Duration) = (500, Duration::from_millis(100));
+/// How often a task that waits for a cue to come or go looks for it.
+const CUE_POLL: Duration = Duration::from_millis(20);
+
 static STOP: AtomicBool = AtomicBool::new(false);
+/// Whether this process's last turn on the cached mutex was on a node with the last sequence number. Its tasks then
+/// keep that node busy, so that only the library can end the wait of those whose numbers have run out.
+static CACHES_LAST_NUMBER: AtomicBool = AtomicBool::new(false);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Orders {
     pub(crate) client: usize,
     pub(crate) clients: usize,
+    /// Whether this is the steady client, which has a longer session and fewer tasks.
+    pub(crate) steady: bool,
     pub(crate) seed: u64,
     pub(crate) servers: String,
     pub(crate) session_timeout: Duration,
     /// Selects a wrong lock in place of the library.
     pub(crate) mistake: Option<Mistake>,
+    pub(crate) cues: Cues,
 }
 
 pub(crate) fn report(report: Report) {
@@ -81,21 +97,35 @@ pub(crate) async fn observe(tenure: &mut Tenure, valid_for: impl Fn() -> Option<
 }
 
 async fn run(orders: &Orders) {
-    let locker = Locker::builder().session_timeout(orders.session_timeout).connect_lazy(&orders.servers).unwrap();
+    let (session_timeout, extra) =
+        if orders.steady { (orders.session_timeout * STEADY_FACTOR, 3) } else { (orders.session_timeout, 47) };
+    let locker = Locker::builder().session_timeout(session_timeout).connect_lazy(&orders.servers).unwrap();
     let mut random = Rng::with_seed(orders.seed);
     // Several tasks on one path exercise the hand-over within a session.
-    let locks = Lock::ALL.iter().chain(&[Lock::Mutex; 47]).chain(&[Lock::Cached; 3]);
+    let locks = Lock::ALL.iter().chain(repeat_n(&Lock::Mutex, extra)).chain(&[Lock::Cached; 3]);
     let locks = locks.chain(&[Lock::OtherMutex, Lock::ReadWrite]);
-    let task = |&lock| Task {
+    let mut task = |&lock| Task {
         client: orders.client,
         session_timeout: orders.session_timeout,
+        cues: orders.cues.clone(),
         locker: locker.clone(),
         lock,
         cached: false,
+        near_last_number: false,
         random: random.fork(),
+        reports: JoinSet::new(),
+    };
+    let regulars = join_all(locks.map(&mut task).map(|task| tokio::spawn(task.run())));
+    let crowds = async {
+        while running() {
+            if orders.cues.has(Cue::Crowd) {
+                join_all((0..CROWD.0).map(|_| tokio::spawn(task(&Lock::Mutex).run_in_crowd()))).await;
+            }
+            sleep(CUE_POLL).await;
+        }
     };
     tokio::select! {
-        _ = join_all(locks.map(task).map(|task| tokio::spawn(task.run()))) => {}
+        _ = join(regulars, crowds) => {}
         outcome = service::run(&locker, orders) => panic!("the service ended: {outcome:?}"),
     }
     idle().await;
@@ -104,17 +134,23 @@ async fn run(orders: &Orders) {
 struct Task {
     client: usize,
     session_timeout: Duration,
+    cues: Cues,
     locker: Locker,
     lock: Lock,
     /// Whether the present attempt is for a cached mutex.
     cached: bool,
+    /// Whether its last grant was under a locker node that will soon run out of numbers.
+    near_last_number: bool,
     random: Rng,
+    /// Holds that are over, and are reported once their generation is known.
+    reports: JoinSet<()>,
 }
 
 impl Task {
     async fn run(mut self) {
         while running() {
-            self.cached = self.lock == Lock::Cached && self.random.u8(..8) > 0;
+            self.cached =
+                self.lock == Lock::Cached && (self.random.u8(..8) > 0 || CACHES_LAST_NUMBER.load(Ordering::Relaxed));
             let shared = self.lock == Lock::Semaphore || self.lock == Lock::ReadWrite && self.random.u8(..3) > 0;
             let short = Duration::from_micros(self.random.u64(..30_000) >> self.random.u8(..5));
             let outcome = match self.random.u8(..if self.lock == Lock::Mutex { 80 } else { 20 }) {
@@ -123,22 +159,35 @@ impl Task {
                 2 | 3 => timeout(short, self.attempt(shared, None)).await.ok(),
                 _ => Some(self.attempt(shared, None).await.map_err(|error| panic!("an untimed wait failed: {error}"))),
             };
-            if !matches!(outcome, Some(Ok(_))) {
-                report(Report::GaveUp);
-            }
-            match outcome {
-                Some(Ok((guard, place))) => self.use_guard(guard, shared, place).await,
-                None | Some(Err(Error::Busy { .. } | Error::Unreachable { .. })) => {}
-                Some(Err(error)) => panic!("{:?}: {error}", self.lock),
-            }
+            self.settle(outcome, shared).await;
             // The other locks leave most of the CPU to the busiest.
             match self.lock {
                 Lock::Mutex => {}
-                Lock::Cached => sleep(short * 20).await,
                 // Until the next full second, so that they all start together.
                 Lock::Shard(_) => sleep(Duration::from_nanos((1_000_000_000 - now().subsec_nanos()).into())).await,
+                // The queue is to have waiters when its numbers run out.
+                _ if self.near_last_number => sleep(short).await,
+                Lock::Cached => sleep(short * 20).await,
                 _ => sleep(short * 100).await,
             }
+        }
+        self.reports.join_all().await;
+    }
+
+    async fn run_in_crowd(mut self) {
+        while self.cues.has(Cue::Crowd) {
+            let outcome = self.attempt(false, Some(CROWD.1)).await;
+            self.settle(Some(outcome), false).await;
+        }
+        self.reports.join_all().await;
+    }
+
+    /// Takes the outcome of an attempt, or `None` for one that was cancelled.
+    async fn settle(&mut self, outcome: Option<Result<(Guard, i64), Error>>, shared: bool) {
+        match outcome {
+            Some(Ok((guard, place))) => self.use_guard(guard, shared, place).await,
+            None | Some(Err(Error::Busy { .. } | Error::Unreachable { .. })) => report(Report::GaveUp),
+            Some(Err(error)) => panic!("{:?}: {error}", self.lock),
         }
     }
 
@@ -173,20 +222,32 @@ impl Task {
                 return Ok((guard, token));
             }
         };
-        let number = guard.node_path()[guard.node_path().len() - 10..].parse().unwrap();
+        let number = numbers::of(guard.node_path());
         Ok((guard, number))
     }
 
     async fn use_guard(&mut self, guard: Guard, shared: bool, place: i64) {
-        self.hold(&guard, shared, place).await;
+        let node = (!numbers::queues(self.lock).is_empty()).then(|| guard.node_path().to_owned());
+        self.near_last_number = node.is_some() && numbers::is_preset(place);
+        if self.lock == Lock::Cached {
+            CACHES_LAST_NUMBER.store(self.cached && place == numbers::LAST, Ordering::Relaxed);
+        }
+        let (mut tenure, locker) = (self.hold(&guard, shared, place).await, self.locker.clone());
+        while self.reports.try_join_next().is_some() {}
+        self.reports.spawn(async move {
+            if let Some(node) = node {
+                tenure.generation = numbers::generation(&locker, &node, tenure.token).await;
+            }
+            report(Report::Held(tenure));
+        });
         if self.random.bool() {
             let outcome = guard.unlock().await;
             assert!(matches!(outcome, Ok(()) | Err(Error::Lost { .. } | Error::Unreachable { .. })), "{outcome:?}");
         }
     }
 
-    async fn hold(&mut self, hold: &Hold, shared: bool, place: i64) {
-        let Self { client, lock, cached, ref locker, .. } = *self;
+    async fn hold(&mut self, hold: &Hold, shared: bool, place: i64) -> Tenure {
+        let Self { client, lock, cached, ref locker, ref cues, .. } = *self;
         let (granted, session, token) = (now(), locker.session_id(), hold.token().get());
         let mut tenure = Tenure { client, session, lock, shared, cached, token, place, granted, ..Tenure::default() };
         let dwell = match lock {
@@ -218,9 +279,15 @@ impl Task {
             // This keeps a holder that is cut off from releasing before its lease is put to the test.
             locker.read(&lock.register()).await.map(drop)
         };
+        let update_and_linger = async {
+            let _ = update.await;
+            while cues.has(Cue::Linger) {
+                sleep(CUE_POLL).await;
+            }
+        };
         let work = async {
             tokio::select! {
-                _ = update => {}
+                () = update_and_linger => {}
                 _ = hold.lost() => {}
             }
         };
@@ -235,6 +302,6 @@ impl Task {
             let late = locker.transaction(hold).set_data(&lock.register(), "-1").commit().await;
             assert!(late.is_err(), "a lost hold's write landed: {tenure:?}");
         }
-        report(Report::Held(Tenure { read, write, released: now(), ..tenure }));
+        Tenure { read, write, released: now(), ..tenure }
     }
 }

@@ -7,8 +7,10 @@ use fastrand::Rng;
 use rustix::process::Signal;
 use zklock_testcontainers::{Cut, Error, Op, Proxy};
 
-use crate::campaign::Campaign;
+use crate::campaign::{Campaign, within};
+use crate::cues::Cue;
 use crate::history::now;
+use crate::rewinds;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Kind {
@@ -30,6 +32,12 @@ pub(crate) enum Kind {
     /// Every member's.
     SlowDisks,
     VerySlowDisks,
+    /// All members go back to a copy that was taken a moment ago.
+    Restore,
+    /// All members start with no data, and the registers are made again.
+    Refill,
+    /// The leader is killed and the election drags on, while one address is silent for every client.
+    SilentElection,
 
     SilenceClient,
     CloseClient,
@@ -48,11 +56,15 @@ pub(crate) enum Kind {
     Throttle,
     /// Most are, or all.
     HeavyThrottle,
+    /// A reconnect is answered with another session, while the client's holders keep their locks.
+    OtherSession,
+    /// Hundreds of tasks ask for a lock and give up, again and again, through an outage.
+    Crowd,
 }
 
 use Kind::*;
 
-const OF_SERVERS: [Kind; 13] = [
+pub(crate) const OF_SERVERS: [Kind; 16] = [
     KillLeader,
     RollingRestart,
     IsolateLeader,
@@ -66,8 +78,11 @@ const OF_SERVERS: [Kind; 13] = [
     VerySlowDisk,
     SlowDisks,
     VerySlowDisks,
+    Restore,
+    Refill,
+    SilentElection,
 ];
-const OF_CLIENTS: [Kind; 14] = [
+pub(crate) const OF_CLIENTS: [Kind; 16] = [
     SilenceClient,
     CloseClient,
     ResetClient,
@@ -82,6 +97,8 @@ const OF_CLIENTS: [Kind; 14] = [
     VerySlowLink,
     Throttle,
     HeavyThrottle,
+    OtherSession,
+    Crowd,
 ];
 
 impl Kind {
@@ -100,44 +117,6 @@ pub(crate) struct Fault {
     pub(crate) length: Duration,
     /// For the remaining choices.
     pub(crate) seed: u64,
-}
-
-/// Deals faults from shuffled decks, so that even a short run meets most kinds.
-pub(crate) struct Dealer {
-    random: Rng,
-    decks: [Vec<Kind>; 2],
-}
-
-impl Dealer {
-    pub(crate) fn new(seed: u64) -> Self {
-        Self { random: Rng::with_seed(seed), decks: Default::default() }
-    }
-
-    /// Faults that run side by side: half the time one of the servers, and one each for some of the clients.
-    pub(crate) fn round(&mut self, clients: usize, session_timeout: Duration) -> Vec<Fault> {
-        let count = self.random.usize(2..=clients);
-        let mut targets: Vec<_> = self.random.choose_multiple(0..clients, count).into_iter().map(|i| (i, 0)).collect();
-        targets.extend(self.random.bool().then_some((0, 1)));
-        let fault = |(client, deck): (usize, usize)| {
-            if self.decks[deck].is_empty() {
-                self.decks[deck] = [&OF_CLIENTS[..], &OF_SERVERS][deck].to_vec();
-                self.random.shuffle(&mut self.decks[deck]);
-            }
-            let kind = self.decks[deck].pop().unwrap();
-            // Too short to cost a lease, between that and expiry, or around and past expiry.
-            let share = match kind {
-                Expire => 1.6,
-                // Slowness takes several answers to tell.
-                SlowDisk | VerySlowDisk | SlowDisks | VerySlowDisks | SlowLink | VerySlowLink => {
-                    0.7 + self.random.f64() * 0.7
-                }
-                _ => self.random.choice([0.0, 0.0, 0.4, 0.9]).unwrap() + self.random.f64() * 0.5,
-            };
-            let delay = session_timeout.mul_f64(self.random.f64().powi(2) / 3.0);
-            Fault { kind, client, delay, length: session_timeout.mul_f64(share), seed: self.random.u64(..) }
-        };
-        targets.into_iter().map(fault).collect()
-    }
 }
 
 impl Fault {
@@ -176,6 +155,22 @@ impl Fault {
         };
         match self.kind {
             RollingRestart => members.iter().try_for_each(|&member| ensemble.restart(member))?,
+            Restore => rewinds::restore(campaign, self.length)?,
+            Refill => rewinds::refill(campaign)?,
+            SilentElection => {
+                let silent = if random.bool() { leader } else { follower };
+                let proxies = || campaign.clients.iter().map(|client| &client.proxies[silent]);
+                proxies().for_each(|proxy| proxy.cut(Cut::Silence));
+                let followers = members.iter().filter(|member| **member != leader);
+                followers.take(members.len() / 2).try_for_each(|&member| ensemble.isolate(member))?;
+                ensemble.kill(leader)?;
+                sleep(self.length);
+                ensemble.heal()?;
+                // The clients have to find a member that serves while that address is still silent.
+                campaign.await_progress();
+                proxies().for_each(Proxy::heal);
+                ensemble.restart(leader)?;
+            }
             KillLeader => {
                 ensemble.kill(leader)?;
                 sleep(self.length);
@@ -251,12 +246,31 @@ impl Fault {
                 let arm = if self.kind == LoseReply { Proxy::swallow_reply } else { Proxy::drop_request };
                 let traps: Vec<_> = proxies().map(|proxy| arm(proxy, op, how)).collect();
                 let sprung = || traps.iter().any(|trap| trap.sprung());
-                crate::campaign::within(campaign.settings.session_timeout, sprung);
+                within(campaign.settings.session_timeout, sprung);
                 proxies().for_each(Proxy::disarm);
                 sleep(self.length / 2);
                 proxies().for_each(Proxy::heal);
                 return sprung();
             }
+            OtherSession => {
+                return client.cues.during(Cue::Linger, || {
+                    // Time for its tasks to be granted some locks.
+                    sleep(campaign.settings.session_timeout / 4);
+                    let traps: Vec<_> = proxies().map(Proxy::blank_session_id).collect();
+                    proxies().for_each(|proxy| proxy.cut(Cut::Reset));
+                    proxies().for_each(Proxy::heal);
+                    let sprung = || traps.iter().any(|trap| trap.sprung());
+                    within(campaign.settings.session_timeout, sprung);
+                    proxies().for_each(Proxy::disarm);
+                    sleep(self.length);
+                    sprung()
+                });
+            }
+            Crowd => client.cues.during(Cue::Crowd, || {
+                cut(random.choice(Cut::ALL).unwrap());
+                // The crowd is still there when the servers are back.
+                sleep(campaign.settings.session_timeout / 6);
+            }),
             PauseClient => {
                 let from = now();
                 client.process.signal(Signal::STOP);

@@ -7,9 +7,13 @@ mod child;
 mod campaign;
 mod checker;
 mod client;
+mod cues;
+mod dealer;
 mod faults;
 mod history;
 mod naive;
+mod numbers;
+mod rewinds;
 mod service;
 
 use std::fmt::Display;
@@ -18,25 +22,41 @@ use std::time::{Duration, Instant};
 
 use campaign::{Campaign, Settings};
 use checker::{Flaw, Verdict, check};
-use faults::{Dealer, Fault, Kind};
-use history::{Lock, Write};
+use dealer::Dealer;
+use faults::{Fault, Kind};
+use history::{Generation, Lock, Write};
 use naive::Mistake;
 
 const USUAL: Settings = Settings {
     seed: 0,
     members: 3,
     clients: 4,
+    steady_client: true,
+    last_numbers: true,
     session_timeout: Duration::from_secs(3),
     tick: Duration::from_millis(500),
     patience: Duration::from_secs(90),
     mistake: None,
 };
 
+/// For the textbook lock.
+const NAIVE: Settings = Settings { clients: 2, steady_client: false, last_numbers: false, ..USUAL };
+
 fn setting<T: FromStr<Err: Display>>(name: &str, default: T) -> T {
     match std::env::var(name).unwrap_or_default().trim() {
         "" => default,
         text => text.parse().unwrap_or_else(|error| panic!("{name} must be a whole number, not {text:?}: {error}")),
     }
+}
+
+/// The kinds of fault that `ZKLOCK_CHAOS_ONLY` names, or all.
+fn wanted_kinds() -> Vec<Kind> {
+    let names = setting("ZKLOCK_CHAOS_ONLY", String::new());
+    let kind = |name: &str| {
+        let kind = Kind::all().find(|kind| format!("{kind:?}") == name.trim());
+        kind.unwrap_or_else(|| panic!("ZKLOCK_CHAOS_ONLY has {name:?}, not one of {:?}", Vec::from_iter(Kind::all())))
+    };
+    if names.is_empty() { Kind::all().collect() } else { names.split(',').map(kind).collect() }
 }
 
 #[test]
@@ -51,23 +71,39 @@ fn the_promises_hold_under_faults() {
     let (members, tick) = (setting("ZKLOCK_CHAOS_MEMBERS", USUAL.members), USUAL.session_timeout / ticks);
     println!("ZKLOCK_CHAOS_SEED={seed} ZKLOCK_CHAOS_MEMBERS={members} ZKLOCK_CHAOS_TICKS={ticks}");
 
-    let mut campaign = Campaign::start(Settings { seed, members, tick, ..USUAL });
-    let (mut dealer, start) = (Dealer::new(seed), Instant::now());
-    while (start.elapsed() < length || campaign.faults() < least_faults) && campaign.history.lock().stalls.is_empty() {
-        let faults = dealer.round(USUAL.clients, USUAL.session_timeout);
-        let names: Vec<_> = faults.iter().map(|f| format!("{:?}({}, {:.1?})", f.kind, f.client, f.length)).collect();
-        let grants = campaign.history.lock().tenures.len();
-        println!("{:.3?}, {grants} grants: {}", history::now(), names.join(" "));
-        campaign.round(&faults);
-        // The next faults meet busy queues.
-        campaign::within(USUAL.patience, || campaign.history.lock().tenures.len() >= grants + between);
-    }
-    campaign.finish();
+    let patience = Duration::from_secs(setting("ZKLOCK_CHAOS_PATIENCE", USUAL.patience.as_secs()));
+    let last_numbers = setting("ZKLOCK_CHAOS_LAST_NUMBERS", 1) != 0;
+    let mut dealer = Dealer::new(seed, USUAL.clients, USUAL.session_timeout, &wanted_kinds());
 
-    let verdict = check(&campaign.history.lock());
+    let mut campaign = Campaign::start(Settings { seed, members, tick, patience, last_numbers, ..USUAL });
+    for fault in dealer.opening() {
+        if campaign.is_moving() {
+            play(&mut campaign, &[fault], 0);
+        }
+    }
+    let start = Instant::now();
+    while (start.elapsed() < length || campaign.faults() < least_faults) && campaign.is_moving() {
+        play(&mut campaign, &dealer.round(), between);
+    }
+    let kept = campaign.finish();
+    println!("clients that kept their session through the search for leaks: {kept} of {}", campaign.clients.len());
+
+    let mut verdict = check(&campaign.history.lock());
+    verdict.flaws.sort_by_key(|(flaw, _)| *flaw as u8);
     summarise(&campaign, &verdict);
-    verdict.flaws.iter().take(20).for_each(|(flaw, details)| println!("{flaw:?}: {details}"));
+    for alike in verdict.flaws.chunk_by(|a, b| a.0 == b.0) {
+        alike.iter().take(5).for_each(|(flaw, details)| println!("{flaw:?} (one of {}): {details}", alike.len()));
+    }
     assert!(verdict.flaws.is_empty(), "{} flaws with ZKLOCK_CHAOS_SEED={seed}", verdict.flaws.len());
+}
+
+/// Runs a round, and waits for so many grants that the next faults meet busy queues.
+fn play(campaign: &mut Campaign, faults: &[Fault], grants: usize) {
+    let names: Vec<_> = faults.iter().map(|f| format!("{:?}({}, {:.1?})", f.kind, f.client, f.length)).collect();
+    let before = campaign.history.lock().tenures.len();
+    println!("{:.3?}, {before} grants: {}", history::now(), names.join(" "));
+    campaign.round(faults);
+    campaign::within(campaign.settings.patience, || campaign.history.lock().tenures.len() >= before + grants);
 }
 
 fn summarise(campaign: &Campaign, verdict: &Verdict) {
@@ -78,6 +114,8 @@ fn summarise(campaign: &Campaign, verdict: &Verdict) {
     println!("faults: {} {:?}", campaign.faults(), campaign.struck);
     println!("grants: {} {grants:?}", history.tenures.len());
     println!("grants that followed another process's: {}", verdict.hand_overs);
+    println!("grants on a last sequence number: {}", count(&|tenure| tenure.place == numbers::LAST));
+    println!("grants of an unknown generation: {}", count(&|tenure| tenure.generation == Generation::Unknown));
     println!("rounds after which observers and presences had to converge: {}", campaign.rounds);
     println!("attempts given up: {}", history.given_up);
     println!("writes: {:?}", outcomes.map(|outcome| (outcome, count(&|tenure| tenure.write == Some(outcome)))));
@@ -91,7 +129,7 @@ fn summarise(campaign: &Campaign, verdict: &Verdict) {
 
 #[test]
 fn the_checker_catches_a_lock_that_trusts_the_session_state() {
-    let mut campaign = Campaign::start(Settings { clients: 2, mistake: Some(Mistake::TrustsSessionState), ..USUAL });
+    let mut campaign = Campaign::start(Settings { mistake: Some(Mistake::TrustsSessionState), ..NAIVE });
     let length = USUAL.session_timeout * 2;
     // It takes a cut that strikes the holder, not the waiter.
     let caught = (0..20).any(|_| {
@@ -112,7 +150,7 @@ fn the_checker_catches_a_lock_that_trusts_the_session_state() {
 fn the_checker_catches_a_lock_that_skips_clean_up() {
     // A long session, so that no expiry cleans up for it.
     let (session_timeout, patience) = (Duration::from_secs(10), Duration::from_secs(4));
-    let settings = Settings { clients: 2, session_timeout, patience, mistake: Some(Mistake::SkipsCleanUp), ..USUAL };
+    let settings = Settings { session_timeout, patience, mistake: Some(Mistake::SkipsCleanUp), ..NAIVE };
     let mut campaign = Campaign::start(settings);
     assert!(campaign::within(USUAL.patience, || campaign.history.lock().given_up > 3));
     campaign.round(&[]);
