@@ -174,10 +174,18 @@ impl Task {
         self.reports.join_all().await;
     }
 
+    /// Most of a crowd asks for a lock of its own, whose long path soon fills the locker's room for nodes if the
+    /// callers that have gone still count. The rest join the busiest mutex, where their holds are judged.
     async fn run_in_crowd(mut self) {
+        let own = self.locker.mutex(&format!("/locks/Crowd{}", "-".repeat(250))).unwrap();
+        let judged = self.random.u8(..10) == 0;
         while self.cues.has(Cue::Crowd) {
-            let outcome = self.attempt(false, Some(CROWD.1)).await;
-            self.settle(Some(outcome), false).await;
+            if judged {
+                let outcome = self.attempt(false, Some(CROWD.1)).await;
+                self.settle(Some(outcome), false).await;
+            } else if let Err(error) = own.lock_timeout(CROWD.1).await {
+                self.settle(Some(Err(error)), false).await;
+            }
         }
         self.reports.join_all().await;
     }

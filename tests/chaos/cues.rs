@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Cue {
-    /// A crowd of impatient tasks asks for the busiest mutex.
+    /// A crowd of impatient tasks asks for locks.
     Crowd,
     /// Holders keep their locks until they lose them.
     Linger,
