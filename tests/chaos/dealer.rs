@@ -7,8 +7,8 @@ use fastrand::Rng;
 use crate::faults::Kind::*;
 use crate::faults::{Fault, Kind, OF_CLIENTS, OF_SERVERS};
 
-/// The first rounds of a campaign, one fault each. No other fault reaches what these do, so no run goes without them.
-const OPENING: [Kind; 5] = [OtherSession, Crowd, Restore, Refill, SilentElection];
+/// The first rounds of a campaign. No other fault reaches what these do, so no run goes without them.
+const OPENING: [&[Kind]; 3] = [&[OtherSession, Crowd], &[Restore], &[Refill]];
 
 /// Deals faults from shuffled decks, so that even a short run meets most kinds.
 pub(crate) struct Dealer {
@@ -45,12 +45,15 @@ impl Dealer {
         Self { random: Rng::with_seed(seed), clients, session_timeout, of_clients, of_servers }
     }
 
-    pub(crate) fn opening(&mut self) -> Vec<Fault> {
+    pub(crate) fn opening(&mut self) -> Vec<Vec<Fault>> {
         let wanted = [&self.of_clients.all[..], &self.of_servers.all].concat();
         // This crowd is the steady client's, whose session lasts through the whole outage.
         let steady = self.clients;
-        let kinds = OPENING.into_iter().filter(|kind| wanted.contains(kind));
-        kinds.map(|kind| self.fault(kind, if kind == Crowd { steady } else { 0 })).collect()
+        let round = |kinds: &[Kind]| -> Vec<_> {
+            let kinds = kinds.iter().filter(|kind| wanted.contains(kind));
+            kinds.map(|&kind| self.fault(kind, if kind == Crowd { steady } else { 0 })).collect()
+        };
+        OPENING.into_iter().map(round).filter(|faults| !faults.is_empty()).collect()
     }
 
     /// Faults that run side by side: half the time one of the servers, and one each for some of the clients.

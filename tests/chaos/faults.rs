@@ -167,7 +167,9 @@ impl Fault {
                 sleep(self.length);
                 ensemble.heal()?;
                 // The clients have to find a member that serves while that address is still silent.
+                let elected = ensemble.leader().map(|_| now())?;
                 campaign.await_progress();
+                println!("from the election to a grant for every client and lock: {:.1?}", now() - elected);
                 proxies().for_each(Proxy::heal);
                 ensemble.restart(leader)?;
             }

@@ -76,9 +76,9 @@ fn the_promises_hold_under_faults() {
     let mut dealer = Dealer::new(seed, USUAL.clients, USUAL.session_timeout, &wanted_kinds());
 
     let mut campaign = Campaign::start(Settings { seed, members, tick, patience, last_numbers, ..USUAL });
-    for fault in dealer.opening() {
+    for faults in dealer.opening() {
         if campaign.is_moving() {
-            play(&mut campaign, &[fault], 0);
+            play(&mut campaign, &faults, 0);
         }
     }
     let start = Instant::now();

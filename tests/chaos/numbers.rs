@@ -32,9 +32,9 @@ pub(crate) fn preset(mut builder: Builder, seed: u64) -> Builder {
     let mut random = Rng::with_seed(seed);
     for lock in queued_locks() {
         let left = match lock {
-            Lock::Mutex => 60..200,
-            Lock::SlowMutex | Lock::Election | Lock::Shard(_) => 2..10,
-            _ => 20..60,
+            Lock::Mutex => 30..100,
+            Lock::SlowMutex | Lock::Election | Lock::Shard(_) => 2..8,
+            _ => 6..20,
         };
         for queue in queues(lock) {
             builder = builder.sequence_counter(format!("{CHROOT}{queue}"), i32::MAX - random.i32(left.clone()));
