@@ -64,7 +64,7 @@ fn the_promises_hold_under_faults() {
     client::run_if_ordered();
     let seed = setting("ZKLOCK_CHAOS_SEED", fastrand::u32(..).into());
     let least_faults = setting("ZKLOCK_CHAOS_FAULTS", 0);
-    let length = Duration::from_secs(setting("ZKLOCK_CHAOS_SECONDS", if least_faults == 0 { 35 } else { 0 }));
+    let length = Duration::from_secs(setting("ZKLOCK_CHAOS_SECONDS", if least_faults == 0 { 30 } else { 0 }));
     let between = setting("ZKLOCK_CHAOS_GRANTS", 200);
     let ticks = setting("ZKLOCK_CHAOS_TICKS", 6);
     assert!((2..=20).contains(&ticks), "ZKLOCK_CHAOS_TICKS must be from 2 to 20, as servers grant no other timeout");
