@@ -350,8 +350,8 @@ async fn a_heartbeat_does_not_queue_behind_a_sync_for_each_of_very_many_reads() 
     let (locker, proxy) = world.proxied(QUIET).await;
     proxy.hold_replies();
     proxy.clear();
-    let read = |locker: Locker| tokio::spawn(async move { locker.read("/").await });
-    let reads = Vec::from_iter((0..4000).map(|_| read(locker.clone())));
+    let read = |locker: Locker, key| tokio::spawn(async move { locker.exists(&format!("/{key}")).await });
+    let reads = Vec::from_iter((0..4000).map(|key| read(locker.clone(), key)));
     until("the first requests", async || ops(&proxy).len() >= 3000).await;
     settle().await;
     assert_eq!(ops(&proxy).len(), 3000);

@@ -112,6 +112,7 @@ impl<'a> Script<'a> {
                 .expect("a heartbeat")
                 .expect("the root");
         }
+        let (first, closed) = (self.lines.len(), self.lines.last().is_some_and(|step| step.contains("closed, gone")));
         self.watches.retain_mut(|(what, watch)| {
             let event = watch.now_or_never();
             self.lines.extend(event.map(|event| format!("{what} saw {event:?}")));
@@ -121,6 +122,10 @@ impl<'a> Script<'a> {
             while let Poll::Ready(Some(event)) = events.poll_next(&mut Context::from_waker(Waker::noop())) {
                 self.lines.push(format!("the standing watch on {path} saw {event:?}"));
             }
+        }
+        // A server deletes the nodes of a session in the order of a hash set.
+        if closed {
+            self.lines[first..].sort();
         }
     }
 

@@ -18,7 +18,7 @@ const MOST_PLANS: usize = 32;
 /// Writes that the server commits together, and only while the hold's node still exists.
 ///
 /// However long the holder is paused, its writes cannot land after the next holder's. Steps run in
-/// the order given, and may take up 1,000,000 bytes in all.
+/// the order given, and may take up 1,000,000 bytes in all, with their paths and the ACLs that the server stores.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {

@@ -62,7 +62,7 @@ impl<'a> Znode<'a> {
     /// Syncs first, in the same round trip, so that the answer shows what other clients have written.
     async fn fetch<T, F>(&self, action: &'static str, request: fn(Rc<Link>, String) -> F) -> Result<T, Error>
     where
-        T: Clone + Send + 'static,
+        T: Clone + Send + Sync + 'static,
         F: Future<Output = Result<Option<T>, Fault>> + 'static,
     {
         let path = self.path.to_owned();

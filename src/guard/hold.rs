@@ -210,7 +210,8 @@ impl Hold {
     /// comes and goes may be missed. Controllers, brokers and [other stores](crate::store) have no queue to
     /// look at, so there it waits only for the end.
     ///
-    /// From the first call on, the locker lists the queue after each change, even if that call is dropped. Once
+    /// From the first call on, the locker lists the queue after each change, even if that call is dropped. Its
+    /// holds at one path share those listings. A queue that has run out of sequence numbers counts as contended. Once
     /// it has seen a rival, every call returns at once. So you can poll with a short timeout between jobs.
     pub async fn contended(&self) {
         self.look_out();

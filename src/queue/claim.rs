@@ -196,6 +196,7 @@ impl<C: Claimant> Task<C> {
                 _ = link.watch(&seat.counter, Until::DataDiffers(Some(win.zxid))) => LossReason::Superseded,
             }
         };
+        let leaving = Cell::new(false);
         let held = async {
             let hold = Hold::new(seat.id.clone(), seat.id.path().into(), token, link.renewed().await);
             win.booking.backs(&hold);
@@ -207,17 +208,13 @@ impl<C: Claimant> Task<C> {
                 rewrites: rewrites.clone(),
             });
             self.reply.take().map(|reply| reply.send(Ok((hold.clone(), win.count))));
-            hold.end(disturbed.await);
+            let reason = disturbed.await;
+            if !leaving.get() {
+                hold.end(reason);
+            }
             // Loss is final, and a node that is still there stays until the guard goes.
             std::future::pending::<()>().await;
         };
-        // Its watches outlive the delete, which would otherwise wait behind the requests that cancel them.
-        tokio::pin!(held);
-        tokio::select! {
-            biased;
-            () = self.wanted.closed() => {}
-            () = &mut held => {}
-        }
         let vacate = async || {
             tokio::select! {
                 biased;
@@ -230,9 +227,20 @@ impl<C: Claimant> Task<C> {
                 }),
             }
         };
-        if let Err(error) = vacate().await {
-            self.failure.take().map(|failure| failure.send(error.clone()));
-            link.insist(error, vacate).await;
+        let leave = async {
+            self.wanted.closed().await;
+            leaving.set(true);
+            if let Err(error) = vacate().await {
+                self.failure.take().map(|failure| failure.send(error.clone()));
+                link.insist(error, vacate).await;
+            }
+        };
+        // The watches outlive the delete, which would otherwise wait behind the requests that cancel them.
+        // They go on being polled, since a request that is left lying keeps its place among those under way.
+        tokio::select! {
+            biased;
+            () = leave => {}
+            () = held => {}
         }
         Ok(())
     }

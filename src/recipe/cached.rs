@@ -40,7 +40,8 @@ use crate::reentry::forbid_nested_wait;
 ///   So does an exit without [`Locker::close`](crate::Locker::close).
 ///
 /// [Deadlock detection](crate::Builder::detect_deadlocks) does not see a caller that waits for another's turn in
-/// the same locker. A locker that has used half of its room for nodes keeps none after a release.
+/// the same locker. A locker that has used half of its room for nodes keeps none after a release, and a full
+/// one gives up those that are idle.
 #[derive(Debug, Clone)]
 pub struct CachedMutex {
     mutex: Mutex,

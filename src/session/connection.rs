@@ -51,6 +51,9 @@ pub(crate) struct SessionKey {
     pub(crate) secret: Rc<dyn Any>,
 }
 
+/// The cause for a server that has let a handshake time out.
+pub(super) const SILENT: &str = "it does not answer";
+
 /// Why a server gave us no connection.
 pub(crate) enum Rejection {
     /// It is down, out of the quorum, or out of reach. The text says which, as far as that is known.

@@ -8,7 +8,7 @@ use futures_util::future::LocalBoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt, stream};
 
-use super::connection::{Address, Connection, Network, Rejection, SessionKey};
+use super::connection::{Address, Connection, Network, Rejection, SILENT, SessionKey};
 use super::rotation::Rotation;
 use super::{Health, Servers};
 use crate::error::Error;
@@ -19,7 +19,6 @@ use crate::user_code::log;
 const QUICK_HANDSHAKE: Duration = Duration::from_millis(1250);
 /// The round trips of TCP, TLS 1.2, ZooKeeper and SASL, and one to spare.
 const HANDSHAKE_TRIPS: u32 = 7;
-const SILENT: &str = "it does not answer";
 
 /// A connection, and when we began to ask for it.
 pub(super) struct Handshake {
@@ -114,10 +113,11 @@ impl<'a> Dialer<'a> {
     }
 
     /// The longest that a try may take while there is a lease to save.
-    fn hurried(&self, hurry: Hurry) -> Option<Duration> {
+    fn hurried(&self, hurry: Hurry, all_tried: bool) -> Option<Duration> {
         let left = Some(hurry.until.since(Moment::now())).filter(|left| !left.is_zero())?;
         let usual = (self.last_handshake * 2).clamp(self.quick() / 5, self.quick());
-        Some((left / 3).max(usual).max(hurry.round_trip * HANDSHAKE_TRIPS))
+        let affordable = if all_tried { left / 3 } else { self.quick().min(left / 3) };
+        Some(affordable.max(usual).max(hurry.round_trip * HANDSHAKE_TRIPS))
     }
 
     fn quick(&self) -> Duration {
@@ -159,7 +159,7 @@ impl<'a> Dialer<'a> {
                 let (sent, attempt) = (Moment::now(), self.network.connect(address.clone(), session.cloned()));
                 attempts.push(attempt.map(move |outcome| (address, sent, outcome)));
                 all_tried |= left_in_round == 1;
-                hurry.and_then(|hurry| self.hurried(hurry)).map_or(patience, |most| most.min(patience))
+                hurry.and_then(|hurry| self.hurried(hurry, all_tried)).map_or(patience, |most| most.min(patience))
             } else if let Some(error) = refusal.take_if(|_| session.is_none() && attempts.is_empty()) {
                 return Err(error);
             } else {

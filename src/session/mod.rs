@@ -35,7 +35,7 @@ use connection::Network;
 pub(crate) use connection::{Change, Contents, Fault, Mode, Op, Stat, Written};
 use futures_util::future::LocalBoxFuture;
 use futures_util::stream::{self, BoxStream};
-use futures_util::{FutureExt, StreamExt};
+use futures_util::{FutureExt, StreamExt, TryFutureExt};
 use health::Health;
 pub(crate) use keeper::Links;
 use keeper::{Keeper, Status, Task};
@@ -228,10 +228,11 @@ impl Session {
     /// As [`ask`](Self::ask), for `work` that only reads. Callers that do the same at `path` share its requests.
     pub(crate) async fn look<T, F>(&self, path: &str, work: impl Fn(Rc<Link>) -> F + Send + 'static) -> Result<T, Error>
     where
-        T: Clone + Send + 'static,
+        T: Clone + Send + Sync + 'static,
         F: Future<Output = Result<T, Error>> + 'static,
     {
-        self.ask(path, shared(path.into(), work)).await
+        // Each caller makes its own copy, so that this costs the session's thread no time.
+        self.ask(path, shared(path.into(), move |link| work(link).map_ok(Arc::new))).await.map(Arc::unwrap_or_clone)
     }
 
     /// Waits for `work` until no server has answered for the connect timeout. The error is the time waited.

@@ -102,17 +102,18 @@ async fn a_permit_with_the_last_number_is_granted_after_a_wrong_guess_behind_it(
     let server = server_builder().sequence_counter("/s/leases", i32::MAX - 3).start().unwrap();
     let (holder, raw) = connect(&server).await;
     let held = holder.semaphore("/s", 1).unwrap().lock().await.unwrap();
-    let start = async || {
-        let semaphore = connect(&server).await.0.semaphore("/s", 1).unwrap();
+    let (second, third) = (connect(&server).await.0, connect(&server).await.0);
+    let start = |locker: &Locker| {
+        let semaphore = locker.semaphore("/s", 1).unwrap();
         tokio::spawn(async move { semaphore.lock().await })
     };
     let children = async |path| raw.list_children(path).await.unwrap();
     // Its own wrong guess takes one number.
-    let last = start().await;
+    let last = start(&second);
     until("the last number", async || children("/s/leases").await.iter().any(|name| name.ends_with("2147483646")))
         .await;
     settle().await;
-    let third = start().await;
+    let third = start(&third);
     until("the third caller", async || children("/s/locks").await.len() == 2).await;
     settle().await;
     drop(held);

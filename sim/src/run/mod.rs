@@ -240,10 +240,10 @@ impl Run {
         sleep(self.plan.timeout * 8).await;
         let before = self.requests();
         sleep(self.plan.timeout).await;
-        // On a fast clock, a session sends up to 10 heartbeats, and lists its nodes up to three times.
+        // On a fast clock, a session sends up to 16 heartbeats, and lists its nodes up to three times.
         let sessions = model::with(|model| model.servers[0].tree.sessions.len());
         let sent = self.requests() - before;
-        if sent > sessions * 13 {
+        if sent > sessions * 20 {
             self.judge.flaw(format!("{sessions} idle sessions sent {sent} requests in one timeout"));
         }
         self.judge.check_holders_were_told();

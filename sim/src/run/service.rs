@@ -231,6 +231,10 @@ fn check_tree(last: &mut Option<Tree>, tree: Tree, root: &str, rewound: bool) ->
         assert!(path == root || tree.get(model::split(path).0).is_some(), "{path} has no parent");
         match (old(path), tree.stat(path).expect("it is listed")) {
             (None, _) => changes.insert(path, TreeChange::Created),
+            // A reader that skips states can miss that a node has changed, and has been restored since.
+            (Some(old), new) if rewound && old == new && tree.changes().any(|(changed, _)| changed == path) => {
+                changes.insert(path, TreeChange::Updated)
+            }
             (Some(old), new) if old == new && before.as_ref().and_then(|before| before.get(path)) == tree.get(path) => {
                 changes.remove(path)
             }

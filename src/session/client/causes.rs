@@ -8,10 +8,11 @@ use std::time::Duration;
 
 use async_io::Async;
 
-use crate::session::connection::Address;
+use crate::session::connection::{Address, SILENT};
 use crate::time::{Moment, local_timeout};
 
 const UNKNOWN: &str = "the connection failed, or ended during the handshake";
+const FULL: &str = "it closes the connection at once; this host may have used up the server's maxClientCnxns, or the port may need TLS";
 
 /// For each server, the last cause that was found, and until when that will do.
 #[derive(Default)]
@@ -19,9 +20,12 @@ pub(super) struct Causes(RefCell<BTreeMap<String, (String, Moment)>>);
 
 impl Causes {
     /// That takes a connection of its own, so each server is asked only now and then, and only briefly.
-    /// `timeout` is the session's.
-    pub(super) async fn of(&self, address: &Address, tls: bool, timeout: Duration) -> String {
+    /// The failed handshake began at `sent`, and `timeout` is the session's.
+    pub(super) async fn of(&self, address: &Address, tls: bool, sent: Moment, timeout: Duration) -> String {
         let (server, now) = (address.to_string(), Moment::now());
+        if now.since(sent) > timeout / 2 {
+            return SILENT.into();
+        }
         self.0.borrow_mut().retain(|_, (_, until)| now < *until);
         if let Some((cause, _)) = self.0.borrow().get(&server) {
             return cause.clone();
@@ -29,6 +33,10 @@ impl Causes {
         self.0.borrow_mut().insert(server.clone(), (UNKNOWN.into(), now + timeout / 4));
         let cause = match local_timeout(timeout / 80, ask(address, tls)).await {
             Some(Ok(cause)) => cause.into(),
+            // The reset can come before we have seen that the connection was made.
+            Some(Err(error)) if matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::NotConnected) => {
+                FULL.into()
+            }
             Some(Err(error)) => error.to_string(),
             None => UNKNOWN.into(),
         };
@@ -53,9 +61,7 @@ async fn ask(address: &Address, tls: bool) -> io::Result<&'static str> {
     let _ = stream.write_with(|mut stream| stream.write(b"srvr")).await;
     let length = stream.read_with(|mut stream| stream.read(&mut reply)).await.unwrap_or(0);
     Ok(match String::from_utf8_lossy(&reply[..length]) {
-        reply if reply.is_empty() => {
-            "it closes the connection at once; this host may have used up the server's maxClientCnxns, or the port may need TLS"
-        }
+        reply if reply.is_empty() => FULL,
         reply if reply.contains("not currently serving") => "it is not serving; it may be starting, or have no quorum",
         reply if reply.starts_with("Zookeeper") || reply.starts_with("srvr") => UNKNOWN,
         _ => "what answers there is not ZooKeeper's plain client port",

@@ -33,6 +33,7 @@ use zookeeper_client as zk;
 use super::connection::{Address, Connection, Network, Rejection, SessionKey};
 use super::{Config, Servers};
 use crate::error::Error;
+use crate::time::Moment;
 
 /// More than any SASL mechanism needs. Each round is a numbered request.
 #[cfg(feature = "sasl")]
@@ -101,6 +102,7 @@ impl Tcp {
         let connector = self.connector(&address.host, session.as_ref()).map_err(Rejection::Refused)?;
         let host = address.ip.map_or_else(|| address.host.to_string(), |ip| ip.to_string());
         let target = format!("{}://[{host}]:{}", if self.uses_tls() { "tcp+tls" } else { "tcp" }, address.port);
+        let sent = Moment::now();
         let handshake = task::capture(connector.connect(&target));
         let handshake = match self.muted.get() {
             true => handshake.with_subscriber(Dispatch::none()).boxed_local(),
@@ -123,7 +125,7 @@ impl Tcp {
                 let timeout = session.map_or(self.config.session_timeout, |session| session.timeout);
                 return Err(match self.probe(address).await {
                     Some(cause) => refused(cause),
-                    None => Rejection::Unavailable(self.causes.of(address, self.uses_tls(), timeout).await),
+                    None => Rejection::Unavailable(self.causes.of(address, self.uses_tls(), sent, timeout).await),
                 });
             }
         };

@@ -81,6 +81,7 @@ impl Link {
             }
             attachment.proven.set(true);
             self.opened.notify_waiters();
+            self.renewed.notify_waiters();
         }
     }
 
@@ -104,12 +105,28 @@ impl Link {
                 if self.books.lost.notified().now_or_never().is_some() {
                     until = Moment::now() + self.longest_stall();
                 }
-                let (serial, last) = (self.books.next_serial(), until <= Moment::now());
-                if self.ephemerals("/").await.map(|listed| self.books.compare(serial, listed)).is_ok() && last {
+                let last = until <= Moment::now();
+                if self.audit().await.is_ok() && last {
                     break;
                 }
             }
         }
+    }
+
+    /// Lists the session's nodes when an owner has let go of one without knowing it gone, at most every `T/8`.
+    pub(super) async fn audit_when_unsure(&self) {
+        loop {
+            self.books.unsure.notified().await;
+            if self.audit().await.is_err() {
+                self.books.lost.notify_one();
+            }
+            local_sleep(self.timeout() / 8).await;
+        }
+    }
+
+    async fn audit(&self) -> Result<(), Fault> {
+        let serial = self.books.next_serial();
+        self.ephemerals("/").await.map(|listed| self.books.compare(serial, listed))
     }
 
     pub(super) async fn remove_strays(self: &Rc<Self>) {

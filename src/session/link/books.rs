@@ -6,6 +6,7 @@
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{BuildHasher, RandomState};
 use std::ops::Bound;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -17,7 +18,8 @@ use crate::guard::Hold;
 
 /// Orders bookings, confirmations and listings.
 pub(super) type Serial = u64;
-type Key = (Rc<str>, Serial);
+/// A 64-bit hash of a path, which takes far less room than the path, and a serial.
+type Key = (u64, Serial);
 
 #[derive(Default)]
 pub(super) struct Books {
@@ -25,6 +27,8 @@ pub(super) struct Books {
     /// An open one stands under the path in its create, to which the server may add a number.
     entries: RefCell<BTreeMap<Key, Rc<Entry>>>,
     serial: Cell<Serial>,
+    /// Its key is random, so no path can be chosen to collide with another.
+    hasher: RandomState,
     /// Nodes that the session may have, and for which no confirmed booking answers. One that an open
     /// booking covers stays here until that is confirmed or dropped.
     unowned: RefCell<BTreeSet<String>>,
@@ -36,6 +40,8 @@ pub(super) struct Books {
     pub(super) due: Notify,
     /// A booking was dropped while its create could still take effect.
     pub(super) lost: Notify,
+    /// A confirmed booking was dropped, and the session may still have a node at its path.
+    pub(super) unsure: Notify,
     /// A node has been found missing, or has left `unowned` or `strays`.
     news: Notify,
 }
@@ -73,23 +79,18 @@ impl Voucher {
 }
 
 impl Booking {
-    /// The node's path, or until it is confirmed, the path in its create.
-    pub(crate) fn path(&self) -> &str {
-        &self.key.0
-    }
-
     pub(crate) fn voucher(&self) -> Voucher {
         Voucher(self.entry.clone())
     }
 
     /// Its create has made the node at `path`.
     pub(crate) fn confirm(&mut self, path: &str) {
-        debug_assert!(path.starts_with(self.path()), "{path} was not booked");
+        debug_assert!(self.books.covers(path), "{path} was not booked");
         let mut entries = self.books.entries.borrow_mut();
         entries.remove(&self.key);
-        self.key = (path.into(), self.books.next_serial());
+        self.key = self.books.key(path);
         self.entry.confirmed.set(true);
-        entries.insert(self.key.clone(), self.entry.clone());
+        entries.insert(self.key, self.entry.clone());
         self.books.look_again();
     }
 
@@ -123,7 +124,7 @@ impl Drop for Booking {
         debug_assert!(booked.is_some(), "a booking was not in the books");
         match (self.entry.settled.get(), self.entry.confirmed.get()) {
             (true, _) => {}
-            (false, true) => self.books.note_unowned(self.path().into()),
+            (false, true) => self.books.unsure.notify_one(),
             (false, false) => self.books.lost.notify_one(),
         }
         self.books.look_again();
@@ -135,24 +136,32 @@ impl Books {
         self.serial.replace(self.serial.get() + 1)
     }
 
+    fn key(&self, path: &str) -> Key {
+        (self.hasher.hash_one(path), self.next_serial())
+    }
+
     pub(super) fn book(self: &Rc<Self>, path: &str, space: Space) -> Booking {
-        let (key, entry) = ((path.into(), self.next_serial()), Rc::<Entry>::default());
-        self.entries.borrow_mut().insert(Key::clone(&key), entry.clone());
+        let (key, entry) = (self.key(path), Rc::<Entry>::default());
+        self.entries.borrow_mut().insert(key, entry.clone());
         Booking { books: self.clone(), key, entry, _space: space }
     }
 
     /// Takes in the session's nodes, as a listing that was sent at serial `sent` has them.
-    pub(super) fn compare(&self, sent: Serial, mut listed: BTreeSet<String>) {
+    pub(super) fn compare(&self, sent: Serial, listed: BTreeSet<String>) {
+        let hashes = BTreeSet::from_iter(listed.iter().map(|path| self.hasher.hash_one(path.as_str())));
         let entries = self.entries.borrow();
-        let confirmed = || entries.iter().filter(|(_, entry)| entry.confirmed.get());
         // A node that was confirmed later may have been made after the listing.
-        let missing = confirmed().filter(|((path, serial), _)| *serial < sent && !listed.contains(&**path));
-        let missing = Vec::from_iter(missing.map(|(_, entry)| entry.clone()));
-        confirmed().for_each(|((path, _), _)| _ = listed.remove(&**path));
+        let missing = entries
+            .iter()
+            .filter(|((hash, serial), entry)| entry.confirmed.get() && *serial < sent && !hashes.contains(hash));
+        let mut missing = Vec::from_iter(missing.map(|((_, serial), entry)| (*serial, entry.clone())));
+        // The order of the hashes differs from run to run.
+        missing.sort_by_key(|(serial, _)| *serial);
         drop(entries);
-        listed.into_iter().for_each(|path| self.note_unowned(path));
+        let unowned = listed.into_iter().filter(|path| !self.any_at(path, |entry| entry.confirmed.get()));
+        unowned.for_each(|path| self.note_unowned(path));
         self.look_again();
-        for entry in &missing {
+        for (_, entry) in &missing {
             entry.missing.set(true);
             entry.hold.get().map(|hold| hold.end(LossReason::NodeDeleted));
         }
@@ -174,8 +183,8 @@ impl Books {
     }
 
     fn any_at(&self, path: &str, wanted: impl Fn(&Entry) -> bool) -> bool {
-        let path = Rc::<str>::from(path);
-        self.entries.borrow().range((path.clone(), 0)..=(path, Serial::MAX)).any(|(_, entry)| wanted(entry))
+        let hash = self.hasher.hash_one(path);
+        self.entries.borrow().range((hash, 0)..=(hash, Serial::MAX)).any(|(_, entry)| wanted(entry))
     }
 
     /// Whether a confirmed booking answers for the node at `path`.
@@ -316,8 +325,10 @@ mod tests {
             let mut booking = book(&books, "/a/n");
             booking.confirm(path);
             settled.then(|| booking.settle());
+            drop(booking);
+            assert_eq!(books.unsure.notified().now_or_never().is_none(), settled);
         }
-        assert_eq!(books.take_strays(), ["/a/n0000000002"]);
+        assert_eq!(list(&books, &["/a/n0000000002"]), ["/a/n0000000002"]);
         let is_tidy = |prefix| books.tidy_at(prefix).now_or_never().is_some();
         assert_eq!(["/a/n", "/a/", "/b/"].map(is_tidy), [false, true, true]);
         books.close_stray("/a/n0000000002".into(), true);

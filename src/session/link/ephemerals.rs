@@ -30,12 +30,13 @@ impl Name {
 pub(crate) struct Ephemeral<'a> {
     link: &'a Link,
     booking: Booking,
+    path: String,
     czxid: i64,
 }
 
 impl Ephemeral<'_> {
     pub(crate) fn path(&self) -> &str {
-        self.booking.path()
+        &self.path
     }
 
     /// `None` if the node has gone, even if another has its name now.
@@ -144,18 +145,18 @@ impl Link {
             }
         };
         booking.confirm(&path);
-        Ok(Ephemeral { link: self, booking, czxid })
+        Ok(Ephemeral { link: self, booking, path, czxid })
     }
 
     /// Keeps the node of a caller's transaction in the books, until someone deletes it. If that transaction's
     /// reply is `lost`, the node is awaited for as long as it could still come.
     pub(in crate::session) async fn keep_for_caller(
         self: Rc<Self>,
+        path: String,
         mut booking: Booking,
         _share: Arc<Share>,
         lost: bool,
     ) {
-        let path = booking.path().to_owned();
         let until = if lost { Moment::now() + self.longest_stall() } else { Moment::default() };
         loop {
             let since = self.disconnects();
@@ -164,7 +165,7 @@ impl Link {
             match found {
                 Ok(Some(stat)) if ours(&stat) => {
                     booking.confirm(&path);
-                    return Ephemeral { link: &self, booking, czxid: stat.czxid }.gone().await;
+                    return Ephemeral { link: &self, booking, path, czxid: stat.czxid }.gone().await;
                 }
                 // A node that may not be read could be the caller's.
                 Err(_) => local_sleep(self.timeout() / 8).await,

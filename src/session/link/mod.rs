@@ -83,6 +83,7 @@ pub(crate) struct Link {
     abandoned: RefCell<Abandoned>,
 
     /// Each request of a caller has some of these until it is answered, and is sent only on a usable connection.
+    /// A suspect waits for all of them, so a request's future must be polled or dropped, and never left lying.
     under_way: Semaphore,
     retries: Semaphore,
     insisting: Semaphore,
@@ -246,7 +247,9 @@ impl Link {
 
     /// The lease, if a hold may start on it.
     pub(crate) fn lease(&self) -> Option<Arc<Lease>> {
-        let (lease, steady) = (self.lease.borrow(), self.attachment.borrow().ledger.borrow().is_steady());
+        let (lease, attachment) = (self.lease.borrow(), self.attachment.borrow());
+        // Until a new connection is proven, the node of that hold may be missing.
+        let steady = attachment.proven.get() && attachment.ledger.borrow().is_steady();
         (steady && lease.remaining().is_ok_and(|left| left > self.least_lease())).then(|| lease.clone())
     }
 
@@ -313,7 +316,13 @@ impl Link {
 
     /// What a session does in the background, besides its heartbeats. Never returns.
     pub(super) async fn maintain(self: &Rc<Self>) {
-        tokio::join!(self.expire_leases(), self.audit_after_losses(), self.remove_strays(), self.run_spawned());
+        tokio::join!(
+            self.expire_leases(),
+            self.audit_after_losses(),
+            self.audit_when_unsure(),
+            self.remove_strays(),
+            self.run_spawned()
+        );
     }
 
     /// Runs `work` in the background, for as long as the session lasts.

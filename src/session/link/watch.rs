@@ -7,14 +7,13 @@
 //! children. Where that is not enough, all the path's waiters share a [standing](super::standing) watch.
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
-use std::future::pending;
-use std::hash::BuildHasher;
-use std::pin::pin;
-use std::rc::Rc;
+use std::collections::BTreeMap;
+use std::future::poll_fn;
+use std::hash::{BuildHasher, RandomState};
+use std::ops::RangeInclusive;
+use std::task::{Context, Poll, Waker, ready};
 
 use futures_util::FutureExt;
-use futures_util::future::{Either, select};
 use tokio::sync::{Notify, Semaphore};
 
 use super::Link;
@@ -92,78 +91,79 @@ pub(crate) enum WatchState {
 
 pub(super) struct Watches {
     asking: Semaphore,
-    /// The paths that have such a watch, each by a 64-bit hash with a random key.
-    asked: RefCell<HashMap<u64, Asked>>,
+    /// Those who wait on such a watch, by a 64-bit hash of their path and a serial. All at one path have one interest.
+    waiters: RefCell<BTreeMap<(u64, u64), Waiter>>,
+    serial: Cell<u64>,
+    /// Its key is random.
+    hasher: RandomState,
+    /// A waiter that was recalled has left.
+    left: Notify,
 }
 
-struct Asked {
+struct Waiter {
     interest: Interest,
-    waiters: u32,
-    /// Whether its waiters have to make way for a standing watch.
+    /// Whether it has to make way for a standing watch.
     recalled: bool,
-    /// It has been recalled, or the last waiter has left after that.
-    recalls: Rc<Notify>,
+    waker: Waker,
 }
 
 impl Default for Watches {
     fn default() -> Self {
-        Self { asking: Semaphore::new(MOST_ASKED), asked: RefCell::default() }
+        let (waiters, serial, hasher, left) = Default::default();
+        Self { asking: Semaphore::new(MOST_ASKED), waiters, serial, hasher, left }
     }
 }
 
 /// A waiter's share in its path's kind of watch.
-struct Reserved<'a>(&'a Watches, u64, Rc<Notify>);
+struct Reserved<'a>(&'a Watches, (u64, u64));
 
 impl Watches {
-    fn key(&self, path: &str) -> u64 {
-        self.asked.borrow().hasher().hash_one(path)
+    pub(super) fn len(&self) -> usize {
+        self.waiters.borrow().len()
     }
 
-    pub(super) fn len(&self) -> usize {
-        self.asked.borrow().len()
+    fn at(&self, path: &str) -> RangeInclusive<(u64, u64)> {
+        let hash = self.hasher.hash_one(path);
+        (hash, 0)..=(hash, u64::MAX)
     }
 
     /// `None` if the other kind has the path.
     fn reserve(&self, path: &str, interest: Interest) -> Option<Reserved<'_>> {
-        let (key, mut asked) = (self.key(path), self.asked.borrow_mut());
-        let asked =
-            asked.entry(key).or_insert_with(|| Asked { interest, waiters: 0, recalled: false, recalls: Rc::default() });
-        (asked.interest == interest).then(|| {
-            asked.waiters += 1;
-            Reserved(self, key, asked.recalls.clone())
+        let (at, mut waiters) = (self.at(path), self.waiters.borrow_mut());
+        let key = (at.start().0, self.serial.replace(self.serial.get() + 1));
+        waiters.range(at).next().is_none_or(|(_, other)| other.interest == interest).then(|| {
+            waiters.insert(key, Waiter { interest, recalled: false, waker: Waker::noop().clone() });
+            Reserved(self, key)
         })
     }
 
-    /// Has the waiters at `path` drop their watches, and waits until they have.
+    /// Has the waiters at `path` drop their watches, and waits until they have. No new one may come meanwhile.
     pub(super) async fn recall(&self, path: &str) {
-        let key = self.key(path);
-        let recall = |asked: &mut Asked| {
-            asked.recalled = true;
-            asked.recalls.notify_waiters();
-            asked.recalls.clone()
-        };
-        while let Some(recalls) = { self.asked.borrow_mut().get_mut(&key).map(recall) } {
-            recalls.notified().await;
+        for (_, waiter) in self.waiters.borrow_mut().range_mut(self.at(path)) {
+            waiter.recalled = true;
+            waiter.waker.wake_by_ref();
+        }
+        while self.waiters.borrow().range(self.at(path)).next().is_some() {
+            self.left.notified().await;
         }
     }
 }
 
 impl Reserved<'_> {
-    fn is_recalled(&self) -> bool {
-        self.0.asked.borrow().get(&self.1).is_none_or(|asked| asked.recalled)
+    fn poll_recalled(&self, context: &mut Context<'_>) -> Poll<()> {
+        match self.0.waiters.borrow_mut().get_mut(&self.1).filter(|waiter| !waiter.recalled) {
+            Some(waiter) => waiter.waker.clone_from(context.waker()),
+            None => return Poll::Ready(()),
+        }
+        Poll::Pending
     }
 }
 
 impl Drop for Reserved<'_> {
     fn drop(&mut self) {
-        let mut asked = self.0.asked.borrow_mut();
-        if let Some(Asked { waiters: waiters @ 2.., .. }) = asked.get_mut(&self.1) {
-            *waiters -= 1;
-        } else if asked.remove(&self.1).is_some_and(|asked| asked.recalled) {
-            self.2.notify_waiters();
-        }
-        if asked.capacity() > 64.max(8 * asked.len()) {
-            asked.shrink_to_fit();
+        let waiter = self.0.waiters.borrow_mut().remove(&self.1);
+        if waiter.is_some_and(|waiter| waiter.recalled) {
+            self.0.left.notify_waiters();
         }
     }
 }
@@ -206,10 +206,16 @@ impl Link {
             while !self.standing.has(&path())
                 && let Some(reserved) = self.watches.reserve(&path(), until.interest())
             {
-                let Some(mut watch) = (match Box::pin(self.look(self.absolute(&path()), until)).await {
+                let Some((mut watch, mut check)) = (match Box::pin(self.look(self.absolute(&path()), until)).await {
+                    // Dropping the watch removes it. That of an `exists` which has found no node would never fire.
                     Ok((stat, watch)) => match until.change(stat.as_ref()) {
                         Some(change) => return change,
-                        None => watch,
+                        None => {
+                            let unsure = stat.filter(|_| matches!(until, Until::Gone));
+                            watch.map(|watch| {
+                                (watch, unsure.map(|stat| Box::pin(self.check_readable(&path, stat.mzxid))))
+                            })
+                        }
                     },
                     Err(_) => None,
                 }) else {
@@ -222,14 +228,18 @@ impl Link {
                     continue;
                 };
                 report(WatchState::Armed);
-                let change = loop {
-                    if reserved.is_recalled() {
-                        break None;
+                let change = poll_fn(|context| {
+                    if reserved.poll_recalled(context).is_ready() {
+                        return Poll::Ready(None);
+                    } else if let Poll::Ready(change) = watch.poll_unpin(context) {
+                        return Poll::Ready(change);
                     }
-                    if let Either::Left((change, _)) = select(&mut watch, pin!(reserved.2.notified())).await {
-                        break change;
-                    }
-                };
+                    let Some(checking) = &mut check else { return Poll::Pending };
+                    let change = ready!(checking.poll_unpin(context));
+                    check = None;
+                    if change.is_some() { Poll::Ready(change) } else { Poll::Pending }
+                })
+                .await;
                 report(WatchState::Asked);
                 match (change, until) {
                     (None, _) | (Some(Change::Changed), Until::Gone) => {}
@@ -251,13 +261,7 @@ impl Link {
             Until::DataDiffers(Some(_)) => {
                 optional(self.ask_for_watch(&path, |connection| connection.watch_data(&path)).await)?.unzip()
             }
-            Until::Gone => {
-                let (stat, watch) = self.ask_for_watch(&path, |connection| connection.watch_node(&path)).await?;
-                // With no node, the watch would never fire. Dropping it removes it.
-                let link = self.itself.upgrade();
-                (stat, link.zip(stat).map(|(link, stat)| link.backed_by_reads(path, stat, watch).boxed_local()))
-            }
-            Until::DataDiffers(None) | Until::ChildrenDiffer(None) => {
+            Until::Gone | Until::DataDiffers(None) | Until::ChildrenDiffer(None) => {
                 let (stat, watch) = self.ask_for_watch(&path, |connection| connection.watch_node(&path)).await?;
                 (stat, Some(watch))
             }
@@ -265,25 +269,17 @@ impl Link {
     }
 
     /// Some servers take an `exists` watch on a node that we may not read, and never fire it. So after `T/8`
-    /// this reads the node at the absolute `path` once, and goes on asking for as long as that is refused.
-    async fn backed_by_reads(self: Rc<Self>, path: String, watched: Stat, watch: Watch) -> Option<Change> {
-        let read = async {
-            let mut refused = false;
-            loop {
-                local_sleep(self.timeout() / 8).await;
-                match Box::pin(self.data(self.relative(&path))).await {
-                    Ok(None) => return Change::Gone,
-                    // An event that was withheld has used the watch up.
-                    Ok(Some((_, stat))) if refused || stat.mzxid != watched.mzxid => return Change::Changed,
-                    Ok(Some(_)) => pending().await,
-                    Err(_) => refused = true,
-                }
+    /// this reads the node once, and goes on asking for as long as that is refused. `None` if the watch will do.
+    async fn check_readable(&self, path: &impl Fn() -> String, mzxid: i64) -> Option<Change> {
+        let mut refused = false;
+        loop {
+            local_sleep(self.timeout() / 8).await;
+            match Box::pin(async { self.data(&path()).await }).await {
+                Ok(None) => return Some(Change::Gone),
+                // An event that was withheld has used the watch up.
+                Ok(Some((_, stat))) => return (refused || stat.mzxid != mzxid).then_some(Change::Changed),
+                Err(_) => refused = true,
             }
-        };
-        tokio::select! {
-            biased;
-            change = watch => change,
-            change = read => Some(change),
         }
     }
 
@@ -311,17 +307,34 @@ impl Link {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicBool, Ordering};
+    use std::task::Wake;
+
     use super::*;
+
+    #[derive(Default)]
+    struct Woken(AtomicBool);
+
+    impl Wake for Woken {
+        fn wake(self: Arc<Self>) {
+            self.0.store(true, Ordering::SeqCst);
+        }
+    }
 
     #[test]
     fn a_recall_wakes_only_the_waiters_at_its_path() {
-        let watches = Watches::default();
+        let (watches, woken) = (Watches::default(), <[Arc<Woken>; 2]>::default());
         let [here, elsewhere] = ["/a", "/b"].map(|path| watches.reserve(path, Interest::Node).unwrap());
+        assert!(watches.reserve("/a", Interest::Children).is_none());
+        let is_recalled = |reserved: &Reserved, woken: &Arc<Woken>| {
+            reserved.poll_recalled(&mut Context::from_waker(&woken.clone().into())).is_ready()
+        };
+        assert!(!is_recalled(&here, &woken[0]) && !is_recalled(&elsewhere, &woken[1]));
         let mut recall = Box::pin(watches.recall("/a"));
-        let woken = [&here, &elsewhere].map(|reserved| reserved.2.notified());
         assert!((&mut recall).now_or_never().is_none());
-        assert_eq!(woken.map(|woken| woken.now_or_never().is_some()), [true, false]);
-        assert!(here.is_recalled() && !elsewhere.is_recalled());
+        assert_eq!(woken.each_ref().map(|woken| woken.0.load(Ordering::SeqCst)), [true, false]);
+        assert!(is_recalled(&here, &woken[0]) && !is_recalled(&elsewhere, &woken[1]));
         drop(here);
         assert!(recall.now_or_never().is_some());
     }
