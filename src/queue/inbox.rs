@@ -19,6 +19,9 @@ use crate::guard::Hold;
 /// Tells a locker's contenders apart, in order of arrival.
 pub(super) type Id = u64;
 
+/// The error is boxed, since every waiter has room for one of these.
+pub(super) type Answer = Result<Hold, Box<Error>>;
+
 /// When a contender may go ahead.
 #[derive(Debug, Clone)]
 pub(crate) enum Rule {
@@ -39,7 +42,7 @@ pub(super) struct Request {
     /// For a [guess](super::guess), until it is known to be right or wrong: where to say that it has to wait.
     pub(super) guess: Option<oneshot::Sender<()>>,
     /// Taken when the request is answered or given up.
-    pub(super) reply: Option<oneshot::Sender<Result<Hold, Error>>>,
+    pub(super) reply: Option<oneshot::Sender<Answer>>,
 }
 
 impl Request {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use tokio::sync::oneshot;
 
-use super::inbox::{Id, Inboxes};
+use super::inbox::{Answer, Id, Inboxes};
 use super::{Kind, Queues};
 use crate::error::{Error, LossReason};
 use crate::guard::{BRIEFLY, Confirmation, Guard, Hold, Release};
@@ -17,7 +17,7 @@ use crate::user_code::contain_waker;
 /// A place in a queue that has not been granted yet. Dropping it gives it up.
 pub(crate) struct Joined {
     pub(super) ticket: Ticket,
-    pub(super) answer: oneshot::Receiver<Result<Hold, Error>>,
+    pub(super) answer: oneshot::Receiver<Answer>,
 }
 
 /// A place that has been granted.

@@ -18,6 +18,7 @@ mod rotation;
 mod servers;
 mod sharing;
 
+use std::borrow::Borrow;
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -188,16 +189,17 @@ impl Session {
     }
 
     /// Waits for a task's answer to its caller.
-    pub(crate) fn answer<T>(
+    pub(crate) fn answer<T, E: Borrow<Error>>(
         &self,
-        reply: oneshot::Receiver<Result<T, Error>>,
+        reply: oneshot::Receiver<Result<T, E>>,
     ) -> impl Future<Output = Result<T, Error>> {
         let dropped = |_| {
             let cause = "a task of the session panicked, so the locker opens a new session".into();
             let panicked = Error::Other { path: self.servers.to_string(), action: "use", cause };
             Err(if self.status().closing { Error::Closed } else { panicked })
         };
-        contain_waker(reply).map(move |answer| answer.unwrap_or_else(dropped))
+        contain_waker(reply)
+            .map(move |answer| answer.map_or_else(dropped, |answer| answer.map_err(|error| error.borrow().clone())))
     }
 
     /// Runs `work`, which must be safe to repeat, until it finishes within one session.

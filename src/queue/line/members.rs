@@ -117,7 +117,7 @@ impl Member {
 
     /// Answers its caller, if that still waits.
     pub(super) fn answer(&mut self, answer: Result<Hold, Error>) {
-        self.request.reply.take().map(|reply| reply.send(answer));
+        self.request.reply.take().map(|reply| reply.send(answer.map_err(Box::new)));
         self.request.guess = None;
     }
 }

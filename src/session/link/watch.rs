@@ -203,9 +203,7 @@ impl Link {
     ) -> impl Future<Output = Change> {
         let report = move |state| own.into_iter().for_each(|own| own.set(state));
         async move {
-            while !self.standing.has(&path())
-                && let Some(reserved) = self.watches.reserve(&path(), until.interest())
-            {
+            while let Some(reserved) = self.reserve(path(), until) {
                 let Some((mut watch, mut check)) = (match Box::pin(self.look(self.absolute(&path()), until)).await {
                     // Dropping the watch removes it. That of an `exists` which has found no node would never fire.
                     Ok((stat, watch)) => match until.change(stat.as_ref()) {
@@ -249,6 +247,11 @@ impl Link {
             report(WatchState::Polled);
             Box::pin(self.follow_standing(path(), until, unreadable)).await
         }
+    }
+
+    /// `None` if the path has a standing watch, or needs one.
+    fn reserve(&self, path: String, until: Until) -> Option<Reserved<'_>> {
+        if self.standing.has(&path) { None } else { self.watches.reserve(&path, until.interest()) }
     }
 
     /// Reads a node's `Stat`, and has the server watch it.
