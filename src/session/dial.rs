@@ -43,6 +43,8 @@ pub(super) struct Hurry {
     pub(super) until: Moment,
     /// The network's.
     pub(super) round_trip: Duration,
+    /// Whether the last server was left for its silence.
+    pub(super) after_silence: bool,
 }
 
 /// A name and a port from the connect string.
@@ -113,10 +115,15 @@ impl<'a> Dialer<'a> {
     }
 
     /// The longest that a try may take while there is a lease to save.
-    fn hurried(&self, hurry: Hurry, all_tried: bool) -> Option<Duration> {
+    fn hurried(&self, hurry: Hurry, all_tried: bool, others_answer: bool) -> Option<Duration> {
         let left = Some(hurry.until.since(Moment::now())).filter(|left| !left.is_zero())?;
         let usual = (self.last_handshake * 2).clamp(self.quick() / 5, self.quick());
-        let affordable = if all_tried { left / 3 } else { self.quick().min(left / 3) };
+        let affordable = match all_tried {
+            false => self.quick().min(left / 3),
+            true if others_answer || hurry.after_silence => left / 3,
+            // Nothing speaks against a slow network. A longer handshake would leave no time for the write after it.
+            true => left * 2 / 3,
+        };
         Some(affordable.max(usual).max(hurry.round_trip * HANDSHAKE_TRIPS))
     }
 
@@ -130,8 +137,8 @@ impl<'a> Dialer<'a> {
         // How long one server is waited for, before the next is tried.
         let mut patience = self.quick().max(latency * HANDSHAKE_TRIPS);
         let hurry = resume.as_ref().and_then(|resume| resume.hurry);
-        // Whether every server has had one try, and whether any has answered one.
-        let (mut all_tried, mut answered) = (false, false);
+        // Whether every server has had one try, and whether one of several has answered one.
+        let (mut all_tried, mut others_answer) = (false, false);
         let mut attempts = FuturesUnordered::new();
         let (mut refusal, mut disowned, mut give_up_at) = (None::<Error>, false, None);
         // While connections end as soon as they are made, the pauses go on growing.
@@ -159,7 +166,8 @@ impl<'a> Dialer<'a> {
                 let (sent, attempt) = (Moment::now(), self.network.connect(address.clone(), session.cloned()));
                 attempts.push(attempt.map(move |outcome| (address, sent, outcome)));
                 all_tried |= left_in_round == 1;
-                hurry.and_then(|hurry| self.hurried(hurry, all_tried)).map_or(patience, |most| most.min(patience))
+                let most = hurry.and_then(|hurry| self.hurried(hurry, all_tried, others_answer));
+                most.map_or(patience, |most| most.min(patience))
             } else if let Some(error) = refusal.take_if(|_| session.is_none() && attempts.is_empty()) {
                 return Err(error);
             } else {
@@ -191,7 +199,7 @@ impl<'a> Dialer<'a> {
                 Some((address, _, Err(Rejection::Unavailable(cause)))) => {
                     log!(debug, %address, cause, "a server is unavailable");
                     self.health.note_end(&address.to_string(), Some(cause));
-                    answered = true;
+                    others_answer = self.rotation.len() > 1;
                 }
                 None => {
                     if let Some(silent) = &next {
@@ -199,7 +207,7 @@ impl<'a> Dialer<'a> {
                         self.health.note_end(&silent.to_string(), Some(SILENT.into()));
                         let may_be_slow = match hurry {
                             // A short try proves nothing, unless all the servers are silent.
-                            Some(_) if wait < patience => all_tried && !answered && patience < self.timeout / 2,
+                            Some(_) if wait < patience => all_tried && !others_answer && patience < self.timeout / 2,
                             Some(_) => all_tried,
                             // Handshakes that overlap lose nothing by haste, so every server is first tried once.
                             None => session.is_some() || left_in_round <= 2,

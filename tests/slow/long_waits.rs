@@ -217,11 +217,18 @@ async fn sessions_and_places_outlast_answers_that_are_too_slow_for_a_lease() {
         };
         clients.iter().for_each(|(_, proxy)| proxy.clear());
         set_pace(TOO_SLOW);
-        sleep(span() + NORMAL).await;
-        for (_, proxy) in &clients {
-            let (connections, requests) = (proxy.connections(), proxy.requests().len());
-            println!("{connections} connections and {requests} requests");
-            assert!(connections <= 6 && requests < 2 * (span() + NORMAL).as_secs() as usize, "{:?}", proxy.requests());
+        // Until every lease has run out, tries are short, since the server might be a dead one behind a load balancer.
+        sleep(NORMAL / 2).await;
+        let hurried = Vec::from_iter(clients.iter().map(|(_, proxy)| proxy.connections()));
+        sleep(span() + NORMAL / 2).await;
+        for ((_, proxy), hurried) in clients.iter().zip(hurried) {
+            let (later, requests) = (proxy.connections() - hurried, proxy.requests().len());
+            println!("{hurried} connections in a hurry, {later} later, and {requests} requests");
+            assert!(
+                hurried <= 10 && later <= 5 && requests < 2 * (span() + NORMAL).as_secs() as usize,
+                "{:?}",
+                proxy.requests()
+            );
         }
         set_pace(Duration::ZERO);
 
@@ -250,4 +257,14 @@ async fn a_waiter_on_a_slow_link_keeps_its_place_across_a_reconnect() {
     assert_eq!(guard.node_path(), node);
     lasts_the_span(&guard).await;
     assert!(proxy.connections() < 6, "{}", proxy.connections());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_holder_outlasts_a_reconnect_over_a_link_that_has_just_turned_slow() {
+    let world = World::new().await;
+    let (locker, proxy) = world.proxied(NORMAL).await;
+    let guard = lock(&locker, "/a").await;
+    proxy.delay(SLOW);
+    reconnect(&locker, &proxy).await;
+    assert!(tokio::time::timeout(NORMAL, guard.lost()).await.is_err(), "{guard:?}");
 }

@@ -173,7 +173,8 @@ impl Link {
     pub(super) fn resume(&self) -> Resume {
         let until = self.health.heard() + self.timeout() * 7 / 5;
         let (patience, left) = (self.patience.borrow(), self.lease.borrow().remaining().ok());
-        let hurry = left.map(|left| Hurry { until: Moment::now() + left, round_trip: patience.round_trip() });
+        let (round_trip, after_silence) = (patience.round_trip(), patience.has_met_silence());
+        let hurry = left.map(|left| Hurry { until: Moment::now() + left, round_trip, after_silence });
         Resume { session: self.key.clone(), latency: patience.latency(), hurry, until }
     }
 

@@ -50,6 +50,10 @@ impl Patience {
         }
     }
 
+    pub(super) fn has_met_silence(&self) -> bool {
+        self.moves > 0
+    }
+
     pub(super) fn left_for_silence(&mut self) {
         self.moves = self.moves.saturating_add(1);
     }
