@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::Ipv6Addr;
+use std::ops::RangeInclusive;
 
 use super::path;
 use crate::error::Error;
@@ -68,7 +69,7 @@ impl fmt::Display for Servers {
 /// What to do about a character that shows a slip, and not a chroot. A locker under a mistyped chroot would exclude nobody.
 fn remedy_in_chroot(c: char) -> Option<&'static str> {
     Some(match c {
-        _ if c.is_whitespace() || ",;:|".contains(c) => {
+        _ if c.is_whitespace() || ",;:|，；：｜、。／".contains(c) => {
             "separate servers with commas, and the chroot goes once, after the last: zk1:2181,zk2:2181/chroot"
         }
         '?' | '&' | '#' => "it takes no settings or comments; give settings to the builder",
@@ -76,12 +77,32 @@ fn remedy_in_chroot(c: char) -> Option<&'static str> {
         '"' | '\'' | '`' | '\\' | '[' | ']' | '(' | ')' | '\u{2018}'..='\u{201f}' => {
             "remove the quotes, brackets or escapes"
         }
-        '\u{ad}' | '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2060}'..='\u{206f}' | '\u{feff}' => {
+        _ if INVISIBLE.iter().any(|range| range.contains(&c.into())) => {
             "that character is invisible, so type the string again"
+        }
+        '\u{2010}'..='\u{2027}' | '\u{2212}' | '\u{ff01}'..='\u{ff0f}' | '\u{ff1a}'..='\u{ff20}' => {
+            "that punctuation only looks like ASCII, so type the string again"
         }
         _ => return None,
     })
 }
+
+/// Unicode's default-ignorable code points, as far as ZooKeeper allows them in a path.
+const INVISIBLE: [RangeInclusive<u32>; 13] = [
+    0xad..=0xad,
+    0x34f..=0x34f,
+    0x61c..=0x61c,
+    0x115f..=0x1160,
+    0x17b4..=0x17b5,
+    0x180b..=0x180f,
+    0x200b..=0x200f,
+    0x202a..=0x202e,
+    0x2060..=0x206f,
+    0x3164..=0x3164,
+    0xfe00..=0xfe0f,
+    0xfeff..=0xfeff,
+    0xffa0..=0xffa0,
+];
 
 fn address(entry: &str) -> Result<String, &'static str> {
     let (host, port) = match entry.rsplit_once(':') {
@@ -153,6 +174,9 @@ mod tests {
             ("zk1:1/${ENV}", "placeholder"),
             ("zk1:1/\"prod\"", "quotes"),
             ("zk1:1/prod\u{200b}", "invisible"),
+            ("zk1:1/prod\u{fe0f}", "invisible"),
+            ("zk1/prod，zk2/prod", "goes once"),
+            ("zk1:1/prod–eu", "looks like ASCII"),
             ("[::1%]:1", "is not host"),
             ("zk1/a//b", "'//'"),
             ("zk1/zookeeper", "reserved"),
