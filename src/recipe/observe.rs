@@ -28,7 +28,7 @@ pub(crate) trait Subject: Clone + Send + Sync + 'static {
 
     async fn read(self, queues: &Queues) -> Result<Self::Value, Error> {
         let path = self.path().to_owned();
-        Ok(queues.session.ask(&path, move |link| differing(self.clone(), link, None)).await?.value.clone())
+        Ok(queues.session.ask(&path, move |link| look_again(self.clone(), link, None)).await?.value.clone())
     }
 
     /// The value now, and then whenever it differs from the last. Ends when the locker closes.
@@ -57,31 +57,29 @@ struct Look<T> {
 
 type Seen<S> = Result<Arc<Look<<S as Subject>::Value>>, Error>;
 
-async fn next<S: Subject>(queues: &Queues, subject: S, last: Option<Seen<S>>) -> Option<Seen<S>> {
+/// The first item that differs from the `last`. Values can be large and their readers many, so each reader
+/// compares them itself, and not on the session thread.
+async fn next<S: Subject>(queues: &Queues, subject: S, mut last: Option<Seen<S>>) -> Option<Seen<S>> {
     loop {
         if let Some(Err(_)) = last {
             sleep(ERROR_PAUSE).await;
         }
         let (subject, known) = (subject.clone(), last.clone().and_then(Result::ok));
-        match queues.session.repeat(move |link| differing(subject.clone(), link, known.clone())).await {
-            Err(Error::Closed) => return None,
-            Err(error) if last.as_ref().is_some_and(|last| last.as_ref().err() == Some(&error)) => {}
-            seen => return Some(seen),
+        let seen = queues.session.repeat(move |link| look_again(subject.clone(), link, known.clone())).await;
+        match (&seen, &last) {
+            (Err(Error::Closed), _) => return None,
+            (Err(new), Some(Err(old))) if new == old => {}
+            (Ok(new), Some(Ok(old))) if new.value == old.value => last = Some(seen),
+            _ => return Some(seen),
         }
     }
 }
 
-/// The value, once it is another than the `known` one.
-async fn differing<S: Subject>(subject: S, link: Rc<Link>, known: Option<Arc<Look<S::Value>>>) -> Seen<S> {
-    let Some(mut known) = known else { return look_now(&subject, &link).await };
-    loop {
-        let later = || look_after(subject.clone(), link.clone(), known.clone());
-        let new = link.sharing.wait(subject.path(), known.edition, later).await?;
-        if new.value != known.value {
-            return Ok(new);
-        }
-        known = new;
-    }
+/// The value, once it may be another than the `known` one.
+async fn look_again<S: Subject>(subject: S, link: Rc<Link>, known: Option<Arc<Look<S::Value>>>) -> Seen<S> {
+    let Some(known) = known else { return look_now(&subject, &link).await };
+    let later = || look_after(subject.clone(), link.clone(), known.clone());
+    link.sharing.wait(subject.path(), known.edition, later).await
 }
 
 async fn look_after<S: Subject>(subject: S, link: Rc<Link>, known: Arc<Look<S::Value>>) -> Seen<S> {
