@@ -228,8 +228,9 @@ pub(crate) fn local_now() -> Duration {
     now().mul_f64(rate())
 }
 
+/// A script on a real server runs in no process.
 fn rate() -> f64 {
-    with(|machine| machine.processes[current()].rate)
+    with(|machine| machine.processes.get(current()).map_or(1.0, |process| process.rate))
 }
 
 pub(crate) fn call_at(at: Duration, call: impl FnOnce() + 'static) {

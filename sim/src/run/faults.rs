@@ -73,6 +73,8 @@ pub(super) enum Fault {
     ExhaustCounters,
     /// A busy cached mutex gets one of the last numbers, and a rival comes.
     ExhaustUnderCache,
+    /// A semaphore's waiter gets one of the last numbers, and another caller asks for a permit behind it.
+    ExhaustUnderPermit,
 }
 
 use Fault::*;
@@ -148,7 +150,7 @@ impl Fault {
         SlowDisk, SlowDisks, VerySlowDisks, SilenceClient, CloseClient, ResetClient, LoseReply, LoseRequest, HoldReplies,
         PauseClient, BarelyBack, Expire, SlowLink, VerySlowLink, Throttle, Evict, DeleteNode, Revoke, DeleteParent,
         ChangeAcl, ExhaustCounter, FlapAtGrant, DeleteUnseen, SilentElection, Restore, Refill, OtherSession, Crowd,
-        ExhaustCounters, ExhaustUnderCache,
+        ExhaustCounters, ExhaustUnderCache, ExhaustUnderPermit,
     ];
     pub(super) const GENTLE: [Self; 3] = [SlowDisk, SlowDisks, SlowLink];
 
@@ -296,6 +298,7 @@ impl Fault {
                 return operate(&|tree| all(tree).iter().map(|path| exhaust(tree, path, 4)).collect());
             }
             ExhaustUnderCache => plots::exhaust_under_cache(run, client).await,
+            ExhaustUnderPermit => plots::exhaust_under_permit(run, client).await,
         }
         true
     }

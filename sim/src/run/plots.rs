@@ -98,3 +98,23 @@ pub(super) async fn exhaust_under_cache(run: &Rc<Run>, client: usize) {
         served.set(true);
     });
 }
+
+/// Three callers take the only permit in turn, and the permits run out of numbers while the first holds it.
+pub(super) async fn exhaust_under_permit(run: &Rc<Run>, client: usize) {
+    let (t, path, other) = (run.plan.timeout, run.new_path("permit"), (client + 1) % (run.clients.len() - 1));
+    let take = |client: usize, span| {
+        let semaphore = run.clients[client].locker.semaphore(&path, 1).expect("valid");
+        run.attempts.update(|attempts| attempts + 4);
+        run.start_task(client, async move {
+            let _guard = semaphore.lock().await;
+            sleep(span).await;
+        });
+    };
+    take(other, t / 2);
+    sleep(t / 8).await;
+    model::with(|model| model.operate(|tree| Vec::from_iter(exhaust(tree, &format!("{CHROOT}{path}/leases"), 4))));
+    for client in [client, other] {
+        sleep(t / 8).await;
+        take(client, t / 64);
+    }
+}
