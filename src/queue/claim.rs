@@ -107,6 +107,7 @@ impl Attempt {
     /// Waits until the seat is free, and takes it. Returns the counter's new value too.
     pub(crate) async fn claim(&self, claimant: &impl Claimant) -> Result<(Guard, i32), Error> {
         loop {
+            let _share = self.queues.share(claimant.seat().id.path())?;
             let (reply, answer) = oneshot::channel();
             let (wanted, want) = oneshot::channel();
             let (failure, outcome) = oneshot::channel();
@@ -117,12 +118,11 @@ impl Attempt {
                 reply: Some(reply),
                 failure: Some(failure),
                 wanted,
-                _share: self.queues.share(claimant.seat().id.path())?,
             };
             self.queues.session.spawn(|links| task.run(links));
             let (hold, count) = self.queues.session.answer(answer).await?;
             let path = claimant.seat().id.path.clone();
-            let guard = Guard::new(hold, Ticket { queues: self.queues.clone(), path, want, outcome });
+            let guard = Guard::new(hold, Ticket { queues: self.queues.clone(), path, want, outcome, _share });
             // The caller may have been paused since the grant.
             if guard.check().is_ok() {
                 return Ok((guard, count));
@@ -136,11 +136,12 @@ struct Ticket {
     path: Arc<str>,
     want: oneshot::Receiver<()>,
     outcome: oneshot::Receiver<Error>,
+    _share: Share,
 }
 
 impl Release for Ticket {
     fn release(self: Box<Self>) -> Confirmation {
-        let Self { queues, path, want, outcome } = *self;
+        let Self { queues, path, want, outcome, .. } = *self;
         drop(want);
         async move { confirm(&queues.session, &path, outcome).await }.boxed()
     }
@@ -155,7 +156,6 @@ struct Task<C> {
     failure: Option<oneshot::Sender<Error>>,
     /// Closed when the caller gives up or releases.
     wanted: oneshot::Sender<()>,
-    _share: Share,
 }
 
 /// A multi that took the seat.
@@ -216,21 +216,22 @@ impl<C: Claimant> Task<C> {
             std::future::pending::<()>().await;
         };
         let vacate = async || {
-            tokio::select! {
+            let is_gone = tokio::select! {
                 biased;
                 // After a restore from a copy, another holder can have the same zxid and the same epoch.
-                () = win.booking.missing() => Ok(()),
-                deleted = seat.vacate(&link, win.zxid, Some(win.version)) => deleted.map(|deleted| {
-                    if deleted {
-                        win.booking.settle();
-                    }
-                }),
+                () = win.booking.missing() => true,
+                deleted = seat.vacate(&link, win.zxid, Some(win.version)) => deleted?,
+            };
+            if is_gone {
+                win.booking.settle();
             }
+            Ok::<_, Error>(())
         };
         let leave = async {
             self.wanted.closed().await;
             leaving.set(true);
             if let Err(error) = vacate().await {
+                let _share = link.room.overdraw(seat.id.path());
                 self.failure.take().map(|failure| failure.send(error.clone()));
                 link.insist(error, vacate).await;
             }

@@ -8,7 +8,8 @@ use crate::user_code::log;
 
 /// The node of a create that lost its reply, and its `czxid`, if that create took effect. It began with `stem`, under `path`.
 pub(super) async fn find(link: &Link, path: &str, stem: &str) -> Result<Option<(Node, i64)>, Error> {
-    let Some(node_path) = link.find(&path::join(path, stem)).await else { return Ok(None) };
+    let found = link.find(&path::join(path, stem)).await.map_err(|fault| fault.at("list", path))?;
+    let Some(node_path) = found else { return Ok(None) };
     let stat = link.stat(&node_path).await.map_err(|fault| fault.at("read", &node_path))?;
     Ok(Node::parse(path::name(&node_path)).zip(stat.map(|stat| stat.czxid)))
 }

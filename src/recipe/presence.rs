@@ -40,6 +40,7 @@ pub struct Presence {
     want: Option<oneshot::Receiver<()>>,
     /// Closed when the node is gone, or used if it cannot be deleted.
     removal: Option<oneshot::Receiver<Error>>,
+    _share: Share,
 }
 
 struct Shared {
@@ -76,9 +77,9 @@ impl Presence {
             (oneshot::channel(), oneshot::channel(), oneshot::channel());
         let state = State { data, waiting: vec![(0, reply)], ..State::default() };
         let shared = Arc::new(Shared { name, state: state.into(), changed: Notify::new() });
-        let task = Task { shared: shared.clone(), wanted, failure: Some(failure), _share };
+        let task = Task { shared: shared.clone(), wanted, failure: Some(failure) };
         queues.session.spawn(|links| task.run(links));
-        let presence = Self { queues, shared, want: Some(want), removal: Some(removal) };
+        let presence = Self { queues, shared, want: Some(want), removal: Some(removal), _share };
         presence.queues.session.answer(created).await.map(|()| presence)
     }
 
@@ -169,7 +170,6 @@ struct Task {
     /// Closed when the presence is dropped.
     wanted: oneshot::Sender<()>,
     failure: Option<oneshot::Sender<Error>>,
-    _share: Share,
 }
 
 impl Task {
@@ -204,10 +204,11 @@ impl Task {
                 Ok(node) => {
                     self.shared.state.lock().path = node.path().into();
                     self.answer(edition, Ok(()));
+                    let is_wanted = !self.wanted.is_closed();
                     tokio::select! {
                         biased;
                         () = self.keep(&link, &node, edition, since) => {}
-                        () = node.gone() => {}
+                        () = node.gone(), if is_wanted => {}
                     }
                 }
                 Err(fault) => {
@@ -277,6 +278,7 @@ impl Task {
         }
         let delete = async || node.delete().await.map_err(|fault| fault.at("delete", node.path()));
         if let Err(error) = delete().await {
+            let _share = link.room.overdraw(node.path());
             self.failure.take().map(|failure| failure.send(error.clone()));
             link.insist(error, delete).await;
         }

@@ -83,15 +83,15 @@ async fn send_once(
         |next| Some(stage.lock()).filter(|stage| **stage != Stage::GivenUp).map(|mut stage| *stage = next).is_some();
     let mut bookings = Vec::new();
     for op in ops.iter().filter(|op| op.is_ephemeral()) {
-        bookings.push((op.path().to_owned(), link.book(op.path(), link.space(op.path()).await)));
+        bookings.push(link.book_for_caller(op.path()).await);
     }
     // Whether or not the caller stays to hear the outcome, the nodes that it has made are its own.
     let (in_doubt, landed) = (Cell::new(false), Cell::new(false));
     let _bookings = scopeguard::guard(bookings, |bookings| {
-        for ((path, booking), share) in bookings.into_iter().zip(shares) {
+        for (node, share) in bookings.into_iter().zip(shares) {
             match landed.get() || in_doubt.get() {
-                true => link.spawn(link.clone().keep_for_caller(path, booking, share.clone(), in_doubt.get())),
-                false => booking.settle(),
+                true => link.spawn(link.clone().keep_for_caller(node, share.clone(), in_doubt.get())),
+                false => node.booking.settle(),
             }
         }
     });

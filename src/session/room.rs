@@ -21,7 +21,7 @@ const NAME_BYTES: usize = 64;
 #[derive(Debug)]
 pub(crate) struct Room {
     chroot_bytes: usize,
-    /// The sum of all [`Share`]s. Only those of stuck nodes can take it past [`SESSION_BYTES`].
+    /// The sum of all [`Share`]s. Only [`overdraw`](Self::overdraw) can take it past [`SESSION_BYTES`].
     used: AtomicUsize,
     /// How many of the session's nodes cannot be deleted, and the last reason.
     stuck: Mutex<Option<(usize, Error)>>,
@@ -69,7 +69,7 @@ impl Room {
         Err(exceeded(path, &format!("at {bytes} for this one; {remedy}")))
     }
 
-    /// The share of a node that its caller has given back, and that the server refuses to delete.
+    /// The share of a node that exists whether or not there is room, such as one that the server refuses to delete.
     pub(crate) fn overdraw(self: &Arc<Self>, path: &str) -> Share {
         self.used.fetch_add(self.bytes(path), Relaxed);
         Share(self.clone(), self.bytes(path))

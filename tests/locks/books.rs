@@ -188,3 +188,17 @@ async fn a_server_that_throttles_or_refuses_the_listing_costs_no_hold_and_leaves
     }
     held.check().unwrap();
 }
+
+#[tokio::test]
+async fn a_lost_create_is_adopted_even_if_the_server_will_not_list_the_sessions_nodes() {
+    let world = World::new().await;
+    let (locker, proxy) = world.proxied(QUIET).await;
+    lock(&locker, "/a").await.unlock().await.unwrap();
+    proxy.refuse(Op::GetEphemerals, -6, usize::MAX);
+    let trap = proxy.swallow_reply(Op::Create, Cut::Reset);
+    let (guard, ()) = tokio::join!(lock(&locker, "/a"), async {
+        until("the create", async || trap.sprung()).await;
+        proxy.heal();
+    });
+    assert_eq!(world.queue("/a").await, [guard.node_path()]);
+}

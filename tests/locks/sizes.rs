@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use zklock::{Acl, Error, Locker, LossReason, Owner, Permissions};
 use zklock_testcontainers::Op;
 
@@ -71,6 +72,33 @@ async fn nodes_on_their_way_out_make_a_caller_wait_and_not_fail() {
 }
 
 #[tokio::test]
+async fn dropped_presences_make_a_caller_wait_and_not_fail() {
+    let world = World::new().await;
+    let (locker, proxy) = world.proxied(NORMAL).await;
+    let presences = join_all((0..440).map(async |key| locker.presence(&long_path(key), "").await.unwrap())).await;
+    proxy.delay(Duration::from_millis(50));
+    drop(presences);
+    drop(soon(locker.multi_lock((500..600).map(long_path)).unwrap().lock()).await.unwrap());
+}
+
+#[tokio::test]
+async fn a_lost_transaction_leaves_room_for_its_retry() {
+    let world = World::new().await;
+    let (locker, proxy) = world.proxied(QUIET).await;
+    let guard = lock(&locker, "/a").await;
+    let creates = (0..240).fold(locker.transaction(&guard), |all, key| all.create_ephemeral(&long_path(key), ""));
+    proxy.refuse(Op::Multi, -4, 1);
+    assert_err!(creates.clone().commit().await, Error::UnknownOutcome { .. });
+    world.until_watched(&long_path(239)).await;
+    assert_eq!(locker.exists(&long_path(0)).await, Ok(None));
+    soon(creates.commit()).await.unwrap();
+    // Its nodes count once, so 200 more fit beside them, and 220 do not.
+    let many = |count: usize| locker.multi_lock((1000..1000 + count).map(long_path)).unwrap();
+    soon(many(200).lock()).await.unwrap().unlock().await.unwrap();
+    assert_err!(soon(many(220).lock()).await, Error::LimitExceeded { .. });
+}
+
+#[tokio::test]
 async fn idle_cached_nodes_make_way_for_a_caller() {
     let world = World::new().await;
     let locker = world.locker().await;
@@ -112,6 +140,33 @@ async fn a_request_that_the_server_hangs_up_on_is_named_and_harms_no_other() {
     let broker = locker.cluster("/").unwrap().broker(1, large).unwrap();
     assert_err!(soon(broker.register()).await, error if is_named(error));
     held.check().unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn many_requests_past_the_limit_cost_few_connections_whatever_their_sizes() {
+    let server = server_builder().property("jute.maxbuffer", 20_000).start().unwrap();
+    let world = World::on(&server).await;
+    let (locker, proxy) = world.proxied(NORMAL).await;
+    let held = lock(&locker, "/held").await;
+    proxy.clear();
+    let mutex = |key: usize| locker.mutex(&format!("/{key:02}")).unwrap().with_data(vec![0; 30_000 + key]).unwrap();
+    for outcome in soon(join_all((0..60).map(async |key| mutex(key).lock().await))).await {
+        assert_err!(outcome, error if error.to_string().contains("jute.maxbuffer"));
+    }
+    let reconnects = ops(&proxy).iter().filter(|op| **op == Op::GetEphemerals).count();
+    assert!(reconnects < 40, "{reconnects} reconnects");
+    held.check().unwrap();
+}
+
+#[tokio::test]
+async fn creates_that_are_only_unlucky_are_never_refused() {
+    let world = World::new().await;
+    let (locker, proxy) = world.proxied(NORMAL).await;
+    lock(&locker, "/a").await.unlock().await.unwrap();
+    proxy.clear();
+    proxy.refuse(Op::Create, -4, 7);
+    lock(&locker, "/a").await.unlock().await.unwrap();
+    assert_eq!(ops(&proxy).iter().filter(|op| **op == Op::Create).count(), 8);
 }
 
 #[tokio::test]

@@ -48,6 +48,8 @@ pub(super) struct Attachment {
     pub(super) first_write: Cell<Option<Moment>>,
     /// Whether the books have been held against a listing behind that write. Until then no caller's request is sent.
     pub(super) proven: Cell<bool>,
+    /// Whether the server has refused that listing.
+    pub(super) unlisted: Cell<bool>,
     pub(super) ledger: RefCell<Ledger>,
     /// When the first heartbeat since the last answer was sent.
     silent_since: Cell<Option<Moment>>,
@@ -63,8 +65,8 @@ impl Attachment {
     pub(super) fn new(Handshake { connection, sent }: Handshake, timeout: Duration, number: u64) -> Self {
         let timeout = timeout.min(connection.session().timeout);
         let ledger = Ledger::new(timeout, Exchange { sent, answered: Moment::now() }).into();
-        let (first_write, proven, silent_since, unanswered, deserted, jammed) = Default::default();
-        Self { connection, number, first_write, proven, ledger, silent_since, unanswered, deserted, jammed }
+        let (first_write, proven, unlisted, silent_since, unanswered, deserted, jammed) = Default::default();
+        Self { connection, number, first_write, proven, unlisted, ledger, silent_since, unanswered, deserted, jammed }
     }
 
     fn has_quorum(&self) -> bool {

@@ -18,7 +18,7 @@ use super::books::{Booking, Space};
 use super::suspects::Shape;
 use crate::error::Error;
 use crate::session::dial::longest_pause;
-use crate::session::{Fault, MultiFault, Op};
+use crate::session::{Fault, MultiFault, Op, path};
 use crate::time::{Moment, back_off, local_sleep};
 use crate::user_code::log;
 
@@ -26,14 +26,14 @@ impl Link {
     /// Space for a node at `path` or directly under it, if its create could be sent at once.
     pub(crate) fn try_space(&self, path: &str) -> Option<Space> {
         let space = || self.space.clone().try_acquire_many_owned(self.room.bytes(path) as u32).ok();
-        self.is_usable().then(space).flatten().map(Space)
+        self.is_usable().then(space).flatten().map(|space| Space(Some(space)))
     }
 
     /// Waits for that. The caller has its share of the room, so only nodes on their way out can be in the way.
     pub(crate) async fn space(&self, path: &str) -> Space {
         let space = self.space.clone().acquire_many_owned(self.room.bytes(path) as u32).await;
         self.connected().await;
-        Space(space.expect("the semaphore is never closed"))
+        Space(Some(space.expect("the semaphore is never closed")))
     }
 
     /// Books the node of a create at `path`, which is about to be sent.
@@ -48,9 +48,13 @@ impl Link {
     }
 
     /// After a create at `stem` has lost its reply: the node that it has made, if the next connection shows one.
-    pub(crate) async fn find(&self, stem: &str) -> Option<String> {
-        self.connected().await;
-        self.books.unowned_at(stem).pop()
+    pub(crate) async fn find(&self, stem: &str) -> Result<Option<String>, Fault> {
+        if !self.usable().await.unlisted.get() {
+            return Ok(self.books.unowned_at(stem).pop());
+        }
+        let parent = path::parent(stem).unwrap_or("/");
+        let names = self.children(parent).await?.into_iter().flat_map(|(names, _)| names);
+        Ok(names.map(|name| path::join(parent, &name)).find(|path| path.starts_with(stem)))
     }
 
     /// Lists the session's nodes on a new connection, right behind its first heartbeat, and then opens that for use.
@@ -75,9 +79,15 @@ impl Link {
                 }
                 Err(fault) => {
                     log!(warn, error = %fault.at("list the session's nodes under", "/"), "trying that again later");
+                    attachment.unlisted.set(true);
                     self.books.lost.notify_one();
                 }
-                Ok((paths, _)) => self.books.compare(serial, self.relative_paths(paths)),
+                Ok((paths, _)) => {
+                    if !paths.is_empty() {
+                        self.suspects.borrow_mut().note_create();
+                    }
+                    self.books.compare(serial, self.relative_paths(paths));
+                }
             }
             attachment.proven.set(true);
             self.opened.notify_waiters();

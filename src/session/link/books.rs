@@ -58,8 +58,8 @@ struct Entry {
     hold: OnceCell<Hold>,
 }
 
-/// A node's part of what the session may have on the server.
-pub(crate) struct Space(#[allow(dead_code, reason = "it is only kept")] pub(super) OwnedSemaphorePermit);
+/// A node's part of what the session may have on the server. `None` if that is kept elsewhere.
+pub(crate) struct Space(#[allow(dead_code, reason = "it is only kept")] pub(super) Option<OwnedSemaphorePermit>);
 
 /// A node's entry in the books. If this is dropped before it is [settled](Self::settle), the node counts as a stray.
 pub(crate) struct Booking {
@@ -273,12 +273,11 @@ impl Books {
 #[cfg(test)]
 mod tests {
     use futures_util::FutureExt;
-    use tokio::sync::Semaphore;
 
     use super::*;
 
     fn book(books: &Rc<Books>, path: &str) -> Booking {
-        books.book(path, Space(Arc::new(Semaphore::new(1)).try_acquire_owned().unwrap()))
+        books.book(path, Space(None))
     }
 
     fn list(books: &Books, paths: &[&str]) -> Vec<String> {

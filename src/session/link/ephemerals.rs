@@ -4,13 +4,10 @@
 //! After a lost reply, a node is adopted if it has the exact name and the data, belongs to this session, and is
 //! nobody else's in the [books](super::books). Any other node of that create is deleted as a stray.
 
-use std::rc::Rc;
-use std::sync::Arc;
-
 use super::Link;
 use super::books::{Booking, Space};
-use crate::session::{Change, Fault, Mode, MultiFault, Op, Share, Stat, Until};
-use crate::time::{Moment, local_sleep, local_timeout};
+use crate::session::{Change, Fault, Mode, MultiFault, Op, Stat, Until};
+use crate::time::local_sleep;
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Name {
@@ -34,7 +31,13 @@ pub(crate) struct Ephemeral<'a> {
     czxid: i64,
 }
 
-impl Ephemeral<'_> {
+impl<'a> Ephemeral<'a> {
+    /// The create of `booking` has made this node.
+    pub(super) fn confirm(link: &'a Link, mut booking: Booking, path: String, czxid: i64) -> Self {
+        booking.confirm(&path);
+        Self { link, booking, path, czxid }
+    }
+
     pub(crate) fn path(&self) -> &str {
         &self.path
     }
@@ -121,7 +124,7 @@ impl Link {
                 (prefix, Mode::EphemeralSequential)
             }
         };
-        let mut booking = self.book(path, space);
+        let booking = self.book(path, space);
         let (path, czxid) = match (self.create(path, data, mode, &booking.voucher()).await, name) {
             (Ok((czxid, _)), Name::Exact(_)) => (path.clone(), czxid),
             (Ok((czxid, number)), Name::Prefix(_)) => (format!("{path}{number:010}"), czxid),
@@ -144,37 +147,6 @@ impl Link {
                 return Err(refusal);
             }
         };
-        booking.confirm(&path);
-        Ok(Ephemeral { link: self, booking, path, czxid })
-    }
-
-    /// Keeps the node of a caller's transaction in the books, until someone deletes it. If that transaction's
-    /// reply is `lost`, the node is awaited for as long as it could still come.
-    pub(in crate::session) async fn keep_for_caller(
-        self: Rc<Self>,
-        path: String,
-        mut booking: Booking,
-        _share: Arc<Share>,
-        lost: bool,
-    ) {
-        let until = if lost { Moment::now() + self.longest_stall() } else { Moment::default() };
-        loop {
-            let since = self.disconnects();
-            let found = self.stat(&path).await;
-            let ours = |stat: &Stat| stat.ephemeral_owner == self.session_id();
-            match found {
-                Ok(Some(stat)) if ours(&stat) => {
-                    booking.confirm(&path);
-                    return Ephemeral { link: &self, booking, path, czxid: stat.czxid }.gone().await;
-                }
-                // A node that may not be read could be the caller's.
-                Err(_) => local_sleep(self.timeout() / 8).await,
-                Ok(_) if until <= Moment::now() => return booking.settle(),
-                Ok(other) => {
-                    let change = self.watch_readable(since, &path, Until::DataDiffers(other.map(|stat| stat.mzxid)));
-                    local_timeout(until.since(Moment::now()), change).await;
-                }
-            }
-        }
+        Ok(Ephemeral::confirm(self, booking, path, czxid))
     }
 }

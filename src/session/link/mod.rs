@@ -13,6 +13,7 @@ mod patience;
 mod requests;
 mod standing;
 mod suspects;
+mod wards;
 mod watch;
 mod xids;
 

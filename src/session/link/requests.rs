@@ -1,4 +1,5 @@
-//! ZooKeeper's operations. They are sent in the order of their first polls, once there is a connection.
+//! ZooKeeper's operations. They are sent in the order of their first polls, except that one which waits for a
+//! connection or a [jam](super::jams) can be passed.
 //!
 //! Whatever the server throttles is sent again. So are reads, and other requests that are safe to
 //! repeat, when their connection ends. The rest then report [`Fault::Unknown`]. The next connection
@@ -67,7 +68,7 @@ impl Link {
         loop {
             let slots = self.slots_for(shape).await;
             let attachment = self.usable().await;
-            self.suspects.borrow().check(shape)?;
+            self.suspects.borrow_mut().check(shape)?;
             let sent = Moment::now();
             let outcome = request(&attachment).await;
             match &outcome {
@@ -92,7 +93,7 @@ impl Link {
 
     /// A request's place among those that are under way. A [suspect](super::suspects) takes them all.
     async fn slots_for(&self, shape: Shape) -> SemaphorePermit<'_> {
-        let (own, is_suspect) = (1 + shape.bytes / BYTES_PER_SLOT, || self.suspects.borrow().must_go_alone(shape));
+        let (own, is_suspect) = (1 + shape.bytes / BYTES_PER_SLOT, || self.suspects.borrow_mut().must_go_alone(shape));
         let count = if is_suspect() { MOST_UNDER_WAY } else { own.min(MOST_UNDER_WAY) };
         let mut slots = self.under_way.acquire_many(count).await.expect("the semaphore is never closed");
         // Another of its shape may have been answered meanwhile.
