@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use futures_util::future::join_all;
+use futures_util::future::{join_all, try_join_all};
 use support::*;
 use tokio::sync::MutexGuard;
 use tokio::task::JoinSet;
@@ -206,6 +206,27 @@ async fn candidates_for_one_seat_and_readers_of_one_node_share_their_reads() {
     }
     let requests = rig.count("/controller", |_| true);
     assert!(requests < 200, "{requests}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn callers_that_rewrite_one_node_take_turns() {
+    const WRITERS: usize = MANY / 10;
+    let rig = Rig::new().await;
+    let (count, append) =
+        (rig.locker.shared_count("/count", 0).unwrap(), |old: Option<&[u8]>| [old.unwrap(), b"x"].concat());
+    rig.locker.create("/tally", "").await.unwrap();
+    // A caller loses its first try, and in its turn only to first tries that win.
+    let assert_few_writes = || {
+        let writes = rig.count("/", |op| op == Op::Multi);
+        assert!((WRITERS..WRITERS * 3).contains(&writes), "{writes}");
+    };
+    rig.proxy.clear();
+    soon(try_join_all((0..WRITERS).map(|_| rig.locker.update("/tally", append)))).await.unwrap();
+    assert_few_writes();
+    assert_eq!(rig.locker.read("/tally").await.unwrap().0.len(), WRITERS);
+    soon(try_join_all((0..WRITERS).map(|_| count.set(7)))).await.unwrap();
+    assert_few_writes();
+    assert_eq!(count.get().await.unwrap(), 7);
 }
 
 #[tokio::test(flavor = "multi_thread")]

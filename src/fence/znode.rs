@@ -130,6 +130,7 @@ impl<'a> Znode<'a> {
     }
 
     pub(crate) async fn update(&self, mut change: impl FnMut(Option<&[u8]>) -> Vec<u8>) -> Result<Vec<u8>, Error> {
+        let mut turn = None;
         loop {
             let old = match self.read().await {
                 Err(Error::NoNode { .. }) => None,
@@ -143,6 +144,9 @@ impl<'a> Znode<'a> {
             match outcome {
                 Err(Error::BadVersion { .. } | Error::NoNode { .. } | Error::NodeExists { .. }) => {}
                 outcome => return outcome.map(|()| new),
+            }
+            if turn.is_none() {
+                turn = Some(self.session.turn(self.path).await?);
             }
         }
     }

@@ -63,15 +63,18 @@ impl SharedCount {
     ///
     /// If the future is dropped, the value may or may not be set.
     pub async fn set(&self, value: i32) -> Result<(), Error> {
-        let (session, node) = (&self.queues.session, self.node.clone());
+        let (session, mut turn) = (&self.queues.session, None);
         loop {
-            let node = node.clone();
+            let node = self.node.clone();
             let version = Some(session.ask(&self.node.path, move |link| node.clone().read(link)).await?.version);
             let op = Op::SetData { path: self.node.path.to_string(), data: value.to_be_bytes().into(), version };
             match session.commit(vec![op], None).await? {
                 Ok(_) => return Ok(()),
                 Err(MultiFault { fault: Fault::BadVersion | Fault::NoNode, .. }) => {}
                 Err(MultiFault { fault, .. }) => return Err(fault.at("write", &self.node.path)),
+            }
+            if turn.is_none() {
+                turn = Some(session.turn(&self.node.path).await?);
             }
         }
     }

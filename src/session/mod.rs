@@ -17,6 +17,7 @@ mod room;
 mod rotation;
 mod servers;
 mod sharing;
+mod turns;
 
 use std::borrow::Borrow;
 use std::pin::pin;

@@ -1,6 +1,11 @@
 //! Transactions under a hold, and optimistic locking.
 
+use std::pin::pin;
+
 use futures_util::future::join_all;
+use tokio::runtime::Handle;
+use tokio::sync::Notify;
+use tokio::task::block_in_place;
 use zklock::{Error, Locker, LossReason};
 use zklock_testcontainers::{Cut, Op};
 
@@ -88,6 +93,32 @@ async fn a_read_that_is_cut_off_still_comes_after_a_sync() {
     read.unwrap();
     let sent = ops(&proxy);
     assert!(sent.len() == 4 && sent.ends_with(&[Op::Sync, Op::GetData]), "{sent:?}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_update_that_is_left_unpolled_in_its_turn_does_not_stop_the_next() {
+    let world = World::new().await;
+    let ((locker, _proxy), rival) = (world.proxied(SHORT).await, world.locker().await);
+    locker.create("/d", "").await.unwrap();
+    let in_turn = Notify::new();
+    let lose_the_first_race = || {
+        let (mut tries, rival, in_turn) = (0, &rival, &in_turn);
+        move |_: Option<&[u8]>| {
+            tries += 1;
+            match tries {
+                1 => drop(block_in_place(|| Handle::current().block_on(rival.set("/d", ""))).unwrap()),
+                _ => in_turn.notify_one(),
+            }
+            b"x".to_vec()
+        }
+    };
+    let mut unpolled = pin!(locker.update("/d", lose_the_first_race()));
+    tokio::select! {
+        biased;
+        () = in_turn.notified() => {}
+        outcome = &mut unpolled => panic!("{outcome:?}"),
+    }
+    assert_eq!(soon(locker.update("/d", lose_the_first_race())).await.unwrap(), b"x");
 }
 
 #[tokio::test]
