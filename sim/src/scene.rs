@@ -143,6 +143,19 @@ impl Scene {
         });
     }
 
+    /// Copies the servers' data. The result restarts them all on that copy.
+    pub fn back_up(&self) -> impl FnOnce() + use<> {
+        let copy = model::with(|model| model.copy());
+        move || {
+            model::with(|model| {
+                (0..model.servers.len()).for_each(|member| model.kill(member));
+                model.rewind(&copy);
+                model.servers.iter_mut().for_each(|server| server.kills -= 1);
+                model.elect();
+            })
+        }
+    }
+
     /// Starts to give everyone just these rights on a node.
     pub fn allow(&self, path: &str, rights: Permissions) {
         operate(|_| vec![Effect::SetRights(path.into(), rights)]);

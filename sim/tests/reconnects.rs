@@ -1,4 +1,4 @@
-//! Finding a server while the lease runs. Any address may be dead, so no try may take long.
+//! Finding a server while the lease runs, and what the session finds there.
 
 use std::time::Duration;
 
@@ -29,5 +29,28 @@ fn holders_get_past_a_frozen_member_behind_a_balanced_address() {
         scene.freeze(scene.a_follower());
         scene.wait(30).await;
         assert_eq!(holders.iter().filter(|holder| holder.check().is_err()).count(), 0);
+    });
+}
+
+#[test]
+fn a_term_that_a_restore_undoes_before_its_grant_is_not_granted() {
+    play(async |scene| {
+        let client = scene.client().await;
+        let (controller, session) = (client.controller(1).unwrap(), client.session_id());
+        let first = controller.campaign().await.unwrap();
+        let restore = scene.back_up();
+        first.resign().await.unwrap();
+        // Its bid lands, but writes this slow prove no lease.
+        scene.slow_disks(Duration::from_secs(7));
+        let second = scene.start(async move { controller.campaign().await.unwrap() }).await;
+        scene.wait(90).await;
+        assert!(second.waits() && scene.queue("/").iter().any(|node| node.ends_with("/controller")));
+        // The copy has a node of the same session and name, from the first term.
+        scene.slow_disks(Duration::ZERO);
+        restore();
+        let term = second.output().await;
+        scene.wait(30).await;
+        term.check().unwrap();
+        assert_eq!((term.epoch(), client.session_id()), (2, session));
     });
 }

@@ -16,7 +16,7 @@ use tokio::sync::oneshot;
 
 use super::{Attempt, Progress, Queues, confirm};
 use crate::error::{Error, LossReason};
-use crate::guard::{Confirmation, Epoch, FencingToken, Guard, Hold, Release};
+use crate::guard::{Confirmation, Epoch, FencingToken, Guard, Hold, Lease, Release};
 use crate::id::LockId;
 use crate::session::{Booking, Change, Fault, Link, Links, Mode, MultiFault, Op, Share, Space, Stat, Until, path};
 
@@ -123,7 +123,7 @@ impl Attempt {
             let (hold, count) = self.queues.session.answer(answer).await?;
             let path = claimant.seat().id.path.clone();
             let guard = Guard::new(hold, Ticket { queues: self.queues.clone(), path, want, outcome, _share });
-            // The caller may have been paused since the grant.
+            // The caller may have been paused since the grant, or a restore may have undone it.
             if guard.check().is_ok() {
                 return Ok((guard, count));
             }
@@ -163,7 +163,26 @@ struct Win {
     booking: Booking,
     zxid: i64,
     count: i32,
+    /// The counter's, after the multi.
     version: i32,
+    /// How many connections had ended when it was sent.
+    since: u64,
+}
+
+impl Win {
+    /// Waits for a lease, and says whether the win still counts. Servers that have meanwhile been restored from a
+    /// copy can have an older node of this session in the seat, which the books do not tell from this one.
+    async fn await_lease(&self, link: &Rc<Link>, seat: &Seat) -> (Arc<Lease>, bool) {
+        let (mut since, mut counts) = (self.since, true);
+        loop {
+            let lease = link.renewed().await;
+            if !counts || since == link.disconnects() {
+                return (lease, counts);
+            }
+            since = link.disconnects();
+            counts = won(link, seat, self.version).await.is_ok_and(|zxid| zxid == Some(self.zxid));
+        }
+    }
 }
 
 impl<C: Claimant> Task<C> {
@@ -198,8 +217,12 @@ impl<C: Claimant> Task<C> {
         };
         let leaving = Cell::new(false);
         let held = async {
-            let hold = Hold::new(seat.id.clone(), seat.id.path().into(), token, link.renewed().await);
+            let (lease, counts) = win.await_lease(&link, &seat).await;
+            let hold = Hold::new(seat.id.clone(), seat.id.path().into(), token, lease);
             win.booking.backs(&hold);
+            if !counts {
+                hold.end(LossReason::Superseded);
+            }
             let term = C::CONTROLLER.then_some(win.count);
             hold.set_epoch(Epoch {
                 path: seat.counter.clone(),
@@ -306,7 +329,7 @@ impl<C: Claimant> Task<C> {
         };
         let ops =
             [Op::Create { path: path.into(), data: self.claimant.data(), mode: Mode::Ephemeral, acl }, set(count)];
-        let mut booking = link.book_seat(&seat.id.path, &seat.counter, space);
+        let (mut booking, since) = (link.book_seat(&seat.id.path, &seat.counter, space), link.disconnects());
         let outcome =
             link.multi_if(&ops, || !self.wanted.is_closed()).await.map_err(|failure| (failure.step, failure.fault));
         if outcome.as_ref().is_err_and(|(_, fault)| *fault != Fault::Unknown) {
@@ -318,7 +341,7 @@ impl<C: Claimant> Task<C> {
             Ok(_) | Err((_, Fault::Unknown)) => {
                 // The bid may still wait in a stalled server. Once its version is used up, it has landed or never will.
                 while let Err(MultiFault { fault: Fault::Unknown, .. }) = link.multi(&[set(seen)]).await {}
-                won(link, seat, version).await?
+                won(link, seat, version.wrapping_add(1)).await?
             }
             Err((Some(0), Fault::NoNode)) => make_parent(link, path).await.map(|()| None)?,
             Err((_, Fault::NodeExists | Fault::BadVersion | Fault::NoNode | Fault::Unwanted)) => None,
@@ -327,7 +350,7 @@ impl<C: Claimant> Task<C> {
         };
         Ok(zxid.map(|zxid| {
             booking.confirm(path);
-            Win { booking, zxid, count, version: version.wrapping_add(1) }
+            Win { booking, zxid, count, version: version.wrapping_add(1), since }
         }))
     }
 }
@@ -336,13 +359,12 @@ async fn look(link: Rc<Link>, seat: Seat) -> Result<Rc<Snapshot>, Error> {
     link.synced(seat.id.path(), || seat.read(&link)).await.map(Rc::new)
 }
 
-/// The `czxid` of the seat's node, if this session made that by the bid which found the counter at `version`.
+/// The `czxid` of the seat's node, if this session made that by the bid which left the counter at `version`.
 async fn won(link: &Link, seat: &Seat, version: i32) -> Result<Option<i64>, Error> {
     let stat = async |path: &str| link.stat(path).await.map_err(|fault| fault.at("read", path));
     let (node, counter) = tokio::join!(stat(seat.id.path()), stat(&seat.counter));
     let made_together = node?.zip(counter?).filter(|(node, counter)| {
-        node.ephemeral_owner == link.session_id()
-            && (counter.mzxid, counter.version) == (node.czxid, version.wrapping_add(1))
+        node.ephemeral_owner == link.session_id() && (counter.mzxid, counter.version) == (node.czxid, version)
     });
     Ok(made_together.map(|(node, _)| node.czxid))
 }
