@@ -54,3 +54,40 @@ fn a_term_that_a_restore_undoes_before_its_grant_is_not_granted() {
         assert_eq!((term.epoch(), client.session_id()), (2, session));
     });
 }
+
+#[test]
+fn an_earlier_term_that_a_restore_brings_back_goes_when_a_resignation_is_in_doubt() {
+    play(async |scene| {
+        let client = scene.client().await;
+        let (controller, session) = (client.controller(1).unwrap(), client.session_id());
+        let first = controller.campaign().await.unwrap();
+        let restore = scene.back_up();
+        first.resign().await.unwrap();
+        let second = controller.campaign().await.unwrap();
+        client.hold_replies(true);
+        let resigning = scene.start(second.resign()).await;
+        client.cut(true);
+        restore();
+        client.hold_replies(false);
+        client.cut(false);
+        resigning.output().await.unwrap();
+        scene.wait(5).await;
+        assert_eq!((controller.campaign().await.unwrap().epoch(), client.session_id()), (2, session));
+    });
+}
+
+#[test]
+fn a_lost_term_that_a_second_restore_brings_back_goes_with_its_guard() {
+    play(async |scene| {
+        let client = scene.client().await;
+        let (controller, session, undo) = (client.controller(1).unwrap(), client.session_id(), scene.back_up());
+        let term = controller.campaign().await.unwrap();
+        for restore in [undo, scene.back_up()] {
+            restore();
+            scene.wait(5).await;
+            term.check().unwrap_err();
+        }
+        drop(term);
+        assert_eq!((controller.campaign().await.unwrap().epoch(), client.session_id()), (2, session));
+    });
+}

@@ -245,7 +245,8 @@ impl<C: Claimant> Task<C> {
                 () = win.booking.missing() => true,
                 deleted = seat.vacate(&link, win.zxid, Some(win.version)) => deleted?,
             };
-            if is_gone {
+            // A restore may also have put an older node of this session in the seat, which only a listing shows.
+            if is_gone && link.disconnects() == win.since {
                 win.booking.settle();
             }
             Ok::<_, Error>(())
