@@ -21,8 +21,9 @@ pub(super) struct Judge {
     pub(super) flaws: RefCell<Vec<String>>,
     /// Every ephemeral node so far, by path and `czxid`.
     nodes: RefCell<BTreeMap<(String, i64), Life>>,
-    /// The tokens of the nodes that an operator has deleted, and when.
-    broken: RefCell<BTreeMap<i64, Time>>,
+    /// The parents and tokens of the nodes that an operator has deleted, and when that first happened.
+    /// A token alone would not do, since the servers hand it out again after a rewind.
+    broken: RefCell<BTreeMap<(String, i64), Time>>,
     /// When each locker node was made, as a count of those made before.
     generations: RefCell<Generations>,
     made: Cell<i64>,
@@ -90,9 +91,10 @@ impl Judge {
             Effect::Delete(path) if tree.nodes[path].stat.ephemeral_owner != 0 => {
                 let (key, now) = ((path.clone(), tree.nodes[path].stat.czxid), self.stamp());
                 if cause.by_operator {
-                    self.broken.borrow_mut().insert(key.1, now);
+                    self.broken.borrow_mut().entry((split(path).0.into(), key.1)).or_insert(now);
                 } else if let Some(tenure) = self.valid_hold_on(&key).filter(|tenure| {
-                    !self.is_broken(key.1) && tenure.session == Some(tree.nodes[path].stat.ephemeral_owner)
+                    self.broken_at(path, key.1).is_none()
+                        && tenure.session == Some(tree.nodes[path].stat.ephemeral_owner)
                 }) {
                     // It does not take a successor to show that.
                     self.flaw(format!("{path} went while its hold was valid: {tenure:?}"));
@@ -144,8 +146,8 @@ impl Judge {
         String::from_utf8(life.data.clone()).ok()
     }
 
-    fn is_broken(&self, token: i64) -> bool {
-        self.broken.borrow().contains_key(&token)
+    fn broken_at(&self, path: &str, token: i64) -> Option<Time> {
+        self.broken.borrow().get(&(split(path).0.into(), token)).copied()
     }
 
     fn valid_hold_on(&self, node: &(String, i64)) -> Option<Tenure> {
@@ -211,13 +213,13 @@ impl Judge {
 
     /// The history, in which holds whose node an operator deleted promise nothing but their fenced writes.
     pub(super) fn finish(&self) -> History {
-        let (mut history, broken) = (self.history.take(), self.broken.borrow());
+        let mut history = self.history.take();
         for ((index, tenure), node) in history.tenures.iter_mut().enumerate().zip(&*self.held.borrow()) {
             if self.by_curator.borrow().contains(&index) {
                 let ended = self.nodes.borrow()[node].ended.unwrap_or(Time::MAX);
                 tenure.valid_until = tenure.valid_until.min(Some(ended)).filter(|until| *until > tenure.granted);
             }
-            let broken_at = [node.1, tenure.token].iter().filter_map(|token| broken.get(token)).min().copied();
+            let broken_at = [node.1, tenure.token].iter().filter_map(|token| self.broken_at(&node.0, *token)).min();
             tenure.valid_until.take_if(|until| broken_at.is_some_and(|at| at <= *until));
         }
         history
