@@ -91,3 +91,22 @@ fn a_lost_term_that_a_second_restore_brings_back_goes_with_its_guard() {
         assert_eq!((controller.campaign().await.unwrap().epoch(), client.session_id()), (2, session));
     });
 }
+
+#[test]
+fn a_term_from_before_a_restore_does_not_end_a_later_one_of_the_same_epoch() {
+    play(async |scene| {
+        let (old, new) = (scene.client().await.controller(1).unwrap(), scene.client().await.controller(2).unwrap());
+        let first = old.campaign().await.unwrap();
+        let restore = scene.back_up();
+        first.resign().await.unwrap();
+        let lost = old.campaign().await.unwrap();
+        restore();
+        scene.wait(5).await;
+        scene.delete(&["/controller"]);
+        let term = new.campaign().await.unwrap();
+        assert_eq!(term.epoch(), lost.epoch());
+        drop(lost);
+        scene.wait(5).await;
+        term.check().unwrap();
+    });
+}

@@ -65,24 +65,35 @@ impl Seat {
         Error::BadData { path: self.counter.to_string(), cause: cause.into() }
     }
 
-    /// Deletes the node that was made at `czxid`, and no later one. `version` is the counter's while
-    /// that node stands, if the caller knows it. Returns false if someone else certainly deleted it first.
-    pub(crate) async fn vacate(&self, link: &Link, czxid: i64, mut version: Option<i32>) -> Result<bool, Error> {
+    /// Deletes the node that was made at `czxid`, and no later one. Returns false if someone else certainly deleted it first.
+    pub(crate) async fn vacate(&self, link: &Link, czxid: i64) -> Result<bool, Error> {
+        self.vacate_if(link, |node| node.czxid == czxid, None).await
+    }
+
+    /// The same for the node that `is_meant`. The caller may have `known` the counter's version while that node stood.
+    async fn vacate_if(
+        &self,
+        link: &Link,
+        is_meant: impl Fn(&Stat) -> bool,
+        mut known: Option<(u64, i32)>,
+    ) -> Result<bool, Error> {
         let mut maybe_done = false;
         loop {
-            if version.is_none() {
-                let seen = self.read(link).await?;
-                if seen.node.is_none_or(|(_, stat)| stat.czxid != czxid) {
-                    return Ok(maybe_done);
-                }
-                version = seen.counter.map(|(_, stat)| stat.version);
-            }
-            let fence = version.take().map(|at| Op::Check { path: self.counter.to_string(), version: Some(at) });
+            let (since, version) = match known.take() {
+                Some((since, version)) => (since, Some(version)),
+                None => match (link.disconnects(), self.read(link).await?) {
+                    (since, Snapshot { node: Some((_, node)), counter }) if is_meant(&node) => {
+                        (since, counter.map(|(_, stat)| stat.version))
+                    }
+                    _ => return Ok(maybe_done),
+                },
+            };
+            let fence = version.map(|at| Op::Check { path: self.counter.to_string(), version: Some(at) });
             let delete = Op::Delete { path: self.id.path().into(), version: None };
-            match link.multi(&Vec::from_iter(fence.into_iter().chain([delete]))).await {
+            match link.multi_since(since, &Vec::from_iter(fence.into_iter().chain([delete])), || true).await {
                 Ok(_) => return Ok(true),
                 Err(MultiFault { fault: Fault::Unknown, .. }) => maybe_done = true,
-                Err(MultiFault { fault: Fault::NoNode | Fault::BadVersion, .. }) => {}
+                Err(MultiFault { fault: Fault::NoNode | Fault::BadVersion | Fault::Unwanted, .. }) => {}
                 Err(MultiFault { fault, .. }) => return Err(fault.at("delete", self.id.path())),
             }
         }
@@ -238,12 +249,13 @@ impl<C: Claimant> Task<C> {
             // Loss is final, and a node that is still there stays until the guard goes.
             std::future::pending::<()>().await;
         };
+        let is_ours = |node: &Stat| (node.ephemeral_owner, node.czxid) == (link.session_id(), win.zxid);
         let vacate = async || {
             let is_gone = tokio::select! {
                 biased;
-                // After a restore from a copy, another holder can have the same zxid and the same epoch.
+                // After a restore from a copy, another holder in this session can have the same zxid.
                 () = win.booking.missing() => true,
-                deleted = seat.vacate(&link, win.zxid, Some(win.version)) => deleted?,
+                deleted = seat.vacate_if(&link, is_ours, Some((win.since, win.version))) => deleted?,
             };
             // A restore may also have put an older node of this session in the seat, which only a listing shows.
             if is_gone && link.disconnects() == win.since {
@@ -289,7 +301,7 @@ impl<C: Claimant> Task<C> {
                 let _ended = scopeguard::guard((), |()| bidding.turns.set(turns + 1));
                 match &seen.counter {
                     None => make_counter(link, &seat.counter).await?,
-                    Some((_, stat)) => match self.bid(link, seat, space, count, stat.version).await? {
+                    Some((_, stat)) => match self.bid(link, seat, space, count, (since, stat.version)).await? {
                         None => {}
                         win => return Ok(win),
                     },
@@ -320,7 +332,14 @@ impl<C: Claimant> Task<C> {
     }
 
     /// `None` if it is time for another look. If the bid lands unnoticed, the books have its node deleted.
-    async fn bid(&self, link: &Link, seat: &Seat, space: Space, seen: i32, version: i32) -> Result<Option<Win>, Error> {
+    async fn bid(
+        &self,
+        link: &Link,
+        seat: &Seat,
+        space: Space,
+        seen: i32,
+        (since, version): (u64, i32),
+    ) -> Result<Option<Win>, Error> {
         let count = seen.checked_add(1).ok_or_else(|| seat.bad_counter("its number cannot grow any further"))?;
         let (path, acl) = (seat.id.path(), link.config.node_acl.clone());
         let set = |to: i32| Op::SetData {
@@ -330,9 +349,11 @@ impl<C: Claimant> Task<C> {
         };
         let ops =
             [Op::Create { path: path.into(), data: self.claimant.data(), mode: Mode::Ephemeral, acl }, set(count)];
-        let (mut booking, since) = (link.book_seat(&seat.id.path, &seat.counter, space), link.disconnects());
-        let outcome =
-            link.multi_if(&ops, || !self.wanted.is_closed()).await.map_err(|failure| (failure.step, failure.fault));
+        let mut booking = link.book_seat(&seat.id.path, &seat.counter, space);
+        let outcome = link
+            .multi_since(since, &ops, || !self.wanted.is_closed())
+            .await
+            .map_err(|failure| (failure.step, failure.fault));
         if outcome.as_ref().is_err_and(|(_, fault)| *fault != Fault::Unknown) {
             booking.settle();
         }

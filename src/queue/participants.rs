@@ -123,7 +123,7 @@ impl Queues {
             let seat = Seat { id: self.lock_id(path)?, counter: format!("{path}_epoch").into() };
             let vacate = move |link: std::rc::Rc<Link>| {
                 let seat = seat.clone();
-                async move { seat.vacate(&link, czxid, None).await }
+                async move { seat.vacate(&link, czxid).await }
             };
             return self.session.ask(path, vacate).await;
         }

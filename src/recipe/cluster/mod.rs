@@ -97,7 +97,7 @@ impl Cluster {
         let seat = self.office.0.clone();
         let vacate = move |link: Rc<Link>| {
             let seat = seat.clone();
-            async move { seat.vacate(&link, deposed.token.get(), None).await }
+            async move { seat.vacate(&link, deposed.token.get()).await }
         };
         self.queues.session.ask(self.office.path(), vacate).await.map(|_| Some(deposed))
     }

@@ -162,6 +162,7 @@ impl Link {
     async fn delete_stray(&self, path: &str) -> Result<bool, Fault> {
         let counter = self.books.counter_of(path);
         loop {
+            let since = self.disconnects();
             // The counter is read first, so that a seat which changes hands after the second read fails the check.
             let fence = OptionFuture::from(counter.as_deref().map(|counter| self.stat(counter))).await.transpose()?;
             let ours = match self.stat(path).await {
@@ -174,13 +175,15 @@ impl Link {
             let fence = counter.as_deref().zip(fence.flatten());
             let check = fence.map(|(counter, stat)| Op::Check { path: counter.into(), version: Some(stat.version) });
             let ops = Vec::from_iter(check.into_iter().chain([Op::Delete { path: path.into(), version: None }]));
-            match self.multi_if(&ops, || !self.books.covers(path)).await {
+            match self.multi_since(since, &ops, || !self.books.covers(path)).await {
                 Ok(_) => {
                     log!(warn, node = path, "deleted a node of this session that nobody owned");
                     return Ok(true);
                 }
-                Err(MultiFault { fault: Fault::Unwanted, .. }) => return Ok(false),
-                Err(MultiFault { fault: Fault::Unknown | Fault::NoNode | Fault::BadVersion, .. }) => {}
+                Err(MultiFault { fault: Fault::Unwanted, .. }) if self.books.covers(path) => return Ok(false),
+                Err(MultiFault {
+                    fault: Fault::Unknown | Fault::NoNode | Fault::BadVersion | Fault::Unwanted, ..
+                }) => {}
                 Err(MultiFault { fault, .. }) => return Err(fault),
             }
         }

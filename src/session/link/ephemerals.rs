@@ -97,10 +97,12 @@ impl<'a> Ephemeral<'a> {
 
     /// Before each try, it checks that the node at the path is still this one.
     async fn alter(&self, op: impl Fn(String, Option<i32>) -> Op) -> Result<bool, Fault> {
-        while let Some(stat) = self.stat().await? {
-            match self.link.multi(&[op(self.path().into(), Some(stat.version))]).await {
+        while let (since, Some(stat)) = (self.link.disconnects(), self.stat().await?) {
+            match self.link.multi_since(since, &[op(self.path().into(), Some(stat.version))], || true).await {
                 Ok(_) => return Ok(true),
-                Err(MultiFault { fault: Fault::Unknown | Fault::NoNode | Fault::BadVersion, .. }) => {}
+                Err(MultiFault {
+                    fault: Fault::Unknown | Fault::NoNode | Fault::BadVersion | Fault::Unwanted, ..
+                }) => {}
                 Err(MultiFault { fault, .. }) => return Err(fault),
             }
         }

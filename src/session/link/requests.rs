@@ -258,6 +258,17 @@ impl Link {
         self.multi_repeating(&[Fault::Throttled], ops, wanted).await
     }
 
+    /// As [`multi_if`](Self::multi_if), for `ops` that rest on versions which were read when [`disconnects`](Self::disconnects)
+    /// was `since`. They are not sent on a later connection: after a restore, another node can have the same version.
+    pub(crate) async fn multi_since(
+        &self,
+        since: u64,
+        ops: &[Op],
+        wanted: impl Fn() -> bool,
+    ) -> Result<Written, MultiFault> {
+        self.multi_if(ops, || self.disconnects() == since && wanted()).await
+    }
+
     /// As [`multi_if`](Self::multi_if), but it reports [`Fault::Throttled`].
     pub(crate) async fn try_multi(&self, ops: &[Op], wanted: impl Fn() -> bool) -> Result<Written, MultiFault> {
         self.multi_repeating(&[], ops, wanted).await
