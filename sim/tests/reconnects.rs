@@ -110,3 +110,26 @@ fn a_term_from_before_a_restore_does_not_end_a_later_one_of_the_same_epoch() {
         term.check().unwrap();
     });
 }
+
+#[test]
+fn after_a_reconnect_only_the_latest_term_of_a_session_frees_its_seat() {
+    play(async |scene| {
+        let client = scene.client().await;
+        let controller = client.controller(1).unwrap();
+        let mut lost = Vec::new();
+        for _ in 0..2 {
+            lost.push(controller.campaign().await.unwrap());
+            scene.delete(&["/controller"]);
+            scene.wait(1).await;
+        }
+        let term = controller.campaign().await.unwrap();
+        client.cut(true);
+        scene.wait(1).await;
+        client.cut(false);
+        drop(lost.pop());
+        scene.wait(5).await;
+        term.check().unwrap();
+        term.resign().await.unwrap();
+        assert!(!scene.queue("/").iter().any(|node| node.ends_with("/controller")));
+    });
+}

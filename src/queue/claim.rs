@@ -67,36 +67,26 @@ impl Seat {
 
     /// Deletes the node that was made at `czxid`, and no later one. Returns false if someone else certainly deleted it first.
     pub(crate) async fn vacate(&self, link: &Link, czxid: i64) -> Result<bool, Error> {
-        self.vacate_if(link, |node| node.czxid == czxid, None).await
-    }
-
-    /// The same for the node that `is_meant`. The caller may have `known` the counter's version while that node stood.
-    async fn vacate_if(
-        &self,
-        link: &Link,
-        is_meant: impl Fn(&Stat) -> bool,
-        mut known: Option<(u64, i32)>,
-    ) -> Result<bool, Error> {
         let mut maybe_done = false;
         loop {
-            let (since, version) = match known.take() {
-                Some((since, version)) => (since, Some(version)),
-                None => match (link.disconnects(), self.read(link).await?) {
-                    (since, Snapshot { node: Some((_, node)), counter }) if is_meant(&node) => {
-                        (since, counter.map(|(_, stat)| stat.version))
-                    }
-                    _ => return Ok(maybe_done),
-                },
-            };
-            let fence = version.map(|at| Op::Check { path: self.counter.to_string(), version: Some(at) });
-            let delete = Op::Delete { path: self.id.path().into(), version: None };
-            match link.multi_since(since, &Vec::from_iter(fence.into_iter().chain([delete])), || true).await {
-                Ok(_) => return Ok(true),
-                Err(MultiFault { fault: Fault::Unknown, .. }) => maybe_done = true,
-                Err(MultiFault { fault: Fault::NoNode | Fault::BadVersion | Fault::Unwanted, .. }) => {}
-                Err(MultiFault { fault, .. }) => return Err(fault.at("delete", self.id.path())),
+            let (since, seen) = (link.disconnects(), self.read(link).await?);
+            if seen.node.is_none_or(|(_, stat)| stat.czxid != czxid) {
+                return Ok(maybe_done);
+            }
+            match self.delete(link, since, seen.counter.map(|(_, stat)| stat.version)).await {
+                Ok(()) => return Ok(true),
+                Err(Fault::Unknown) => maybe_done = true,
+                Err(Fault::NoNode | Fault::BadVersion | Fault::Unwanted) => {}
+                Err(fault) => return Err(fault.at("delete", self.id.path())),
             }
         }
+    }
+
+    /// Deletes the node if the counter still has the `version` that it had when `since` connections had ended.
+    async fn delete(&self, link: &Link, since: u64, version: Option<i32>) -> Result<(), Fault> {
+        let fence = version.map(|at| Op::Check { path: self.counter.to_string(), version: Some(at) });
+        let ops = Vec::from_iter(fence.into_iter().chain([Op::Delete { path: self.id.path().into(), version: None }]));
+        link.multi_since(since, &ops, || true).await.map(drop).map_err(|failure| failure.fault)
     }
 }
 
@@ -194,6 +184,21 @@ impl Win {
             counts = won(link, seat, self.version).await.is_ok_and(|zxid| zxid == Some(self.zxid));
         }
     }
+
+    /// Deletes its node, or an older one of this session that a restore has put in the seat.
+    async fn vacate(&self, link: &Link, seat: &Seat) -> Result<(), Fault> {
+        let is_gone = match seat.delete(link, self.since, Some(self.version)).await {
+            Ok(()) => true,
+            Err(Fault::Unknown | Fault::NoNode | Fault::BadVersion | Fault::Unwanted) => {
+                link.delete_own(seat.id.path(), || self.booking.has_successor()).await?
+            }
+            Err(fault) => return Err(fault),
+        };
+        if is_gone {
+            self.booking.settle();
+        }
+        Ok(())
+    }
 }
 
 impl<C: Claimant> Task<C> {
@@ -249,20 +254,7 @@ impl<C: Claimant> Task<C> {
             // Loss is final, and a node that is still there stays until the guard goes.
             std::future::pending::<()>().await;
         };
-        let is_ours = |node: &Stat| (node.ephemeral_owner, node.czxid) == (link.session_id(), win.zxid);
-        let vacate = async || {
-            let is_gone = tokio::select! {
-                biased;
-                // After a restore from a copy, another holder in this session can have the same zxid.
-                () = win.booking.missing() => true,
-                deleted = seat.vacate_if(&link, is_ours, Some((win.since, win.version))) => deleted?,
-            };
-            // A restore may also have put an older node of this session in the seat, which only a listing shows.
-            if is_gone && link.disconnects() == win.since {
-                win.booking.settle();
-            }
-            Ok::<_, Error>(())
-        };
+        let vacate = async || win.vacate(&link, &seat).await.map_err(|fault| fault.at("delete", seat.id.path()));
         let leave = async {
             self.wanted.closed().await;
             leaving.set(true);

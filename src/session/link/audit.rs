@@ -147,7 +147,9 @@ impl Link {
     }
 
     async fn remove_stray(self: Rc<Self>, path: String) {
-        let delete = async || self.delete_stray(&path).await.map_err(|fault| fault.at("delete", &path));
+        log!(warn, node = path, "deleting a node of this session that nobody owns");
+        let is_booked = || self.books.covers(&path);
+        let delete = async || self.delete_own(&path, is_booked).await.map_err(|fault| fault.at("delete", &path));
         let gone = match delete().await {
             Ok(gone) => gone,
             Err(error) => {
@@ -158,8 +160,8 @@ impl Link {
         self.books.close_stray(path, gone);
     }
 
-    /// Deletes the node at `path` if it is this session's. False if a booking has come to cover it.
-    async fn delete_stray(&self, path: &str) -> Result<bool, Fault> {
+    /// Deletes the node at `path` if it is this session's. False if it stays because it `is_claimed`.
+    pub(crate) async fn delete_own(&self, path: &str, is_claimed: impl Fn() -> bool) -> Result<bool, Fault> {
         let counter = self.books.counter_of(path);
         loop {
             let since = self.disconnects();
@@ -175,12 +177,9 @@ impl Link {
             let fence = counter.as_deref().zip(fence.flatten());
             let check = fence.map(|(counter, stat)| Op::Check { path: counter.into(), version: Some(stat.version) });
             let ops = Vec::from_iter(check.into_iter().chain([Op::Delete { path: path.into(), version: None }]));
-            match self.multi_since(since, &ops, || !self.books.covers(path)).await {
-                Ok(_) => {
-                    log!(warn, node = path, "deleted a node of this session that nobody owned");
-                    return Ok(true);
-                }
-                Err(MultiFault { fault: Fault::Unwanted, .. }) if self.books.covers(path) => return Ok(false),
+            match self.multi_since(since, &ops, || !is_claimed()).await {
+                Ok(_) => return Ok(true),
+                Err(MultiFault { fault: Fault::Unwanted, .. }) if is_claimed() => return Ok(false),
                 Err(MultiFault {
                     fault: Fault::Unknown | Fault::NoNode | Fault::BadVersion | Fault::Unwanted, ..
                 }) => {}

@@ -112,6 +112,13 @@ impl Booking {
         }
     }
 
+    /// Whether the node at its path may be that of a create which was sent after its own.
+    pub(crate) fn has_successor(&self) -> bool {
+        let (entries, (hash, own)) = (self.books.entries.borrow(), self.key);
+        let mut at_path = entries.range((hash, 0)..=(hash, Serial::MAX));
+        at_path.any(|((_, serial), entry)| *serial > own || !entry.confirmed.get())
+    }
+
     /// Waits until a listing has lacked the node. Another session's may have its name, and even its `czxid`.
     pub(crate) async fn missing(&self) {
         self.books.until(|| self.entry.missing.get()).await;
