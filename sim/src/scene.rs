@@ -201,6 +201,11 @@ impl Client {
         }
     }
 
+    /// Has the servers throttle this share of its requests from now on.
+    pub fn throttle(&self, share: f64) {
+        model::with(|model| model.uplinks[self.index].throttles = vec![share]);
+    }
+
     /// Whether its server is the ensemble's leader.
     pub fn is_on_leader(&self) -> bool {
         model::with(|model| model.leader() == Some(model.server_of(self.index)))

@@ -236,6 +236,50 @@ mod mutex {
     }
 }
 
+mod last_number {
+    use super::*;
+
+    /// Keeps its node until it sees another.
+    async fn cache(scene: &Scene, locker: &Locker) -> Task<()> {
+        let cached = locker.mutex("/a").unwrap().cached(Duration::from_secs(86_400));
+        scene.start(async move { drop(cached.lock().await.unwrap()) }).await
+    }
+
+    #[test]
+    fn a_waiter_without_a_node_joins_the_queue_that_a_rival_has_made_anew() {
+        play(async |scene| {
+            let [a, b, c] = [scene.client().await, scene.client().await, scene.client().await];
+            let holder = lock(scene, &a).await;
+            scene.set_counter("/a", i32::MAX);
+            scene.settle().await;
+            let (_cached, waiter) = (cache(scene, &b).await, lock(scene, &c).await);
+            c.throttle(0.5);
+            drop(holder);
+            scene.wait(5).await;
+            c.throttle(0.0);
+            granted(waiter).await;
+        });
+    }
+
+    #[test]
+    fn a_waiter_without_a_node_joins_the_queue_when_a_restore_has_brought_numbers_back() {
+        play(async |scene| {
+            let [a, b] = [scene.client().await, scene.client().await];
+            let holder = a.mutex("/a").unwrap().lock().await.unwrap();
+            let restore = scene.back_up();
+            scene.set_counter("/a", i32::MAX);
+            scene.settle().await;
+            let waiter = lock(scene, &b).await;
+            assert_eq!(scene.queue("/a").len(), 1);
+            restore();
+            scene.wait(5).await;
+            assert_eq!(scene.queue("/a").len(), 2);
+            drop(holder);
+            granted(waiter).await;
+        });
+    }
+}
+
 mod rwlock {
     use super::*;
 

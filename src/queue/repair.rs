@@ -20,11 +20,12 @@ pub(super) async fn recycle(link: &Link, path: &str, zxid: i64) -> Result<Option
     let impossible = |cause: &str| Error::SequenceExhausted { path: path.into(), cause: cause.into() };
     let refused = |fault: Fault| impossible(&format!("of this: {}", fault.at("replace", path)));
     loop {
-        let (node, acl, listing) = tokio::join!(link.data(path), link.acl(path), Listing::read(link, path));
+        // The listing comes first, so that it is the old locker node's if the later read shows that one.
+        let listing = Listing::read(link, path).await?;
+        let (node, acl) = tokio::join!(link.data(path), link.acl(path));
         let (Some((data, stat)), Some((acl, _))) = (node.map_err(refused)?, acl.map_err(refused)?) else {
             return Ok(None);
         };
-        let listing = listing?;
         if stat.czxid > zxid {
             return Ok(None);
         } else if listing.others > 0 {

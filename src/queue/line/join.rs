@@ -161,7 +161,7 @@ impl Line {
         } else if overflowed {
             self.withdraw(link, id);
             if self.joins.locker_node == LockerNode::Usable {
-                self.recycle(link, czxid, None);
+                self.recycle(link, (link.disconnects(), czxid), None);
             }
         } else {
             if let Rule::Beside(writer) = member.request.rule.clone() {
@@ -212,17 +212,21 @@ impl Line {
     }
 
     /// Re-creates a locker node that had run out of numbers at `zxid`, once `occupant` has gone.
-    fn recycle(&mut self, link: &Rc<Link>, zxid: i64, occupant: Option<String>) {
+    /// That was when `since` connections had ended. On a later one, the next create shows whether it is still so.
+    fn recycle(&mut self, link: &Rc<Link>, (since, zxid): (u64, i64), occupant: Option<String>) {
         let (session, path) = (link.clone(), self.path().clone());
         self.joins.locker_node = if occupant.is_some() { LockerNode::Draining } else { LockerNode::Repairing };
         let work = async move {
-            if let Some(occupant) = occupant {
-                session.watch(&occupant, Until::Gone).await;
-            }
-            repair::recycle(&session, &path, zxid).await
+            let recycle = async {
+                if let Some(occupant) = occupant {
+                    session.watch(&occupant, Until::Gone).await;
+                }
+                repair::recycle(&session, &path, zxid).await
+            };
+            session.until_reconnect(since, recycle).await.unwrap_or(Ok(None))
         };
         self.after(link, work, move |line, link, outcome| match outcome {
-            Ok(Some(occupant)) => line.recycle(link, zxid, Some(occupant)),
+            Ok(Some(occupant)) => line.recycle(link, (since, zxid), Some(occupant)),
             outcome => line.repaired(outcome.map(drop)),
         });
     }
