@@ -66,9 +66,10 @@ impl Scene {
     pub async fn client_at(&self, servers: &str, builder: Builder) -> Client {
         let index = self.clients.replace(self.clients.get() + 1);
         let start = || builder.start(servers, |_, _| Ok(Wires { client: index, timeout: T }));
-        let locker = machine::inside(machine::add_process(1.0), start).expect("the settings are valid");
+        let process = machine::add_process(1.0);
+        let locker = machine::inside(process, start).expect("the settings are valid");
         self.settle().await;
-        Client { locker, index }
+        Client { locker, index, process }
     }
 
     /// Waits for as long as hundreds of round trips take.
@@ -171,6 +172,7 @@ impl Scene {
 pub struct Client {
     locker: Locker,
     index: usize,
+    process: machine::Process,
 }
 
 impl Deref for Client {
@@ -199,6 +201,11 @@ impl Client {
         if cut {
             model::with(|model| model.break_links(self.index, true));
         }
+    }
+
+    /// Stops its session thread for `span`. The plot's own tasks go on.
+    pub async fn pause(&self, span: Duration) {
+        machine::pause(self.process, span).await;
     }
 
     /// Has the servers throttle this share of its requests from now on.

@@ -236,6 +236,31 @@ mod mutex {
     }
 }
 
+#[test]
+fn a_cached_mutexs_caller_goes_on_when_another_that_gives_up_finds_the_lease_run_out() {
+    play(async |scene| {
+        let client = scene.client().await;
+        let cached = client.mutex("/a").unwrap().cached(Duration::from_secs(60));
+        let lock = || {
+            let cached = cached.clone();
+            scene.start(async move { cached.lock().await })
+        };
+        // The next turn waits for a listing, which does not come.
+        let first = cached.lock().await.unwrap();
+        client.hold_replies(true);
+        drop(first);
+        let (next, quitter) = (lock().await, lock().await);
+        assert!(next.waits());
+        let give_up = async {
+            scene.wait(18).await;
+            drop(quitter);
+        };
+        tokio::join!(client.pause(Duration::from_secs(19)), give_up);
+        client.hold_replies(false);
+        granted(next).await;
+    });
+}
+
 mod last_number {
     use super::*;
 

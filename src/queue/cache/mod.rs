@@ -34,7 +34,7 @@ struct Cache {
     all: Caches,
     path: Arc<str>,
     state: Mutex<State>,
-    /// The watcher has news.
+    /// The watcher has news, or the node has been given up.
     changed: Notify,
     alarm_is_late: Notify,
 }
@@ -185,7 +185,10 @@ impl Place {
         }
         let (next, spent) = (state.leave(self.caller), state.spent(now));
         drop(state);
-        if late && spent.is_none() {
+        if spent.is_some() {
+            // The first caller may be waiting for that node's listing.
+            self.cache.changed.notify_waiters();
+        } else if late {
             self.cache.alarm_is_late.notify_waiters();
         }
         let outcome = spent.map(|mut node| node.give_up());
