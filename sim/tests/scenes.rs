@@ -257,7 +257,7 @@ fn a_cached_mutexs_caller_goes_on_when_another_that_gives_up_finds_the_lease_run
         };
         tokio::join!(client.pause(Duration::from_secs(19)), give_up);
         client.hold_replies(false);
-        granted(next).await;
+        drop(granted(next).await);
     });
 }
 
@@ -282,7 +282,7 @@ mod last_number {
             drop(holder);
             scene.wait(5).await;
             c.throttle(0.0);
-            granted(waiter).await;
+            drop(granted(waiter).await);
         });
     }
 
@@ -300,7 +300,7 @@ mod last_number {
             scene.wait(5).await;
             assert_eq!(scene.queue("/a").len(), 2);
             drop(holder);
-            granted(waiter).await;
+            drop(granted(waiter).await);
         });
     }
 }
