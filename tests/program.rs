@@ -222,9 +222,10 @@ async fn a_process_at_its_thread_limit_reconnects_and_keeps_its_lock() {
         until_event(&mut events, SessionEvent::Expired).await;
         proxy.heal();
 
-        setresuid(me, me, me).unwrap();
         setrlimit(Resource::RLIMIT_NPROC, soft, hard).unwrap();
         lock(&locker, "/a").await.check().unwrap();
+        // This comes last, since in glibc it deadlocks with a thread's start that is failing at that moment.
+        setresuid(me, me, me).unwrap();
     })
     .await;
 }
