@@ -17,11 +17,14 @@ pub struct Stat {
     pub czxid: i64,
     /// The transaction that last set its data.
     pub mzxid: i64,
+    /// The session that it goes with, if it is ephemeral. Compare it with [`Locker::session_id`](crate::Locker::session_id).
+    pub ephemeral_owner: Option<i64>,
 }
 
 impl Stat {
     pub(crate) fn new(stat: &session::Stat) -> Self {
-        Self { version: stat.version, czxid: stat.czxid, mzxid: stat.mzxid }
+        let ephemeral_owner = Some(stat.ephemeral_owner).filter(|owner| *owner != 0);
+        Self { version: stat.version, czxid: stat.czxid, mzxid: stat.mzxid, ephemeral_owner }
     }
 }
 

@@ -151,7 +151,7 @@ mod tests {
 
     #[test]
     fn children_are_found_among_names_that_sort_between_a_node_and_its_descendants() {
-        let node = (Arc::from([]), Stat { version: 0, czxid: 0, mzxid: 0 });
+        let node = (Arc::from([]), Stat { version: 0, czxid: 0, mzxid: 0, ephemeral_owner: None });
         let paths = ["/", "/a", "/a-b", "/a-b/x", "/a.", "/a/x", "/a/x/y", "/a/x0", "/a/z", "/a0", "/b"];
         let tree =
             Tree { nodes: paths.iter().map(|&path| (path.into(), node.clone())).collect(), changes: Arc::default() };
