@@ -1,8 +1,8 @@
 //! `status`, `watch`, `revoke` and `break`.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use zklock::{Acl, Locker, LossReason, Permissions};
-use zookeeper_client::CreateMode::{EphemeralSequential, Persistent};
+use zookeeper_client::CreateMode::{Ephemeral, EphemeralSequential, Persistent};
 
 use crate::harness::{Running, Site, WORK, start};
 use crate::support::{granted, lock, soon, until};
@@ -27,7 +27,6 @@ async fn shows(watch: &Running, state: &str) {
 #[tokio::test]
 async fn status_shows_curators_kazoos_and_gos_nodes_in_order() {
     let site = Site::new().await;
-    assert_eq!(site.call("status /a").await.is(0, ""), "/a: free\n");
     let hex = "0123456789abcdef0123456789abcdef";
     for (name, who) in [
         ("_c_0b1c2d3e-aaaa-4bbb-8ccc-012345678901-__READ__".into(), "java"),
@@ -45,6 +44,38 @@ async fn status_shows_curators_kazoos_and_gos_nodes_in_order() {
     let since = humantime::format_rfc3339_seconds(go.since).to_string();
     assert_eq!(rows[4][..3], ["waits", "mutex", &since]);
     assert_eq!(rows[4][4..], [&go.token.to_string(), &format!("{:#x}", go.session_id), "go"]);
+}
+
+#[tokio::test]
+async fn only_a_lock_that_nobody_holds_is_called_free() {
+    let site = Site::new().await;
+    let locker = site.locker().await;
+    site.create("/brokers/ids/1", b"db-1:9092\x1b", Ephemeral).await;
+    let session = format!("{:#x}", locker.exists("/brokers/ids/1").await.unwrap().unwrap().ephemeral_owner.unwrap());
+    let _held = lock(&locker, "/jobs/nightly/backup").await;
+    lock(&locker, "/jobs/idle").await.unlock().await.unwrap();
+    locker.semaphore("/s", 1).unwrap().lock().await.unwrap().unlock().await.unwrap();
+    site.queue_of("/s/locks", 0).await;
+    let broker = format!(r"an ephemeral node of session {session}, with the data db-1:9092\u{{1b}}");
+    let busy = "the parent of 2 nodes, with 1 lock in use below it; see `status --recursive`";
+    for (path, text, vacancy) in [
+        ("/jobs/idle", "free", json!({ "state": "free" })),
+        ("/s", "free", json!({ "state": "free" })),
+        ("/jbos", "no such node", json!({ "state": "missing" })),
+        ("/brokers/ids/1", &broker, json!({ "state": "ephemeral", "session": session, "data": "db-1:9092\x1b" })),
+        ("/brokers/ids", "the parent of 1 node", json!({ "state": "parent", "children": 1, "locks_in_use": 0 })),
+        ("/jobs", busy, json!({ "state": "parent", "children": 2, "locks_in_use": 1 })),
+    ] {
+        assert_eq!(site.call(&format!("status {path}")).await.is(0, ""), format!("{path}: {text}\n"));
+        let json: Value = serde_json::from_str(&site.call(&format!("status --json {path}")).await.is(0, "")).unwrap();
+        assert_eq!(json, json!({ "path": path, "participants": [], "vacancy": vacancy }));
+        site.call(&format!("break --yes {path}")).await.is(0, text);
+        let watch = start(&mut site.zklock(&format!("watch {path}")));
+        until("a line", async || watch.out().contains('\n')).await;
+        assert!(watch.out().contains(": free") == (text == "free") && (watch.out() + &watch.err()).contains(text));
+    }
+    assert_eq!(site.call("status -r /jbos").await.is(0, ""), "/jbos: no such node\n");
+    assert_eq!(site.call("status -r /brokers/ids/1").await.is(0, ""), format!("/brokers/ids/1: {broker}\n"));
 }
 
 #[tokio::test]
@@ -173,7 +204,10 @@ async fn locks_named_like_a_semaphores_children_are_not_their_parents_holders() 
     let site = Site::new().await;
     let locker = site.locker_with(Locker::builder().identity("me")).await;
     let _held = (lock(&locker, "/app/locks").await, lock(&locker, "/app/leases").await);
-    assert_eq!(site.call("status /app").await.is(0, ""), "/app: free\n");
+    assert_eq!(
+        site.call("status /app").await.is(0, ""),
+        "/app: the parent of 2 nodes, with 2 locks in use below it; see `status --recursive`\n"
+    );
     site.call("revoke /app").await.is(0, "nobody holds");
     site.call("break --yes /app").await.is(0, "nobody holds");
     let all = summary(&site.call("status --json -r /").await.is(0, ""));
@@ -226,7 +260,7 @@ async fn a_revoked_holder_of_ours_keeps_its_name_and_any_other_gets_exactly_the_
 async fn looking_under_a_mistyped_chroot_warns_and_makes_nothing() {
     let site = Site::new().await;
     let call = async |words| site.call(&format!("--connect {}/typo {words}", site.connect_string())).await;
-    assert_eq!(call("status /a").await.is(0, "/typo\" does not exist"), "/a: free\n");
+    assert_eq!(call("status /a").await.is(0, "/typo\" does not exist"), "/a: no such node\n");
     for words in ["status -r /", "revoke /a", "break --yes /a", "prune --yes /"] {
         call(words).await.is(0, "/typo\" does not exist");
     }

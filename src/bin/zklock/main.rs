@@ -17,6 +17,7 @@ mod status;
 mod stdout;
 mod store;
 mod text;
+mod vacancy;
 
 use std::process::ExitCode;
 

@@ -6,9 +6,11 @@ use crate::confirm::confirm;
 use crate::failure::{Failure, USAGE};
 use crate::status::table;
 use crate::text::{is_revoked, name, say};
+use crate::vacancy::Vacancy;
 
 pub(crate) async fn revoke(locker: &Locker, path: &str, token: Option<i64>) -> Result<(), Failure> {
-    for holder in holders(path, token, &locker.participants(path).await?) {
+    let participants = locker.participants(path).await?;
+    for holder in holders(locker, path, token, &participants).await? {
         if matches!(holder.kind, ParticipantKind::Latch | ParticipantKind::Controller) {
             let message = format!("the leader of {path:?} cannot be asked to let go; stop it, or use `zklock break`");
             return Err(Failure::new(USAGE, message));
@@ -27,7 +29,7 @@ pub(crate) async fn break_lock(
     confirmed: bool,
 ) -> Result<(), Failure> {
     let participants = locker.participants(path).await?;
-    let holders = holders(path, token, &participants);
+    let holders = holders(locker, path, token, &participants).await?;
     if !confirmed && !holders.is_empty() {
         let which = token.map(|token| format!(" of the holder with token {token}")).unwrap_or_default();
         let warning = "The next in line will start even if a holder is still at work.";
@@ -41,16 +43,22 @@ pub(crate) async fn break_lock(
 }
 
 /// All the holders, or the one with `token`. Says so if there is none.
-fn holders<'a>(path: &str, token: Option<i64>, participants: &'a [Participant]) -> Vec<&'a Participant> {
+async fn holders<'a>(
+    locker: &Locker,
+    path: &str,
+    token: Option<i64>,
+    participants: &'a [Participant],
+) -> Result<Vec<&'a Participant>, Failure> {
     let meant = participants.iter().filter(|participant| token.is_none_or(|token| token == participant.token.get()));
     let (holders, waiters): (Vec<_>, Vec<_>) = meant.partition(|participant| participant.holds);
     match (token, &holders[..], &waiters[..]) {
+        (None, [], []) => say(format!("nobody holds {path:?}: {}", Vacancy::at(locker, path).await?)),
         (None, [], _) => say(format!("nobody holds {path:?}")),
         (Some(token), [], []) => say(format!("no holder of {path:?} has token {token}; nothing was changed")),
         (Some(token), [], _) => say(format!("token {token} only waits for {path:?}; nothing was changed")),
         _ => {}
     }
-    holders
+    Ok(holders)
 }
 
 fn report(holder: &Participant, done: bool, what: &str) {

@@ -5,16 +5,22 @@ use std::io::Write;
 use std::time::SystemTime;
 
 use futures_util::StreamExt;
-use serde_json::json;
+use serde_json::{Value, json};
 use tabwriter::TabWriter;
 use zklock::{Blocker, Deadlock, Locker, Participant, ParticipantKind, SessionEvent, Survey};
 
 use crate::failure::{Failure, report_skipped};
 use crate::stdout::print;
 use crate::text::{self, escape, say};
+use crate::vacancy::Vacancy;
 
 pub(crate) async fn one(locker: &Locker, path: &str, json: bool) -> Result<(), Failure> {
     let participants = locker.participants(path).await?;
+    if participants.is_empty() {
+        let vacancy = Vacancy::at(locker, path).await?;
+        let line = || json_text(&json!({ "path": path, "participants": [], "vacancy": vacancy.json() }));
+        return print(&if json { line() } else { format!("{}: {vacancy}\n", escape(path)) });
+    }
     let deadlocks = locker.deadlocks(&participants).await?;
     print(&render(path, &participants, &Vec::from_iter(&deadlocks), json)?)?;
     if json { Ok(()) } else { list(&deadlocks) }
@@ -37,7 +43,11 @@ pub(crate) async fn tree(locker: &Locker, root: &str, json: bool) -> Result<(), 
         list(&deadlocks)?;
     }
     if locks.is_empty() && !json && skipped.is_empty() {
-        print(&format!("{}: no lock in use at or under it\n", escape(root)))?;
+        let what = match locker.exists(root).await? {
+            Some(stat) if stat.ephemeral_owner.is_none() => "no lock in use at or under it".into(),
+            _ => Vacancy::at(locker, root).await?.to_string(),
+        };
+        print(&format!("{}: {what}\n", escape(root)))?;
     }
     report_skipped(skipped)
 }
@@ -48,10 +58,25 @@ fn list(deadlocks: &[Deadlock]) -> Result<(), Failure> {
 
 pub(crate) async fn watch(locker: &Locker, path: &str, json: bool) -> Result<(), Failure> {
     let (mut changes, mut events) = (locker.observe_participants(path)?, locker.events());
+    // Only the participants are followed, so anything else that is there is told once.
+    let mut idle = "free";
+    if locker.participants(path).await?.is_empty() {
+        let vacancy = Vacancy::at(locker, path).await?;
+        if !matches!(vacancy, Vacancy::Free) {
+            say(format!("at present, {}: {vacancy}", escape(path)));
+            idle = "nobody holds or waits";
+        }
+    }
     loop {
         tokio::select! {
             Some(participants) = changes.next() => {
-                let block = render(path, &participants?, &[], json)?;
+                let block = match &participants?[..] {
+                    [] if !json => format!("{}: {idle}\n", escape(path)),
+                    participants => {
+                        idle = "free";
+                        render(path, participants, &[], json)?
+                    }
+                };
                 let now = humantime::format_rfc3339_seconds(SystemTime::now());
                 print(&if json { block } else { format!("{now} {block}\n") })?;
             }
@@ -72,9 +97,6 @@ fn render(path: &str, participants: &[Participant], deadlocks: &[&Deadlock], jso
 
 pub(crate) fn table(path: &str, participants: &[Participant]) -> Result<String, Failure> {
     let (path, holding) = (escape(path), participants.iter().filter(|participant| participant.holds).count());
-    if participants.is_empty() {
-        return Ok(format!("{path}: free\n"));
-    }
     let mut text = format!("{path}: {holding} holding, {} waiting\n", participants.len() - holding).into_bytes();
     let mut table = TabWriter::new(&mut text);
     writeln!(table, "  STATE\tKIND\tQUEUED\tAGE\tTOKEN\tSESSION\tWHO")?;
@@ -108,6 +130,10 @@ fn json_line(path: &str, participants: &[Participant], deadlocks: &[&Deadlock]) 
     if !deadlocks.is_empty() {
         line["deadlocks"] = deadlocks.iter().copied().map(deadlock).collect();
     }
+    json_text(&line)
+}
+
+fn json_text(line: &Value) -> String {
     // JSON lets DEL and the C1 controls through, and terminals act on those.
     let escape = |c: char| if c.is_control() { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
     line.to_string().chars().map(escape).collect::<String>() + "\n"

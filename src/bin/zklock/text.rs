@@ -21,6 +21,11 @@ pub(crate) fn escape(text: &str) -> String {
     text.escape_debug().to_string().replace("\\\"", "\"").replace("\\'", "'")
 }
 
+/// The start of a node's data, safe for a terminal.
+pub(crate) fn excerpt(data: &str) -> String {
+    data.char_indices().nth(LONGEST_NAME).map_or_else(|| escape(data), |(end, _)| escape(&data[..end]) + "...")
+}
+
 pub(crate) fn is_revoked(participant: &Participant) -> bool {
     participant.identity == REVOKE
 }
@@ -33,11 +38,10 @@ pub(crate) fn identity(participant: &Participant) -> Cow<'_, str> {
 /// Who a participant is, safe for a terminal.
 pub(crate) fn name(participant: &Participant) -> String {
     let identity = identity(participant);
-    let name = match identity.char_indices().nth(LONGEST_NAME) {
-        _ if identity == REVOKE => return "(asked to let go)".into(),
-        _ if identity.is_empty() => "(no identity)".into(),
-        Some((end, _)) => escape(&identity[..end]) + "...",
-        None => escape(&identity),
+    let name = match &*identity {
+        REVOKE => return "(asked to let go)".into(),
+        "" => "(no identity)".into(),
+        identity => excerpt(identity),
     };
     if is_revoked(participant) { name + " (asked to let go)" } else { name }
 }
