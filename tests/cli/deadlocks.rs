@@ -94,9 +94,13 @@ async fn a_run_that_may_not_write_its_note_says_so_and_tries_again() {
     let site = Site::new().await;
     let read_only = zookeeper_client::CreateMode::Persistent.with_acls(zookeeper_client::Acls::anyone_read());
     site.raw.create("/zklock", &[], &read_only).await.unwrap();
-    let job =
-        start(&mut site.zklock(&format!("run --detect-deadlocks /a -- {ZKLOCK} run --session-timeout 5s /a -- true")));
-    until("a warning", async || job.err().contains("zklock: warning: cannot detect deadlocks")).await;
+    let flags = ["--detect-deadlocks", "--session-timeout 5s"];
+    let (first, second) = (nested(&site, flags, "a", "b").await, nested(&site, flags, "b", "a").await);
+    for (job, go) in [(&first, "go-a"), (&second, "go-b")] {
+        site.write(go, "");
+        until("a warning", async || job.err().contains("zklock: warning: cannot detect deadlocks")).await;
+    }
     site.delete("/zklock").await;
-    job.end().await.is(78, "no permission to create \"/zklock/waits\"");
+    second.end().await.is(78, "no permission to create \"/zklock/waits\"");
+    first.end().await.is(0, "no permission to create \"/zklock/waits\"");
 }

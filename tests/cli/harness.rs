@@ -108,6 +108,13 @@ impl Running {
         Pid::from_raw(self.child.id() as i32)
     }
 
+    /// The process that holds the lock, which is the first child.
+    #[allow(dead_code, reason = "only some test binaries use it")]
+    pub(crate) fn agent(&self) -> Pid {
+        let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", self.pid())).unwrap();
+        Pid::from_raw(children.split_whitespace().next().unwrap().parse().unwrap())
+    }
+
     pub(crate) fn signal(&self, signal: Signal) {
         kill(self.pid(), signal).unwrap();
     }

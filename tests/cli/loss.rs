@@ -1,7 +1,6 @@
 //! The command never outlasts its lock.
 
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 use zklock_testcontainers::{Cut, Proxy};
 
 use crate::harness::{Running, STUBBORN, Site, WORK, start};
@@ -13,7 +12,7 @@ async fn behind_proxy(site: &Site, flags: &str, script: &str) -> (Running, Proxy
 }
 
 /// Exits with 0 only if no process of `STUBBORN` is left when it starts.
-async fn rival(site: &Site) -> Running {
+pub(crate) async fn rival(site: &Site) -> Running {
     let rival = start(&mut site.zklock("run /a -- flock -n alive true"));
     site.queue_of("/a", 2).await;
     assert!(site.alive());
@@ -108,10 +107,7 @@ async fn killing_zklock_leaves_no_command_running_and_frees_the_lock() {
 async fn killing_the_agent_leaves_no_command_running() {
     let site = Site::new().await;
     let job = site.holding("run /a", STUBBORN).await;
-    let command = site.line("started").await;
-    let children = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", job.pid())).unwrap();
-    let agent = children.split_whitespace().find(|child| *child != command).unwrap();
-    kill(Pid::from_raw(agent.parse().unwrap()), Signal::SIGKILL).unwrap();
+    kill(job.agent(), Signal::SIGKILL).unwrap();
     job.end().await.is(76, "was killed");
     until("the group to die", async || !site.alive()).await;
 }

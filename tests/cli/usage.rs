@@ -19,8 +19,9 @@ async fn bad_input_is_2_and_names_the_cause() {
         ("run --permits 2 --dialect kazoo /a -- touch ran", "cannot be used with"),
         ("run --permits 0 /a -- touch ran", "zero"),
         ("run --wait soon /a -- touch ran", "30s"),
-        ("run --grace 5001ms /a -- touch ran", "allows 5s"),
+        ("run --grace 5001ms /a -- touch ran", "allows 5s; shorten it, or raise --session-timeout"),
         ("run --session-timeout 1h --grace 3m /a -- touch ran", "the session timeout in force is 600s"),
+        ("run --session-timeout 1h --grace 3m /a -- touch ran", "raise the servers' maxSessionTimeout"),
         ("run --session-timeout 0 /a -- touch ran", "session timeout"),
         ("run --permits 2 /mutex -- touch ran", "use a mutex"),
         ("run --acl creator /a -- touch ran", "needs credentials"),
@@ -38,6 +39,26 @@ async fn bad_input_is_2_and_names_the_cause() {
         assert_eq!(site.call(words).await.is(2, cause), "", "{words}");
     }
     assert!(!site.has("ran"));
+}
+
+#[tokio::test]
+async fn a_session_that_the_server_cuts_short_is_warned_of_unless_nothing_runs() {
+    let site = Site::new().await;
+    let warning = "warning: the servers' maxSessionTimeout has cut --session-timeout from 3600s to 600s";
+    site.call("run --session-timeout 1h /a -- true").await.is(0, warning);
+    site.call("run --session-timeout 10m /a -- true").await.is(0, "");
+    let _guard = lock(&site.locker().await, "/a").await;
+    site.call("run --session-timeout 1h --try /a -- true").await.is(75, "");
+}
+
+#[tokio::test]
+async fn acl_anyone_makes_open_nodes_under_a_protected_parent() {
+    let site = Site::new().await;
+    for words in ["--acl creator run /private", "--acl anyone run /private/open"] {
+        start(site.job(words, "true").env("ZKLOCK_DIGEST", "ann:pw")).end().await.is(0, "");
+    }
+    site.call("run /private -- true").await.is(77, "no permission");
+    site.call("run /private/open -- true").await.is(0, "");
 }
 
 #[tokio::test]
@@ -66,14 +87,24 @@ async fn a_private_lock_is_77_for_strangers_and_no_message_has_the_password() {
         assert!(!format!("{outcome:?}").contains("hunter2"), "{outcome:?}");
         outcome
     };
-    for words in ["run /a -- true", "status /a", "watch /a", "revoke /a", "break --yes /a"] {
-        call(words, "ZKLOCK_DIGEST", "ann:hunter2").await.is(77, "no permission");
+    for words in
+        ["run /a -- true", "status /a", "watch /a", "revoke /a", "break --yes /a", "status -r /", "prune --yes /"]
+    {
+        let wrong = call(words, "ZKLOCK_DIGEST", "ann:hunter2").await;
+        assert!(!wrong.err.contains("white space"), "{wrong:?}");
+        wrong.is(77, "no permission");
+        call(words, "ZKLOCK_DIGEST", "ann:hunter2:x ")
+            .await
+            .is(77, "in ZKLOCK_DIGEST, the password ends in white space");
     }
     call("status /a", "ZKLOCK_DIGEST", "ann:hunter2:x").await.is(0, "");
     for (text, code, message) in [
         ("ann:hunter2:x\r\n  \t\n ", 0, ""),
         ("\u{feff}\n \nann:hunter2:x", 0, ""),
-        ("ann:hunter2:x \n", 77, "no permission"),
+        ("ann:hunter2:x \n", 77, "in ZKLOCK_DIGEST_FILE, the password ends in white space"),
+        ("ann:\thunter2:x\n", 77, "the password starts with white space"),
+        (" ann:hunter2:x\n", 77, "the user name starts with white space"),
+        ("an n:hunter2:x\n", 77, "the user name contains white space"),
         ("ann:hunter2:x\nbob:pw\n", 2, "one line"),
     ] {
         site.write("other", text);

@@ -3,9 +3,10 @@
 use std::net::SocketAddr;
 use std::process::Command;
 
+use nix::sys::signal::{Signal, kill};
 use zklock::Error;
 
-use crate::harness::{self, STUBBORN, WORK, start};
+use crate::harness::{self, STUBBORN, WORK, ZKLOCK, start};
 use crate::site::{Kind, Site, kubeconfig, redis_url};
 use crate::support::relay::Relay;
 use crate::support::{NORMAL, granted, settle};
@@ -66,4 +67,49 @@ pub(crate) async fn the_command_stops_its_job_when_the_link_goes_silent(kind: Ki
         .end()
         .await
         .is(69, &site.path);
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_stopped_agent_has_its_job_killed_before_the_ttl_ends() {
+    let (site, home) = (Site::new(Kind::Redis).await, harness::Site::new().await);
+    let running = start(&mut job(&home, &site, &site.addrs, "run --session-timeout 5", STUBBORN));
+    home.line("started").await;
+    let waiter = site.client(NORMAL).await.waiter();
+    kill(running.agent(), Signal::SIGSTOP).unwrap();
+    let _successor = granted(waiter).await;
+    assert!(!home.alive());
+    running.end().await.is(76, "stood still");
+}
+
+#[tokio::test]
+async fn a_nested_run_is_refused_only_while_its_outer_run_holds_that_lock() {
+    let (site, home) = (Site::new(Kind::Redis).await, harness::Site::new().await);
+    let (path, run) = (&site.path, |script: &str| start(&mut job(&home, &site, &site.addrs, "run", script)));
+    run(&format!("{ZKLOCK} run {path}-2 -- {ZKLOCK} elect {path} -- true")).end().await.is(78, "nested in it");
+    let elsewhere = format!("redis://{}/1", site.addrs[0]);
+    run(&format!("export -p >outer; {ZKLOCK} --connect {elsewhere} run {path} -- true")).end().await.is(0, "");
+
+    let client = site.client(NORMAL).await;
+    let guard = client.lock().await;
+    let stale = start(home.program("sh").args(["-c", &format!(". ./outer; exec {ZKLOCK} run {path} -- true")]));
+    settle().await;
+    guard.unlock().await.unwrap();
+    stale.end().await.is(0, "");
+}
+
+#[tokio::test]
+async fn a_login_in_the_url_wins_over_the_variable_and_a_refusal_names_stray_white_space() {
+    let (site, home) = (Site::new(Kind::Postgres).await, harness::Site::new().await);
+    for (in_url, variable, code, message) in [
+        ("postgres:secret@", "outer:hunter2", 0, ""),
+        ("postgres@", "postgres:secret", 0, ""),
+        ("", "postgres:secret ", 77, "in ZKLOCK_LOGIN, the password ends in white space"),
+    ] {
+        let mut command = job(&home, &site, &site.addrs, "run", "true");
+        command.env("ZKLOCK_CONNECT", format!("postgres://{in_url}{}/postgres", site.addrs[0]));
+        let outcome = start(command.env("ZKLOCK_LOGIN", variable)).end().await;
+        assert!(!outcome.err.contains("secret"), "{outcome:?}");
+        outcome.is(code, message);
+    }
 }

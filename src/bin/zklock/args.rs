@@ -9,6 +9,7 @@ use clap::builder::FalseyValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 pub(crate) const DETECT_VARIABLE: &str = "ZKLOCK_DETECT_DEADLOCKS";
+const BOOKKEEPING: &str = "/zklock";
 
 const EXAMPLES: &str = "\
 Examples:
@@ -37,7 +38,7 @@ Consul's ACL token is in CONSUL_HTTP_TOKEN or CONSUL_HTTP_TOKEN_FILE.";
 
 const JOB_HELP: &str = "\
 CMD starts without a shell, and gets ZKLOCK_TOKEN, ZKLOCK_PATH, ZKLOCK_HELD and, as a controller, ZKLOCK_EPOCH. \
-If the lock is about to be lost, CMD's process group gets TERM and then KILL.
+If the lock is about to be lost, CMD and its processes get TERM and then KILL.
 
 Exit code: CMD's own (128+n for signal n, 126 cannot run, 127 not found), or \
 2 bad usage, 69 servers unreachable, 70 other failure, 75 busy or cooling down, 76 lock lost, \
@@ -67,9 +68,9 @@ pub(crate) struct Connection {
     #[arg(long, global = true, value_name = "HOSTS", default_value = "localhost:2181")]
     #[arg(env = "ZKLOCK_CONNECT", hide_env_values = true)]
     pub(crate) connect: String,
-    /// How long the lock of a crashed machine stays taken; on other stores, the TTL
-    #[arg(long, global = true, value_name = "TIME", default_value = "20s", value_parser = duration)]
-    pub(crate) session_timeout: Duration,
+    /// How long the lock of a crashed machine stays taken; on other stores, the TTL [default: 20s]
+    #[arg(long, global = true, value_name = "TIME", value_parser = duration)]
+    pub(crate) session_timeout: Option<Duration>,
     /// How long to wait for a server before exiting with 69
     #[arg(long, global = true, value_name = "TIME", default_value = "10s", value_parser = duration)]
     pub(crate) connect_timeout: Duration,
@@ -85,12 +86,12 @@ pub(crate) struct Connection {
     /// Use the Kerberos ticket cache, with servers of this service name (usually zookeeper)
     #[arg(long, global = true, value_name = "SERVICE", env = "ZKLOCK_KERBEROS", hide = !cfg!(feature = "kerberos"))]
     pub(crate) kerberos: Option<String>,
-    /// Who may use the nodes that this makes; creator-read lets anyone look
-    #[arg(long, global = true, value_name = "WHO", env = "ZKLOCK_ACL", default_value = "anyone")]
-    pub(crate) acl: Access,
+    /// Who may use the nodes that this makes; creator-read lets anyone look [default: whoever may use their parent]
+    #[arg(long, global = true, value_name = "WHO", env = "ZKLOCK_ACL")]
+    pub(crate) acl: Option<Access>,
     /// Where deadlock detection and cooldowns keep their nodes
-    #[arg(long, global = true, value_name = "PATH", env = "ZKLOCK_BOOKKEEPING", default_value = "/zklock")]
-    pub(crate) bookkeeping: String,
+    #[arg(long, global = true, value_name = "PATH", env = "ZKLOCK_BOOKKEEPING", default_value = BOOKKEEPING)]
+    bookkeeping: String,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
@@ -134,7 +135,7 @@ pub(crate) enum Job {
         /// Exit with 75 if a run with --cooldown began on this path, on any host, less than this long ago
         #[arg(long, value_name = "TIME", value_parser = cooldown)]
         cooldown: Option<Duration>,
-        /// Exit with 78 instead of waiting for ever in a cycle of nested runs; the runs inside CMD inherit this
+        /// Exit with 78 instead of waiting for ever in a cycle with other jobs' nested runs; the runs inside CMD inherit this
         #[arg(long, env = DETECT_VARIABLE, value_parser = FalseyValueParser::new())]
         detect_deadlocks: bool,
         /// Make missing nodes of the path as containers, which the server deletes once they are empty
@@ -254,6 +255,16 @@ pub(crate) enum Inspect {
     },
 }
 
+impl Connection {
+    pub(crate) fn session_timeout(&self) -> Duration {
+        self.session_timeout.unwrap_or(Duration::from_secs(20))
+    }
+
+    pub(crate) fn bookkeeping(&self) -> &str {
+        if self.bookkeeping.is_empty() { BOOKKEEPING } else { &self.bookkeeping }
+    }
+}
+
 impl Job {
     pub(crate) fn common(&self) -> &Common {
         let (Self::Run { common, .. } | Self::Elect { common, .. } | Self::Controller { common, .. }) = self;
@@ -269,6 +280,10 @@ impl Job {
 
     pub(crate) fn detects_deadlocks(&self) -> bool {
         matches!(self, Self::Run { detect_deadlocks: true, .. })
+    }
+
+    pub(crate) fn cooldown(&self) -> Option<Duration> {
+        if let Self::Run { cooldown, .. } = self { *cooldown } else { None }
     }
 
     pub(crate) fn dialect(&self) -> zklock::Dialect {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use zklock::{Acl, Builder, Locker, Permissions, Tls};
 
 use crate::args::{Access, Connection};
-use crate::failure::{Failure, USAGE};
+use crate::failure::{Failure, USAGE, suspect};
 
 /// How long to wait for a session to close when no command has run under its lock.
 pub(crate) const SHORT_CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -17,10 +17,9 @@ const LONGEST_LOGIN: usize = 64 * 1024;
 
 impl Connection {
     pub(crate) fn builder(&self) -> Result<Builder, Failure> {
-        let mut builder = Locker::builder().session_timeout(self.session_timeout).connect_timeout(self.connect_timeout);
-        if !self.bookkeeping.is_empty() {
-            builder = builder.bookkeeping_path(&self.bookkeeping);
-        }
+        let mut builder =
+            Locker::builder().session_timeout(self.session_timeout()).connect_timeout(self.connect_timeout);
+        builder = builder.bookkeeping_path(self.bookkeeping());
         let (digest, sasl) = (login("ZKLOCK_DIGEST")?, login("ZKLOCK_SASL")?);
         let known = digest.is_some() || sasl.is_some() || self.kerberos.is_some() || self.tls_cert.is_some();
         if let Some((user, password)) = digest {
@@ -41,10 +40,11 @@ impl Connection {
             builder = builder.tls(tls);
         }
         Ok(match self.acl {
-            Access::Anyone => builder,
+            None => builder,
+            Some(Access::Anyone) => builder.acl([Acl::anyone(Permissions::ALL)]),
             _ if !known => return Err(usage("that --acl needs credentials or a client certificate; see --help")),
-            Access::Creator => builder.acl([Acl::creator(Permissions::ALL)]),
-            Access::CreatorRead => builder.acl([Acl::creator(Permissions::ALL), Acl::anyone(Permissions::READ)]),
+            Some(Access::Creator) => builder.acl([Acl::creator(Permissions::ALL)]),
+            Some(Access::CreatorRead) => builder.acl([Acl::creator(Permissions::ALL), Acl::anyone(Permissions::READ)]),
         })
     }
 
@@ -92,9 +92,26 @@ pub(crate) fn login(name: &str) -> Result<Option<(String, String)>, Failure> {
     // Spaces on the login's own line may be part of the password.
     let mut lines = text.trim_start_matches('\u{feff}').lines().filter(|line| !line.trim().is_empty());
     match (lines.next().and_then(|line| line.trim_end_matches('\r').split_once(':')), lines.next()) {
-        (Some((user, password)), None) => Ok(Some((user.into(), password.into()))),
+        (Some((user, password)), None) => {
+            suspect_white_space(name, "user name", user);
+            suspect_white_space(name, "password", password);
+            Ok(Some((user.into(), password.into())))
+        }
         _ => Err(usage(format!("{name}, or the file that {name}_FILE names, must be one line of user:password"))),
     }
+}
+
+/// Such white space is legal, but hard to see, and more often a slip.
+fn suspect_white_space(name: &str, part: &str, text: &str) {
+    let fault = match (text.starts_with(char::is_whitespace), text.ends_with(char::is_whitespace)) {
+        (true, true) => "starts and ends in",
+        (true, false) => "starts with",
+        (false, true) => "ends in",
+        (false, false) if part == "user name" && text.contains(char::is_whitespace) => "contains",
+        (false, false) => return,
+    };
+    let file = if env::var_os(name).is_some_and(|text| !text.is_empty()) { "" } else { "_FILE" };
+    suspect(format!("in {name}{file}, the {part} {fault} white space"));
 }
 
 pub(crate) fn usage(message: impl ToString) -> Failure {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use zklock::Error;
 
 use crate::text::{say, span};
@@ -13,7 +14,10 @@ pub(crate) const OTHER: u8 = 70;
 pub(crate) const BUSY: u8 = 75;
 pub(crate) const LOST: u8 = 76;
 const DENIED: u8 = 77;
-const DEADLOCK: u8 = 78;
+pub(crate) const DEADLOCK: u8 = 78;
+
+/// What looked wrong with the credentials when they were read.
+static SUSPICIONS: Mutex<String> = Mutex::new(String::new());
 
 #[derive(Debug)]
 pub(crate) struct Failure {
@@ -37,6 +41,11 @@ impl Failure {
     }
 }
 
+/// Adds a likely cause to every later refusal of the credentials. It must not repeat any part of them.
+pub(crate) fn suspect(cause: String) {
+    *SUSPICIONS.lock() += &format!("; {cause}");
+}
+
 /// Reports what a walk has left out, and fails as the first of those would.
 pub(crate) fn report_skipped(skipped: Vec<Error>) -> Result<(), Failure> {
     let codes = Vec::from_iter(skipped.into_iter().map(|error| Failure::from(error).report()));
@@ -57,6 +66,9 @@ impl From<Error> for Failure {
         if let Error::CoolingDown { path, remaining, .. } = error {
             let left = span(remaining.saturating_add(Duration::from_millis(999)));
             return Self::new(code, format!("lock {path:?} is cooling down from its last run, for another {left}"));
+        }
+        if code == DENIED {
+            return Self::new(code, format!("{error}{}", SUSPICIONS.lock()));
         }
         Self::new(code, error)
     }

@@ -46,7 +46,7 @@ impl Connection {
         }))
     }
 
-    fn url(&self) -> &str {
+    pub(crate) fn url(&self) -> &str {
         self.connect.trim().trim_matches(['"', '\''])
     }
 
@@ -76,8 +76,11 @@ impl Connection {
 
     /// `name` is from [`other_store`](Self::other_store).
     pub(crate) fn store(&self, name: &str, identity: String) -> Result<Store, Failure> {
-        let mut builder = Store::builder().ttl(self.session_timeout).connect_timeout(self.connect_timeout);
-        if let Some((user, password)) = login("ZKLOCK_LOGIN")?.filter(|_| !NAMED.contains(&name)) {
+        let mut builder = Store::builder().ttl(self.session_timeout()).connect_timeout(self.connect_timeout);
+        if !NAMED.contains(&name)
+            && let Some((user, password)) = login("ZKLOCK_LOGIN")?
+            && !has_another_login(self.url(), &user)
+        {
             builder = builder.credentials(user, password);
         }
         if let Some(tls) = self.tls()? {
@@ -85,6 +88,16 @@ impl Connection {
         }
         open(builder, name, &with_tls_of_environment(name, self.url()), identity)
     }
+}
+
+/// Whether `url` has a password, or a user other than `user`. The variable's login may then be an enclosing
+/// run's, which is for another server.
+fn has_another_login(url: &str, user: &str) -> bool {
+    let (servers, query) = url.split_once('?').unwrap_or((url, ""));
+    let other = |login: &str| !login.is_empty() && login.replace("%40", "@") != user;
+    let mut logins = servers.split("://").filter_map(|server| Some(server.rsplit_once('@')?.0));
+    let mut settings = query.split('&').filter_map(|setting| setting.split_once('='));
+    logins.any(other) || settings.any(|(key, value)| key == "password" || key == "user" && other(value))
 }
 
 /// Whoever has told `psql` or `consul` to use TLS expects it here too.

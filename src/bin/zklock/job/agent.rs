@@ -7,19 +7,20 @@ use std::time::{Duration, Instant};
 
 use async_io::Async;
 use futures_util::{AsyncReadExt, AsyncWriteExt};
-use nix::sys::signal::Signal;
 use nix::unistd::{Pid, getppid};
 use tokio::time::{sleep, timeout};
 use zklock::{Error, Hold, LossReason};
 
+use super::family::Family;
 use super::grace::Grace;
 use super::group::Group;
 use super::variables::Variables;
 use super::{on_store, on_zookeeper};
 use crate::args::{Connection, Job};
-use crate::failure::{BUSY, Failure, LOST};
+use crate::failure::{BUSY, Failure, LOST, OTHER};
 use crate::text::{say, span};
 
+pub(super) const AGENT_NAME: &str = "zklock-agent";
 /// Set in the agent's environment, and in no other.
 pub(super) const AGENT_VARIABLE: &str = "ZKLOCK_INTERNAL_AGENT";
 /// Timers stand still while the system is suspended and the lease does not, so none is trusted for long.
@@ -65,51 +66,62 @@ pub(super) async fn wait_for_enough_lease(hold: &Hold, needed: Duration, beyond:
     let _ = timeout(limit, renewed).await;
 }
 
-/// Lets the command start, and returns when its whole group has ended.
+/// Lets the command start, and returns when all its processes have ended. False if it is sure not to have started.
 pub(super) async fn run_command(
     mut front: &FrontSocket,
     hold: &Hold,
     variables: Variables,
     mut grace: Grace,
-) -> Result<(), Failure> {
+) -> Result<bool, Failure> {
     let lost = |cause: String, result: &str| format!("lock {:?} is lost: {cause}; {result}", hold.path());
     let group = tokio::select! {
         biased;
-        cause = loss_or_near_loss(hold, &mut grace) => return Err(Failure::new(LOST, lost(cause, "the command was not started"))),
+        cause = loss_or_near_loss(hold, &mut grace, || ()) => {
+            return Err(Failure::new(LOST, lost(cause, "the command was not started")));
+        }
         group = request_start(front, variables) => match group {
             Some(group) => group,
-            None => return Ok(()),
+            None => return Ok(false),
         },
     };
-    // The command's process waits for this byte before its `exec`.
-    let _ = front.write_all(&[0]).await;
+    let mut family = Family::new(group, grace.margin)
+        .map_err(|error| Failure::new(OTHER, format!("cannot have the system guard the command: {error}")))?;
+    family.allow(|| hold.valid_for());
+    // The command's process waits for this byte before its `exec`, so it never runs unguarded.
+    if hold.check().is_ok() {
+        let _ = front.write_all(&[0]).await;
+    }
 
-    let pass_on_revocation = async {
-        hold.revoked().await;
+    let (mut started, mut revoked) = (true, false);
+    let cause = loop {
+        let mut byte = [0];
+        tokio::select! {
+            biased;
+            cause = loss_or_near_loss(hold, &mut grace, || family.allow(|| hold.valid_for())) => break Some(cause),
+            read = front.read(&mut byte) => {
+                started = !matches!(read, Ok(1));
+                break None;
+            }
+            () = hold.revoked(), if !revoked => revoked = true,
+        }
         if hold.check().is_ok() {
-            group.interrupt(Signal::SIGTERM);
+            family.terminate();
             // On a thread, since a write to stderr can block and the lease has to be watched.
             let message = format!("asked to let go of {:?}; sent TERM to the command", hold.path());
             tokio::task::spawn_blocking(|| say(message));
         }
-        std::future::pending::<()>().await
-    };
-    let cause = tokio::select! {
-        biased;
-        cause = loss_or_near_loss(hold, &mut grace) => Some(cause),
-        () = front_closed(front) => None,
-        () = pass_on_revocation => None,
     };
     // When the lease runs out, the command is killed at once, before the next holder can start. If the
     // node or session is gone, that holder may be running already, so the command keeps its grace.
-    group.stop(grace.full, || {
-        matches!(
-            hold.check(),
-            Ok(()) | Err(Error::Lost { reason: LossReason::NodeDeleted | LossReason::SessionExpired, .. })
-        )
+    let stopping = Instant::now();
+    family.stop(grace.full, || match (hold.valid_for(), hold.check()) {
+        (_, Err(Error::Lost { reason: LossReason::NodeDeleted | LossReason::SessionExpired, .. })) => {
+            grace.full.saturating_sub(stopping.elapsed())
+        }
+        (left, _) => left,
     });
     // Only now, since a write to stderr can block.
-    cause.map_or(Ok(()), |cause| Err(Failure::new(LOST, lost(cause, "the command was stopped"))))
+    cause.map_or(Ok(started), |cause| Err(Failure::new(LOST, lost(cause, "the command was stopped"))))
 }
 
 /// Tells the front to start the command, and learns its group. `None` if the front has hung up.
@@ -120,9 +132,10 @@ async fn request_start(mut front: &FrontSocket, variables: Variables) -> Option<
     Some(i32::from_ne_bytes(id)).filter(|id| *id > 1).map(|id| Group(Pid::from_raw(id)))
 }
 
-/// Returns, with the cause, when the hold has ended or has only `grace` left.
-async fn loss_or_near_loss(hold: &Hold, grace: &mut Grace) -> String {
+/// Returns, with the cause, when the hold has ended or has only `grace` left. It calls `tick` at each look.
+async fn loss_or_near_loss(hold: &Hold, grace: &mut Grace, mut tick: impl FnMut()) -> String {
     loop {
+        tick();
         let slack = grace.slack(hold.valid_for());
         match timeout(slack.min(LONGEST_SLEEP), hold.lost()).await {
             Ok(reason) => return reason.to_string(),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::io::{self, BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, Write};
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -17,10 +17,10 @@ use nix::sys::signal::{SigSet, SigmaskHow, raise};
 use nix::unistd::getpgrp;
 use rustix::process::{Pid, WaitOptions, wait};
 
-use super::agent::AGENT_VARIABLE;
+use super::agent::{AGENT_NAME, AGENT_VARIABLE};
 use super::group::Group;
-use super::os;
 use super::terminal::Terminal;
+use super::{os, program};
 use crate::failure::{Failure, LOST};
 use crate::text::say;
 
@@ -80,6 +80,9 @@ impl Front {
         let handled =
             SigSet::from_iter(FORWARDED.into_iter().filter(|signal| !os::is_ignored(*signal)).chain(job_control));
         os::keep_exit_codes();
+        // So that the agent can find the command's orphans.
+        #[cfg(target_os = "linux")]
+        let _ = nix::sys::prctl::set_child_subreaper(true);
         let (sender, events) = channel();
         let signals = sender.clone();
         thread::Builder::new()
@@ -94,7 +97,7 @@ impl Front {
     fn start_agent(&mut self) -> io::Result<UnixStream> {
         let (ours, theirs) = UnixStream::pair()?;
         let mut agent = Command::new(env::current_exe()?);
-        agent.arg0("zklock-agent").args(env::args_os().skip(1)).env(AGENT_VARIABLE, "1").process_group(0);
+        agent.arg0(AGENT_NAME).args(env::args_os().skip(1)).env(AGENT_VARIABLE, "1").process_group(0);
         let mut agent = agent.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).spawn()?;
         self.agent = Some(Pid::from_child(&agent));
         let (mut socket, sender) = (BufReader::new(ours.try_clone()?), self.sender.clone());
@@ -130,7 +133,7 @@ impl Front {
         &mut self,
         argv: &[OsString],
         variables: BTreeMap<String, String>,
-        agent: &UnixStream,
+        mut agent: &UnixStream,
     ) -> Result<u8, Failure> {
         let mut command = Command::new(&argv[0]);
         command.args(&argv[1..]).env_remove("ZKLOCK_EPOCH").envs(variables);
@@ -139,9 +142,9 @@ impl Front {
             Ok(child) => self.watch_command(&child)?,
             Err(error) => {
                 self.take_terminal_back(None, false);
+                let _ = agent.write_all(&[0]);
                 self.stop_agent(agent)?;
-                let code = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
-                return Err(Failure::new(code, format!("cannot run {:?}: {error}", argv[0])));
+                return Err(program::cannot_run(&argv[0], error));
             }
         };
 
@@ -152,7 +155,7 @@ impl Front {
         if let Some(failure) = failure {
             return Err(failure);
         }
-        group.ends_within(HELPER_TIMEOUT, || true);
+        group.wait(HELPER_TIMEOUT);
         self.stop_agent(agent)?;
         if signal == Some(SIGINT as i32) && (had_terminal || interrupted) {
             if !interrupted {
@@ -164,8 +167,8 @@ impl Front {
         Ok(status.code().or(signal.map(|signal| 128 + signal)).unwrap_or(255) as u8)
     }
 
-    /// Sends an event each time the command stops, and when it ends. It reaps every other child too, since a
-    /// container's first process inherits all orphans, and a zombie would keep the command's group from ending.
+    /// Sends an event each time the command stops, and when it ends. It reaps every other child too, since
+    /// orphans fall to us, and a zombie would keep the command's group from ending.
     fn watch_command(&self, child: &std::process::Child) -> io::Result<Group> {
         let (pid, agent, sender) = (Pid::from_child(child), self.agent, self.sender.clone());
         thread::Builder::new().spawn(move || {
@@ -282,7 +285,12 @@ struct Ending {
 fn agent_failure(code: Option<i32>) -> Failure {
     match code {
         Some(code @ 1..) => Failure::silent(code as u8),
-        _ => Failure::new(LOST, "the process that kept the lock (zklock-agent) was killed"),
+        _ => Failure::new(
+            LOST,
+            format!(
+                "the process that kept the lock ({AGENT_NAME}) was killed, or stood still until its lease had ended"
+            ),
+        ),
     }
 }
 

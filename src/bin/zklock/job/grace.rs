@@ -6,6 +6,9 @@ use crate::failure::{Failure, USAGE};
 
 pub(super) struct Grace {
     pub(super) full: Duration,
+    /// How long after the lease's end the kernel kills the command, if the agent has not. Nobody else can have
+    /// the lock for twice as long.
+    pub(super) margin: Duration,
     /// What it shrinks to while the servers are slow.
     short: Duration,
     /// A renewal that leaves less lease than this shows that they are.
@@ -16,16 +19,22 @@ pub(super) struct Grace {
 }
 
 impl Grace {
-    /// A healthy lease never has less than a third of the session timeout left.
-    pub(super) fn new(asked: Option<Duration>, session_timeout: Duration) -> Result<Self, Failure> {
+    /// A healthy lease never has less than a third of the session timeout left. `capped` says that the server
+    /// has granted a shorter one than was asked for.
+    pub(super) fn new(asked: Option<Duration>, session_timeout: Duration, capped: bool) -> Result<Self, Failure> {
         let (full, short) = (asked.unwrap_or(session_timeout / 8), asked.unwrap_or(session_timeout / 20));
-        let (most, healthy) = (session_timeout / 4, session_timeout * 7 / 16);
+        let (most, healthy, margin) = (session_timeout / 4, session_timeout * 7 / 16, session_timeout / 16);
         if full <= most {
-            return Ok(Self { full, short, healthy, current: full, last_left: Duration::MAX });
+            return Ok(Self { full, margin, short, healthy, current: full, last_left: Duration::MAX });
         }
+        let limit = if capped {
+            "the servers' maxSessionTimeout, which has cut the session short"
+        } else {
+            "--session-timeout"
+        };
         let message = format!(
             "--grace {full:?} is too long: the session timeout in force is {session_timeout:?}, which allows \
-             {most:?}; shorten it, or raise --session-timeout"
+             {most:?}; shorten it, or raise {limit}"
         );
         Err(Failure::new(USAGE, message))
     }
@@ -49,7 +58,9 @@ mod tests {
     /// The lease that is left when the command is stopped, if it is renewed to each of `renewals` in turn,
     /// every 1.5 s, and then never again. Also whether that was after the last of them.
     fn stopped_at(asked: Option<u64>, renewals: &[u64]) -> (u64, bool) {
-        let Ok(mut grace) = Grace::new(asked.map(Duration::from_millis), Duration::from_secs(20)) else { panic!() };
+        let Ok(mut grace) = Grace::new(asked.map(Duration::from_millis), Duration::from_secs(20), false) else {
+            panic!()
+        };
         for (index, &renewal) in renewals.iter().enumerate() {
             let last = index + 1 == renewals.len();
             let mut looks = (if last { 0 } else { renewal - 1500 }..=renewal).rev().step_by(100);

@@ -1,4 +1,4 @@
-//! The command's process group.
+//! A process group, such as the command's.
 
 use std::time::{Duration, Instant};
 
@@ -13,7 +13,7 @@ const POLL: Duration = Duration::from_millis(5);
 /// How long a killed group may take to go. Zombies count as members, and nobody may ever reap them.
 const KILL_TIMEOUT: Duration = Duration::from_millis(500);
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Group(pub(super) Pid);
 
 impl Group {
@@ -31,32 +31,22 @@ impl Group {
         killpg(self.0, None) == Err(Errno::ESRCH)
     }
 
-    /// Waits for the group to end, for at most `limit` and only while `may_run`.
-    pub(super) fn ends_within(self, limit: Duration, may_run: impl Fn() -> bool) -> bool {
-        let start = Instant::now();
-        while !self.is_gone() {
-            if start.elapsed() >= limit || !may_run() {
-                return false;
-            }
-            std::thread::sleep(POLL);
-        }
-        true
-    }
-
-    /// TERM, and KILL after `grace` or as soon as it no longer `may_run`.
-    pub(super) fn stop(self, grace: Duration, may_run: impl Fn() -> bool) {
-        if may_run() {
-            self.interrupt(Signal::SIGTERM);
-        }
-        if !self.ends_within(grace, may_run) {
-            self.kill();
-        }
+    /// Waits for the group to end, for at most `limit`.
+    pub(super) fn wait(self, limit: Duration) {
+        wait_until(limit, || self.is_gone());
     }
 
     pub(super) fn kill(self) {
         if killpg(self.0, Signal::SIGKILL) == Err(Errno::EPERM) {
             say(format!("no permission to kill process group {}; it may go on without the lock", self.0));
         }
-        self.ends_within(KILL_TIMEOUT, || true);
+        self.wait(KILL_TIMEOUT);
+    }
+}
+
+pub(super) fn wait_until(limit: Duration, mut done: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !done() && start.elapsed() < limit {
+        std::thread::sleep(POLL);
     }
 }

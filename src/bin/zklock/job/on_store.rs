@@ -8,7 +8,8 @@ use zklock::{Error, Guard};
 
 use super::agent::{FrontSocket, front_closed, not_granted, run_command, unconfirmed, wait_for_enough_lease};
 use super::grace::Grace;
-use super::variables::{enclosing_nodes, variables};
+use super::nesting::{Held, waits_for_itself};
+use super::variables::variables;
 use super::waiting;
 use crate::args::{Connection, Job};
 use crate::connect::SHORT_CLOSE_TIMEOUT;
@@ -20,18 +21,29 @@ pub(super) async fn serve(
     job: &Job,
     store: Store,
 ) -> Result<(), Failure> {
-    let (ttl, limit) = (connection.session_timeout, job.common().wait_limit());
-    let (mutex, grace, enclosing) =
-        (store.mutex(job.path())?, Grace::new(job.common().grace, ttl)?, enclosing_nodes(job)?);
+    let (ttl, limit) = (connection.session_timeout(), job.common().wait_limit());
+    let (mutex, grace) = (store.mutex(job.path())?, Grace::new(job.common().grace, ttl, false)?);
+    let (held, lock) = (Held::inherited(job)?, (connection.url(), job.path()));
+    let acquire = async {
+        // One URL can mean several servers, as under two kubeconfigs, so the lock also has to be busy.
+        if limit == Duration::MAX && held.has_marked(lock) {
+            match mutex.try_lock().await {
+                Err(Error::Busy { .. }) if held.has_marked(lock) => return Err(waits_for_itself("a run", job.path())),
+                Err(Error::Busy { .. }) => {}
+                outcome => return Ok(outcome?),
+            }
+        }
+        acquire(&mutex, limit, connection.connect_timeout).await.map_err(|error| not_granted(error, limit))
+    };
     let work = async {
         let guard = tokio::select! {
             biased;
             () = front_closed(front) => return Ok(()),
-            guard = acquire(&mutex, limit, connection.connect_timeout) => guard.map_err(|error| not_granted(error, limit))?,
+            guard = acquire => guard?,
             never = waiting::show(None, job.path(), Instant::now()) => match never {},
         };
         wait_for_enough_lease(&guard, grace.full + ttl / 8, None, ttl).await;
-        run_command(front, &guard, variables(job, &guard, None, enclosing), grace).await?;
+        run_command(front, &guard, variables(job, &guard, None, &held.with_mark(lock)), grace).await?;
         match guard.unlock().await {
             Ok(()) => {}
             // Some stores show only now that someone has removed the lock.

@@ -34,6 +34,19 @@ pub(super) fn was_continued() -> bool {
     unsafe { libc::sigpending(&mut pending) == 0 && libc::sigismember(&pending, libc::SIGCONT) == 1 }
 }
 
+/// Has the kernel kill `group` when `file` becomes ready, as a pipe's end does when the other closes.
+#[cfg(target_os = "linux")]
+pub(super) fn kill_when_ready(file: std::os::fd::BorrowedFd, group: super::group::Group) -> io::Result<()> {
+    /// The `libc` crate lacks it.
+    const F_SETSIG: libc::c_int = 10;
+    let settings = [(libc::F_SETOWN, -group.0.as_raw()), (F_SETSIG, libc::SIGKILL), (libc::F_SETFL, libc::O_ASYNC)];
+    for (setting, value) in settings {
+        // SAFETY: the descriptor is open, and each of these takes an integer.
+        Errno::result(unsafe { libc::fcntl(std::os::fd::AsRawFd::as_raw_fd(&file), setting, value) })?;
+    }
+    Ok(())
+}
+
 /// Has `command` start as the leader of a new process group, and only with the agent's consent. It
 /// gets the signal mask `mask`, and the foreground of `terminal` if one is given.
 pub(super) fn prepare(command: &mut Command, agent: UnixStream, terminal: Option<OwnedFd>, mask: SigSet) {
