@@ -67,7 +67,8 @@ pub enum Error {
     #[non_exhaustive]
     AuthFailed { servers: String, cause: String },
 
-    /// The caller would wait for a lock that it holds itself, or for callers that wait for it.
+    /// The caller would wait for a lock that it holds itself, for callers that wait for it, or for a task that
+    /// cannot run while it blocks their thread.
     ///
     /// `cycle` is empty unless [`detect_deadlocks`](crate::Builder::detect_deadlocks) has found one. It
     /// starts with the lock at `path`, the holder of each lock waits for the next, and the caller holds the last.
@@ -80,8 +81,8 @@ pub enum Error {
     #[non_exhaustive]
     CoolingDown { path: String, remaining: Duration },
 
-    /// A thread released a lock that it had not acquired.
-    #[error("this thread has not acquired lock {path:?}, so it cannot release it")]
+    /// A thread or a task released a lock that it had not acquired.
+    #[error("this thread or task has not acquired lock {path:?}, so it cannot release it")]
     #[non_exhaustive]
     NotOwner { path: String },
 

@@ -9,7 +9,7 @@ use futures_util::future::select_all;
 use futures_util::{Stream, StreamExt};
 use tokio::sync::Semaphore;
 
-use super::thread::holding_all;
+use super::thread::{holding_all, neighbours};
 use crate::error::Error;
 use crate::reentry::park_for_lock;
 use crate::time::block_on;
@@ -94,7 +94,7 @@ async fn unless_cancelled<T>(work: impl Future<Output = T>) -> Option<T> {
 
 /// Parks this thread until `acquire` is done or cancelled.
 pub(super) fn wait_for<T>(acquire: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-    park_for_lock(unless_cancelled(holding_all(acquire))).unwrap_or(Err(Error::Cancelled))
+    park_for_lock(neighbours(), unless_cancelled(holding_all(acquire))).unwrap_or(Err(Error::Cancelled))
 }
 
 /// Each step parks its thread until there is an item, or that thread's wait is cancelled.

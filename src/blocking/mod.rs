@@ -1,8 +1,10 @@
 //! The same locks for threads. No async runtime is needed.
 //!
-//! Calls park the calling thread. They work inside a runtime too, but hold up its other tasks.
+//! Calls park the calling thread. They work inside a runtime too, but hold up its other tasks. Each
+//! tokio task, and each job of `spawn_blocking`, counts as a thread of its own for re-entry.
 
 mod any;
+mod callers;
 mod cancel;
 mod cluster;
 mod data;

@@ -2,19 +2,24 @@
 
 use std::time::Duration;
 
+use super::callers::Key;
 use super::cancel::wait_for;
 use super::{ReentrantGuard, thread, verbs};
 use crate::error::Error;
 use crate::guard::Hold;
 use crate::lock::{DistributedLock, Wait};
 use crate::queue::Participant;
-use crate::reentry::revalidate;
-use crate::time::block_on;
+use crate::reentry::{HELD_BY_NEIGHBOUR, revalidate};
+use crate::time::{Moment, block_on, timeout};
 
 /// A mutex that the thread which holds it can enter again, with no I/O and with the same token.
 ///
 /// Any handle from the same locker and path counts as the same lock. It is the counterpart of
 /// Curator's `InterProcessMutex`.
+///
+/// A tokio task, or a job of `spawn_blocking`, counts as a thread of its own, and keeps what it has acquired
+/// when it moves to another worker. It never waits for a lock that another task took on the same thread,
+/// since that task could not run meanwhile. It gets [`Error::Deadlock`] instead.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -129,13 +134,31 @@ impl RwLock {
     }
 }
 
+/// Tries the lock if a wait is refused for another task's hold. That may be a reader's, or one whose node has gone.
+async fn wait_or_try<F>(wait: Wait, enter: impl Fn(Wait) -> F) -> Result<crate::Guard, Error>
+where
+    F: Future<Output = Result<crate::Guard, Error>>,
+{
+    let start = Moment::now();
+    let refusal = match enter(wait).await {
+        Err(refusal @ Error::Deadlock { cause: HELD_BY_NEIGHBOUR, .. }) => refusal,
+        outcome => return outcome,
+    };
+    let left = if let Wait::For(left) = wait.less(Moment::now().since(start)) { left } else { Duration::MAX };
+    match timeout(left, enter(Wait::Never)).await {
+        None | Some(Err(Error::Busy { .. })) => Err(refusal),
+        Some(outcome) => outcome,
+    }
+}
+
 macro_rules! per_thread {
     ($($recipe:ty),*) => {$(
         verbs!($recipe, ReentrantGuard);
 
         impl $recipe {
             /// As [`lock`](Self::lock) without a guard, for code ported line by line. Pair it with
-            /// [`release`](Self::release). A thread that ends releases what it has acquired.
+            /// [`release`](Self::release). A thread that ends releases what it has acquired. Nothing tells
+            /// when a task ends, so what a task has acquired is released with the thread of its last call.
             ///
             /// # Errors
             ///
@@ -173,7 +196,7 @@ macro_rules! per_thread {
                 self.entered().is_some_and(|guard| guard.check().is_ok())
             }
 
-            fn key(&self) -> thread::Key {
+            fn key(&self) -> Key {
                 (self.0.id().clone(), self.0.access())
             }
 
@@ -182,10 +205,11 @@ macro_rules! per_thread {
             }
 
             fn enter(&self, wait: Wait) -> Result<crate::Guard, Error> {
-                match self.entered() {
-                    Some(guard) => revalidate(guard),
-                    None => wait_for(self.0.enter(&thread::with_owner(Clone::clone).unwrap_or_default(), wait)),
+                if let Some(guard) = self.entered() {
+                    return revalidate(guard);
                 }
+                let owner = thread::with_owner(Clone::clone).unwrap_or_default();
+                wait_for(wait_or_try(wait, |wait| self.0.enter(&owner, wait)))
             }
 
             fn take(&self, wait: Wait) -> Result<ReentrantGuard, Error> {

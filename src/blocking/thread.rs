@@ -4,21 +4,18 @@
 //! destructors. So the record has no destructor itself, and separate thread-locals clean it up.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
 use std::marker::PhantomData;
-use std::mem::{ManuallyDrop, replace, take};
+use std::mem::{ManuallyDrop, replace};
 use std::pin::pin;
 use std::sync::Arc;
 
 use tokio::task;
 
+use super::callers::{Callers, Key};
 use crate::error::{Error, LossReason};
 use crate::guard::{Guard, Hold};
-use crate::id::LockId;
-use crate::reentry::{Access, Owner, Taken, on_behalf_of};
+use crate::reentry::{Owner, Taken, on_behalf_of};
 use crate::time::block_on;
-
-pub(super) type Key = (LockId, Access);
 
 thread_local! {
     static RECORD: ManuallyDrop<RefCell<Option<Record>>> = const { ManuallyDrop::new(RefCell::new(None)) };
@@ -30,9 +27,8 @@ thread_local! {
 
 #[derive(Default)]
 struct Record {
-    owner: Owner,
-    /// The guards of `acquire` calls.
-    acquired: HashMap<Key, Vec<Guard>>,
+    /// What it and its tasks hold of the reentrant locks.
+    callers: Arc<Callers>,
     /// The guards that it has taken of locks that are not reentrant, wherever they are now.
     plain: Arc<Taken>,
     /// The tokio task that took those.
@@ -55,9 +51,9 @@ struct CleanUp;
 impl Drop for CleanUp {
     fn drop(&mut self) {
         let _ = RECORD.try_with(|record| {
-            let acquired = record.borrow_mut().as_mut().map(|record| take(&mut record.acquired));
-            block_on(Guard::unlock_all(acquired.into_iter().flat_map(HashMap::into_values).flatten().collect()));
-            record.borrow_mut().take_if(|record| record.owner.holds_nothing());
+            let acquired = record.borrow().as_ref().map(|record| record.callers.take_acquired());
+            block_on(Guard::unlock_all(acquired.unwrap_or_default()));
+            record.borrow_mut().take_if(|record| record.callers.hold_nothing());
         });
     }
 }
@@ -83,8 +79,14 @@ fn with_record<T>(with: impl FnOnce(&mut Record) -> T) -> Option<T> {
     RECORD.try_with(|record| with(record.borrow_mut().get_or_insert_default())).ok()
 }
 
+/// Calls `with` on the owner of the running task, or of the thread if there is none.
 pub(super) fn with_owner<T>(with: impl FnOnce(&Owner) -> T) -> Option<T> {
-    with_record(|record| with(&record.owner))
+    with_record(|record| record.callers.with_owner(with))
+}
+
+/// The owners of the others that use this thread.
+pub(super) fn neighbours() -> Vec<Owner> {
+    with_record(|record| record.callers.neighbours()).unwrap_or_default()
 }
 
 /// Counts a guard of a lock that is not reentrant as this thread's, for deadlock detection.
@@ -94,27 +96,21 @@ pub(super) fn adopt(guard: Guard) -> Guard {
 
 /// Awaits `wait` as a caller that holds all that this thread does.
 pub(super) async fn holding_all<T>(wait: impl Future<Output = T>) -> T {
-    let (owner, plain) = with_record(|record| (record.owner.clone(), record.plain())).unwrap_or_default();
-    on_behalf_of(owner.as_holder(), pin!(on_behalf_of(plain, pin!(wait)))).await
+    let (callers, plain) = with_record(|record| (record.callers.clone(), record.plain())).unwrap_or_default();
+    on_behalf_of(callers, pin!(on_behalf_of(plain, pin!(wait)))).await
 }
 
 /// Keeps `guard` until [`give_back`], or the end of the thread.
 pub(super) fn keep(key: Key, guard: Guard) -> Result<Hold, Error> {
     let hold = guard.hold();
-    match with_record(|record| record.acquired.entry(key).or_default().push(guard)) {
+    match with_record(|record| record.callers.keep(key, guard)) {
         Some(()) => Ok(hold),
         None => Err(hold.error(LossReason::Released)),
     }
 }
 
 pub(super) fn give_back(key: Key) -> Result<Guard, Error> {
-    let pop = |record: &mut Record| {
-        let guards = record.acquired.get_mut(&key)?;
-        let guard = guards.pop();
-        if guards.is_empty() {
-            record.acquired.remove(&key);
-        }
-        guard
-    };
-    with_record(pop).flatten().ok_or_else(|| Error::NotOwner { path: key.0.path().into() })
+    with_record(|record| record.callers.give_back(&key))
+        .flatten()
+        .ok_or_else(|| Error::NotOwner { path: key.0.path().into() })
 }

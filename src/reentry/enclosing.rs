@@ -9,7 +9,7 @@ use std::mem::{ManuallyDrop, replace};
 
 use tokio::task;
 
-use super::{Access, Scope};
+use super::{Access, Owner, Scope};
 use crate::error::Error;
 use crate::guard::{Guard, WeakGuard};
 use crate::id::LockId;
@@ -19,14 +19,18 @@ use crate::time::block_on;
 thread_local! {
     /// It has no destructor, so it works in those of other thread-locals. When empty it owns no memory.
     static STACK: ManuallyDrop<RefCell<Stack>> =
-        const { ManuallyDrop::new(RefCell::new(Stack { scopes: Vec::new(), parked: false })) };
+        const { ManuallyDrop::new(RefCell::new(Stack { scopes: Vec::new(), parked: None })) };
 }
+
+/// The cause of the [`Error::Deadlock`] for a wait behind another task of a parked thread.
+pub(crate) const HELD_BY_NEIGHBOUR: &str = "another task took it on this thread, and cannot release it while the thread waits; \
+    use the async API in tasks, and release what a `spawn_blocking` job has acquired before it returns";
 
 struct Stack {
     /// Outermost first, each with its task.
     scopes: Vec<(Option<task::Id>, Scope)>,
-    /// Whether the thread is in [`park_for_lock`].
-    parked: bool,
+    /// While the thread is in [`park_for_lock`], the owners of its other tasks.
+    parked: Option<Vec<Owner>>,
 }
 
 impl Stack {
@@ -39,7 +43,7 @@ impl Stack {
     /// The scopes that cannot end while the running code waits.
     fn stalled_scopes(&self) -> impl Iterator<Item = &Scope> {
         let running = task::try_id();
-        self.scopes.iter().filter(move |(task, _)| self.parked || *task == running).map(|(_, scope)| scope)
+        self.scopes.iter().filter(move |(task, _)| self.parked.is_some() || *task == running).map(|(_, scope)| scope)
     }
 
     /// How those hold `id`.
@@ -79,13 +83,17 @@ pub(crate) fn reenter_enclosing(id: &LockId, access: Access) -> Result<Option<(S
     with_stack(reenter).unwrap_or(Ok(None))
 }
 
-/// Refuses to wait for a lock that an enclosing `with_lock` holds.
+/// Refuses to wait for a lock that an enclosing `with_lock` holds, or a task that this wait would stop.
 pub(crate) fn forbid_nested_wait(id: &LockId, wait: Wait) -> Result<(), Error> {
-    if wait != Wait::Never && with_stack(|stack| stack.stalled(id).next()).flatten().is_some() {
+    let cause = |stack: &mut Stack| {
+        if stack.parked.iter().flatten().any(|neighbour| neighbour.holds(id)) {
+            return Some(HELD_BY_NEIGHBOUR);
+        }
         let cause = "an enclosing `with_lock` holds it; to re-enter, use `with_lock` on a reentrant lock, or make the outer call `with_lock_as`";
-        return Err(Error::deadlock(id.path(), cause));
-    }
-    Ok(())
+        stack.stalled(id).next().map(|_| cause)
+    };
+    let cause = if wait == Wait::Never { None } else { with_stack(cause).flatten() };
+    cause.map_or(Ok(()), |cause| Err(Error::deadlock(id.path(), cause)))
 }
 
 /// How many of a semaphore's permits cannot come back while the running code waits.
@@ -99,10 +107,11 @@ pub(super) fn stalled_guards() -> Vec<WeakGuard> {
     with_stack(|stack| stack.stalled_scopes().map(|scope| scope.guard.clone()).collect()).unwrap_or_default()
 }
 
-/// Parks this thread until `acquire` is done. That stops every body on the thread, whatever its task.
-pub(crate) fn park_for_lock<T>(acquire: impl Future<Output = T>) -> T {
-    let set_parked = |parked| with_stack(|stack| replace(&mut stack.parked, parked)).unwrap_or(false);
-    let _restore = scopeguard::guard(set_parked(true), |before| {
+/// Parks this thread until `acquire` is done. That stops every body on the thread, whatever its task, and
+/// the tasks that `neighbours` stand for.
+pub(crate) fn park_for_lock<T>(neighbours: Vec<Owner>, acquire: impl Future<Output = T>) -> T {
+    let set_parked = |parked| with_stack(|stack| replace(&mut stack.parked, parked)).flatten();
+    let _restore = scopeguard::guard(set_parked(Some(neighbours)), |before| {
         set_parked(before);
     });
     block_on(acquire)

@@ -5,7 +5,9 @@ mod holdings;
 mod owner;
 mod scope;
 
-pub(crate) use enclosing::{enclosing_permits, forbid_nested_wait, park_for_lock, reenter_enclosing};
+pub(crate) use enclosing::{
+    HELD_BY_NEIGHBOUR, enclosing_permits, forbid_nested_wait, park_for_lock, reenter_enclosing,
+};
 pub(crate) use holdings::{Holder, Taken, held_by_caller, on_behalf_of};
 pub use owner::Owner;
 pub(crate) use scope::Scope;

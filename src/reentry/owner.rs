@@ -81,6 +81,11 @@ impl Owner {
         self.0.lock().values().all(|slot| slot.held.is_empty())
     }
 
+    /// Whether it has a guard of that lock, valid or not.
+    pub(super) fn holds(&self, id: &LockId) -> bool {
+        self.0.lock().get(id).is_some_and(|slot| !slot.held.is_empty())
+    }
+
     pub(crate) fn as_holder(&self) -> Arc<dyn Holder> {
         self.0.clone()
     }

@@ -5,6 +5,9 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread;
 use std::time::Duration;
 
+use tokio::runtime;
+use tokio::sync::oneshot;
+use tokio::task::{LocalSet, spawn_blocking};
 use zklock::blocking::{Cancel, Locker};
 use zklock::{Error, LossReason, SessionEvent};
 
@@ -251,4 +254,126 @@ async fn threads_have_observers_presences_and_a_reentrant_multi_lock() {
         assert!(locker.participants("/a").unwrap().is_empty());
     })
     .await;
+}
+
+#[tokio::test]
+async fn a_task_neither_enters_nor_waits_for_what_another_task_of_its_thread_holds() {
+    let locker = Locker::from(World::new().await.locker().await);
+    macro_rules! check {
+        ($held:expr, $wanted:expr) => {
+            let (held, wanted) = ($held.clone(), $wanted.clone());
+            let holder = tokio::spawn(async move {
+                let hold = held.acquire().unwrap();
+                let other = tokio::spawn(async move {
+                    assert_eq!((wanted.hold_count(), wanted.is_held_by_current_thread()), (0, false));
+                    assert_err!(wanted.release(), Error::NotOwner { .. });
+                    assert_err!(wanted.try_lock(), Error::Busy { .. });
+                    assert_err!(wanted.acquire_timeout(DEADLINE), Error::Deadlock { .. });
+                    assert_err!(wanted.acquire(), Error::Deadlock { .. });
+                    assert_err!(wanted.with_lock(|_| ()), Error::Deadlock { .. });
+                });
+                other.await.unwrap();
+                assert_eq!((held.hold_count(), held.lock().unwrap().token()), (1, hold.token()));
+                held.release().unwrap();
+            });
+            holder.await.unwrap();
+            $wanted.lock().unwrap().unlock().unwrap();
+        };
+    }
+    let (mutex, rwlock) = (locker.reentrant_mutex("/b").unwrap(), locker.rwlock("/rw").unwrap());
+    let multi = locker.reentrant_multi_lock(["/a", "/b"]).unwrap();
+    check!(mutex, mutex);
+    check!(multi, multi);
+    check!(mutex, multi);
+    check!(multi, mutex);
+    check!(rwlock.write(), rwlock.write());
+    check!(rwlock.write(), rwlock.read());
+    check!(rwlock.read(), rwlock.write());
+}
+
+#[tokio::test]
+async fn tasks_of_a_local_set_and_of_a_nested_runtime_do_not_share_a_guard() {
+    on_a_thread(|locker| {
+        let (mutex, tasks) = (locker.reentrant_mutex("/a").unwrap(), LocalSet::new());
+        let runtime = runtime::Builder::new_current_thread().build().unwrap();
+        let refused = async |locker: Locker| {
+            assert_err!(locker.reentrant_mutex("/a").unwrap().lock_timeout(DEADLINE), Error::Deadlock { .. });
+            assert_err!(locker.mutex("/a").unwrap().lock_timeout(DEADLINE), Error::Deadlock { .. });
+            assert_err!(locker.multi_lock(["/a", "/b"]).unwrap().lock_timeout(DEADLINE), Error::Deadlock { .. });
+        };
+        let (theirs, other) = (mutex.clone(), refused(locker.clone()));
+        let holder = tasks.spawn_local(async move {
+            let _guard = theirs.lock().unwrap();
+            tokio::task::spawn_local(other).await.unwrap();
+        });
+        tasks.block_on(&runtime, holder).unwrap();
+
+        let guard = mutex.lock().unwrap();
+        runtime.block_on(runtime.spawn(refused(locker))).unwrap();
+        assert_eq!(runtime.block_on(async { mutex.lock().unwrap().token() }), guard.token());
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn tasks_of_one_thread_read_together_unless_a_writer_waits_between_them() {
+    let world = World::new().await;
+    let locker = world.locker().await;
+    let rwlock = Locker::from(locker.clone()).rwlock("/rw").unwrap();
+    let read = || {
+        let side = rwlock.read().clone();
+        tokio::spawn(async move { side.with_lock(|hold| hold.token()) })
+    };
+    let first = rwlock.read().lock().unwrap();
+    assert!(read().await.unwrap().unwrap() > first.token());
+    let side = locker.rwlock("/rw").unwrap().write().plain();
+    let writer = world.enqueue("/rw", async move { side.lock().await }).await;
+    assert_err!(read().await.unwrap(), Error::Deadlock { .. });
+    drop(first);
+    granted(writer).await.check().unwrap();
+}
+
+#[tokio::test]
+async fn a_task_takes_what_it_has_acquired_to_its_next_thread() {
+    let world = World::new().await;
+    let mutex = Locker::from(world.locker().await).reentrant_mutex("/a").unwrap();
+    let runtime = runtime::Builder::new_current_thread().build().unwrap();
+    let ((acquired, has_acquired), (go_on, may_go_on)) = (oneshot::channel(), oneshot::channel());
+    let theirs = mutex.clone();
+    let task = runtime.spawn(async move {
+        let (hold, first) = (theirs.acquire().unwrap(), thread::current().id());
+        acquired.send(()).unwrap();
+        may_go_on.await.unwrap();
+        assert_ne!(thread::current().id(), first);
+        assert_eq!(theirs.acquire_timeout(DEADLINE).unwrap().token(), hold.token());
+        assert_eq!((theirs.hold_count(), theirs.release(), theirs.release()), (2, Ok(()), Ok(())));
+    });
+    // Whichever thread is in a runtime's `block_on` runs its tasks.
+    let drivers = thread::spawn(move || {
+        runtime.block_on(has_acquired).unwrap();
+        go_on.send(()).unwrap();
+        thread::spawn(move || runtime.block_on(task)).join().unwrap().unwrap();
+        mutex.try_lock().unwrap().unlock()
+    });
+    assert_eq!(drivers.join().unwrap(), Ok(()));
+}
+
+#[test]
+fn a_job_does_not_inherit_what_an_earlier_one_left_on_its_thread() {
+    let runtime = runtime::Builder::new_current_thread().enable_all().max_blocking_threads(1).build().unwrap();
+    let kept = runtime.block_on(async {
+        let world = World::new().await;
+        let mutex = Locker::from(world.locker().await).reentrant_mutex("/a").unwrap();
+        let job = async || {
+            let mutex = mutex.clone();
+            spawn_blocking(move || mutex.acquire()).await.unwrap()
+        };
+        let forgotten = job().await.unwrap();
+        assert_err!(job().await, Error::Deadlock { .. });
+        world.delete(forgotten.node_path()).await;
+        soon(forgotten.lost()).await;
+        job().await.unwrap()
+    });
+    drop(runtime);
+    assert_eq!(kept.lost_blocking(DEADLINE), Some(LossReason::Released));
 }
