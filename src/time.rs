@@ -1,7 +1,10 @@
 //! The lease clock, and ways to wait that need no runtime.
 
+use std::cell::Cell;
 use std::ops::Add;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 use std::task::{Context, Wake};
 use std::time::Duration;
 
@@ -9,8 +12,10 @@ use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Fuse};
 use parking_lot::Mutex;
+use tokio::sync::mpsc;
 
 pub(crate) use crate::platform::local_sleep;
+use crate::user_code::contain;
 use crate::{platform, thread};
 
 /// A reading of the clock that keeps counting while the system is suspended, in nanoseconds.
@@ -50,17 +55,54 @@ pub(crate) fn back_off(first: Duration, longest: Duration) -> ExponentialBackoff
     pauses.with_jitter().without_max_times().build()
 }
 
-/// Runs `work`, which waits only for [`sleep`], on the timers' own thread.
+/// Runs `work` on whichever thread wakes it, which after a [`sleep`] is the timers' own. It must never block.
 pub(crate) fn run_on_timers(work: impl Future<Output = ()> + Send + 'static) {
-    struct PolledByItsWaker(Mutex<Fuse<BoxFuture<'static, ()>>>);
+    struct PolledByItsWaker {
+        work: Mutex<Fuse<BoxFuture<'static, ()>>>,
+        /// Wakes that no poll has followed yet. The first waker polls for them all, so `work` may wake itself.
+        wakes: AtomicUsize,
+    }
 
     impl Wake for PolledByItsWaker {
         fn wake(self: Arc<Self>) {
-            let _ = self.0.lock().poll_unpin(&mut Context::from_waker(&self.clone().into()));
+            let mut due = usize::from(self.wakes.fetch_add(1, SeqCst) == 0);
+            while due > 0 {
+                let _ = self.work.lock().poll_unpin(&mut Context::from_waker(&self.clone().into()));
+                due = self.wakes.fetch_sub(due, SeqCst) - due;
+            }
         }
     }
 
-    Arc::new(PolledByItsWaker(work.boxed().fuse().into())).wake();
+    // The task that happens to wake it may have used up its budget.
+    let work = tokio::task::unconstrained(work).boxed().fuse().into();
+    Arc::new(PolledByItsWaker { work, wakes: AtomicUsize::new(0) }).wake();
+}
+
+/// Runs `chore`, which may call the program's own code, where it holds up no timer. Chores that come together
+/// share a thread, which ends with the last of them. If no thread can be started, `chore` is dropped.
+pub(crate) fn off_timers(chore: impl FnOnce() + Send + 'static) {
+    type Chore = Box<dyn FnOnce() + Send>;
+    thread_local!(static CHORES: Cell<Option<mpsc::UnboundedSender<Chore>>> = const { Cell::new(None) });
+
+    let start = |first: Chore| {
+        let (chores, mut inbox) = mpsc::unbounded_channel::<Chore>();
+        let _ = thread::start("zklock-chores", false, "", || async move {
+            contain(first);
+            while let Ok(chore) = inbox.try_recv() {
+                contain(chore);
+            }
+            inbox.close();
+            while let Some(chore) = inbox.recv().await {
+                contain(chore);
+            }
+        });
+        chores
+    };
+    let chores = match CHORES.try_with(Cell::take).ok().flatten() {
+        Some(chores) => chores.send(Box::new(chore)).map_or_else(|refused| start(refused.0), |()| chores.clone()),
+        None => start(Box::new(chore)),
+    };
+    let _ = CHORES.try_with(|slot| slot.set(Some(chores)));
 }
 
 /// The output of `work`, or `None` if `limit` passes first.

@@ -7,11 +7,13 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::sync::Arc;
 
+use futures_util::FutureExt;
 use metrics::{Counter, Gauge, Histogram, Key, KeyName, Metadata, SharedString, Unit};
 use parking_lot::Mutex;
 use support::*;
 use tracing::span;
-use zklock::Error;
+use zklock::store::Grant;
+use zklock::{Error, FencingToken, Guard, LockId};
 
 /// Each series' value. For a histogram, its number of samples.
 static SERIES: Mutex<BTreeMap<String, f64>> = Mutex::new(BTreeMap::new());
@@ -129,6 +131,60 @@ async fn the_life_of_a_lock_is_logged_and_counted_without_its_path_in_any_label(
     assert_eq!(["granted", "busy"].map(|outcome| SERIES.lock()[&format!("zklock_wait_seconds {outcome}")]), [3.0, 2.0]);
     a_deadlock_is_counted_and_a_lack_of_rights_is_logged_once(&world).await;
     a_lazy_locker_warns_again_and_again_of_why_it_has_no_server(&world).await;
+    a_loss_is_logged_and_counted_once_while_nobody_looks(&world).await;
+}
+
+/// It shares the receivers of the test above.
+async fn a_loss_is_logged_and_counted_once_while_nobody_looks(world: &World<'_>) {
+    let lost = || {
+        let log = LOG.lock();
+        let paths = log.iter().filter_map(|line| line.strip_prefix(" message=lost path=\"")?.split('"').next());
+        let mut paths = Vec::from_iter(paths.map(str::to_owned));
+        paths.sort();
+        paths
+    };
+    let expect = async |reason: &str, paths: &[&str], guards: Vec<Guard>, lose: &dyn Fn()| {
+        let series = format!("zklock_losses_total {reason}");
+        let counted = || SERIES.lock().remove(&series).unwrap_or_default() as usize;
+        LOG.lock().clear();
+        counted();
+        lose();
+        until(&series, async || SERIES.lock().get(&series).is_some_and(|count| *count as usize >= paths.len())).await;
+        assert_eq!(lost(), paths);
+        drop(guards);
+        settle().await;
+        assert_eq!((lost().len(), counted()), (paths.len(), paths.len()));
+    };
+
+    for reason in ["lease_expired", "session_expired", "closed"] {
+        let (locker, proxy) = world.proxied(if reason == "lease_expired" { SHORT } else { NORMAL }).await;
+        let cached = |path| locker.mutex(path).unwrap().cached(QUIET);
+        cached("/idle").lock().await.unwrap().unlock().await.unwrap();
+        let guards = vec![
+            lock(&locker, "/mutex").await,
+            cached("/turn").lock().await.unwrap(),
+            locker.multi_lock(["/x", "/y"]).unwrap().lock().await.unwrap(),
+            locker.election("/election").unwrap().campaign().await.unwrap(),
+            locker.controller(1).unwrap().campaign().await.unwrap().into(),
+        ];
+        let lose = || match reason {
+            "lease_expired" => proxy.cut(zklock_testcontainers::Cut::Silence),
+            "session_expired" => proxy.expire_sessions().unwrap(),
+            _ => drop(locker.close().now_or_never()),
+        };
+        expect(reason, &["/controller", "/election", "/mutex", "/turn", "/x", "/y"], guards, &lose).await;
+    }
+
+    let store = zklock::store::Store::local().unwrap();
+    let guard = store.mutex("/local").unwrap().lock().await.unwrap();
+    expect("closed", &["/local"], vec![guard], &|| _ = store.close().now_or_never()).await;
+
+    let (id, token, lease) = (LockId::new("/own"), FencingToken::new(1), std::time::Duration::from_millis(100));
+    let issued = Mutex::new(None);
+    let issue = || Grant::issue(&id, token, std::time::Instant::now(), lease, || async { Ok(()) });
+    expect("lease_expired", &["/own"], Vec::new(), &|| *issued.lock() = Some(issue())).await;
+    drop(issued);
+    assert_eq!(lost(), ["/own"]);
 }
 
 /// It shares the receivers of the test above.

@@ -8,6 +8,7 @@ use super::cancel::{iterate, wait_for};
 use super::election::serve_term;
 use crate::error::Error;
 use crate::guard::Hold;
+use crate::lock::Wait;
 use crate::recipe::{BrokerInfo, ControllerInfo};
 use crate::reentry::Access;
 use crate::time::block_on;
@@ -83,7 +84,7 @@ impl Controller {
     /// As [`Election::lead`](super::Election::lead). `body` also gets each term's epoch.
     pub fn lead<T>(&self, mut body: impl FnMut(Hold, i32) -> T) -> Result<T, Error> {
         loop {
-            let Term { guard, epoch } = self.campaign()?;
+            let (guard, epoch) = wait_for(self.0.acquire(Wait::Forever))?;
             if let Some(output) = serve_term(self.0.id(), Access::CLUSTER, guard, |hold| body(hold, epoch)) {
                 return Ok(output);
             }
@@ -176,7 +177,8 @@ impl Broker {
     /// Runs `body` while registered, as [`Election::lead`](super::Election::lead) does while leading.
     pub fn serve<T>(&self, mut body: impl FnMut(Hold) -> T) -> Result<T, Error> {
         loop {
-            if let Some(output) = serve_term(self.0.id(), Access::CLUSTER, self.register()?, &mut body) {
+            let guard = wait_for(self.0.acquire(Wait::Forever))?;
+            if let Some(output) = serve_term(self.0.id(), Access::CLUSTER, guard, &mut body) {
                 return Ok(output);
             }
         }

@@ -7,11 +7,10 @@ use super::cancel::{iterate, wait_for};
 use crate::error::Error;
 use crate::guard::Hold;
 use crate::id::LockId;
-use crate::lock::DistributedLock;
+use crate::lock::{DistributedLock, Wait};
 use crate::queue::Participant;
 use crate::reentry::{Access, Scope};
 use crate::time::block_on;
-use crate::user_code::log;
 
 /// The blocking form of [`zklock::Election`](crate::Election), whose docs apply to each method here,
 /// errors included.
@@ -55,10 +54,12 @@ macro_rules! campaign_verbs {
             }
 
             /// Runs `body` in each term, until it returns while still leading. Nothing can stop a thread, so
-            /// the body should call [`Hold::check`] as it goes, and return when that fails.
+            /// the body should call [`Hold::check`] as it goes, and return when that fails. Until it
+            /// does, a lost term on ZooKeeper keeps its node while its session lives, so no successor starts beside it.
             pub fn lead<T>(&self, mut body: impl FnMut(Hold) -> T) -> Result<T, Error> {
                 loop {
-                    if let Some(output) = serve_term(self.0.id(), self.0.access(), self.campaign()?, &mut body) {
+                    let guard = wait_for(self.0.acquire(Wait::Forever))?;
+                    if let Some(output) = serve_term(self.0.id(), self.0.access(), guard, &mut body) {
                         return Ok(output);
                     }
                 }
@@ -98,7 +99,13 @@ impl Election {
 }
 
 /// Runs `body` and releases. `None` if the hold ended first, so that it is time to stand again.
-pub(super) fn serve_term<T>(id: &LockId, access: Access, guard: Guard, body: impl FnOnce(Hold) -> T) -> Option<T> {
+pub(super) fn serve_term<T>(
+    id: &LockId,
+    access: Access,
+    guard: crate::Guard,
+    body: impl FnOnce(Hold) -> T,
+) -> Option<T> {
+    let guard = Guard::new(guard);
     let outcome = Scope::new(id, access, guard.inner()).run_blocking(&guard, body);
-    guard.finish(outcome).inspect_err(|error| log!(warn, %error, "standing again")).ok()
+    guard.finish(outcome).map_err(|error| block_on(crate::Candidate::pause_after(error))).ok()
 }

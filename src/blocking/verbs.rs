@@ -39,7 +39,7 @@ macro_rules! verbs {
             /// # Errors
             ///
             /// [`Error::Lost`] if the hold ended before the body did, and those of
-            /// [`lock`](Self::lock).
+            /// [`lock`](Self::lock). The body does not start on a hold that has ended.
             pub fn with_lock<T>(&self, body: impl FnOnce(Hold) -> T) -> Result<T, Error> {
                 let guard = self.lock()?;
                 let outcome = self.0.scope(guard.inner()).run_blocking(&guard, body);

@@ -80,8 +80,8 @@ struct State {
     ended: OnceLock<LossReason>,
     revoked: AtomicBool,
     contended: AtomicBool,
-    /// Whether its end has been logged and counted.
-    logged: AtomicBool,
+    /// Whether a caller has got it, and its end has yet to be logged and counted.
+    unlogged: AtomicBool,
     writes: AtomicU32,
     changed: Notify,
 }
@@ -128,7 +128,7 @@ impl Hold {
     }
 
     fn with_parts(lock: LockId, node: String, token: FencingToken, lease: Arc<Lease>, parts: Box<[Hold]>) -> Self {
-        let (wholes, epoch, lookout, ended, revoked, contended, logged, writes, changed) = Default::default();
+        let (wholes, epoch, lookout, ended, revoked, contended, unlogged, writes, changed) = Default::default();
         let node_path = node.into();
         Self(Arc::new(State {
             lock,
@@ -142,7 +142,7 @@ impl Hold {
             ended,
             revoked,
             contended,
-            logged,
+            unlogged,
             writes,
             changed,
         }))
@@ -292,14 +292,36 @@ impl Hold {
 
     /// Ends the hold, and returns the reason that stands: the first.
     pub(crate) fn end(&self, reason: LossReason) -> LossReason {
+        let reason = self.end_quietly(reason);
+        // Last, since a subscriber that blocks must not keep a holder from hearing of its loss.
+        self.log_end();
+        reason
+    }
+
+    /// As [`end`](Self::end), for whoever has more holds to end before it may call [`log_end`](Self::log_end).
+    pub(crate) fn end_quietly(&self, reason: LossReason) -> LossReason {
         let reason = self.remaining().err().unwrap_or(reason);
         let reason = self.settle(reason);
         self.0.changed.notify_waiters();
         for whole in self.wholes() {
-            whole.end(reason);
+            whole.end_quietly(reason);
         }
-        // Only here, and last: a subscriber that blocks must not keep a holder from hearing of its loss.
-        if self.0.parts.is_empty() && !self.0.logged.swap(true, SeqCst) {
+        reason
+    }
+
+    /// Makes it a caller's hold. Only the end of one of those is logged and counted.
+    pub(super) fn hand_out(&self) {
+        // A swap, so that this sees the end if `log_end` has come first.
+        self.0.unlogged.swap(true, SeqCst);
+        if self.0.ended.get().is_some() {
+            self.log_end();
+        }
+    }
+
+    /// If the hold has ended, logs and counts that once, and the same for the holds that it is a part of.
+    pub(crate) fn log_end(&self) {
+        let Err(reason) = self.remaining() else { return };
+        if self.0.unlogged.swap(false, SeqCst) {
             let (path, token) = (self.path(), self.token().get());
             if reason == LossReason::Released {
                 log!(debug, path, token, "released");
@@ -308,7 +330,7 @@ impl Hold {
             }
             crate::telemetry::count_loss(reason);
         }
-        reason
+        self.wholes().iter().for_each(Hold::log_end);
     }
 
     /// Counts a write that was sent under this hold and may still land, until [`landed`](Self::landed).

@@ -13,6 +13,9 @@ use crate::time::{Moment, run_on_timers, sleep};
 /// Timers stand still during suspend, so none is trusted for longer than this.
 const LONGEST_SLEEP: Duration = Duration::from_millis(500);
 
+/// The [grace](Lease::grace) where a store has no session timeout, which is that of a default locker.
+pub(crate) const USUAL_GRACE: Duration = Duration::from_secs(20);
+
 /// It can be extended while it runs, and never after it has ended.
 #[derive(Debug)]
 pub(crate) struct Lease {
@@ -21,12 +24,22 @@ pub(crate) struct Lease {
     reason: OnceLock<LossReason>,
     pub(super) ended: Notify,
     alarm_is_set: AtomicBool,
+    grace: Duration,
 }
 
 impl Lease {
     pub(crate) fn new(until: Moment) -> Self {
         let (reason, ended, alarm_is_set) = Default::default();
-        Self { until: AtomicU64::new(until.0), reason, ended, alarm_is_set }
+        Self { until: AtomicU64::new(until.0), reason, ended, alarm_is_set, grace: USUAL_GRACE }
+    }
+
+    pub(crate) fn with_grace(self, grace: Duration) -> Self {
+        Self { grace, ..self }
+    }
+
+    /// How long a lost term keeps its node, so that its holder can stop its work.
+    pub(super) fn grace(&self) -> Duration {
+        self.grace
     }
 
     /// What is left, by a fresh reading of the clock.

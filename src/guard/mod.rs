@@ -2,8 +2,10 @@
 
 mod hold;
 mod lease;
+mod term;
 
 use std::fmt;
+use std::mem::replace;
 use std::ops::Deref;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -11,7 +13,8 @@ use std::time::Duration;
 use futures_util::future::{BoxFuture, join_all};
 pub(crate) use hold::Epoch;
 pub use hold::{FencingToken, Hold};
-pub(crate) use lease::Lease;
+pub(crate) use lease::{Lease, USUAL_GRACE};
+use term::Tenure;
 
 use crate::error::{Error, LossReason};
 use crate::telemetry::Holding;
@@ -51,20 +54,34 @@ pub struct Guard(Arc<Grant>);
 /// Re-entry makes several guards of one grant. The last of them releases it.
 struct Grant {
     hold: Hold,
-    release: Option<(Box<dyn Release>, Holding)>,
-    parts: Vec<Guard>,
+    owns: Owns,
+}
+
+enum Owns {
+    Lock(Box<dyn Release>, Holding),
+    Parts(Vec<Guard>),
+    /// Another guard of the same hold.
+    Term(Tenure),
+    /// It has been released.
+    Nothing,
 }
 
 impl Guard {
     pub(crate) fn new(hold: Hold, release: impl Release + 'static) -> Self {
         log!(debug, path = hold.path(), token = hold.token().get(), "granted");
-        Self(Arc::new(Grant { hold, release: Some((Box::new(release), Holding::start())), parts: Vec::new() }))
+        hold.hand_out();
+        Self(Arc::new(Grant { hold, owns: Owns::Lock(Box::new(release), Holding::start()) }))
     }
 
     /// One guard for all of `parts`, which must not be empty, sorted by path.
     pub(crate) fn over(path: Arc<str>, parts: Vec<Guard>) -> Self {
         let hold = Hold::over(path, &parts[0], parts.iter().map(Guard::hold).collect());
-        Self(Arc::new(Grant { hold, release: None, parts }))
+        Self(Arc::new(Grant { hold, owns: Owns::Parts(parts) }))
+    }
+
+    /// The same grant, which releases itself a session timeout after its loss.
+    pub(crate) fn into_term(self) -> Self {
+        Self(Arc::new(Grant { hold: self.hold(), owns: Owns::Term(Tenure::new(self)) }))
     }
 
     /// A view of this grant that can be cloned and sent, and does not keep the lock.
@@ -121,7 +138,8 @@ impl Guard {
 
     /// Another guard of one of the parts.
     pub(crate) fn part(&self, index: usize) -> Option<Guard> {
-        self.0.parts.get(index).map(|part| Self(part.0.clone()))
+        let Owns::Parts(parts) = &self.0.owns else { return None };
+        parts.get(index).map(|part| Self(part.0.clone()))
     }
 
     pub(crate) fn downgrade(&self) -> WeakGuard {
@@ -142,13 +160,19 @@ async fn confirmed_briefly(releases: Vec<Confirmation>) -> Option<Error> {
 
 impl Grant {
     fn release(&mut self) -> Vec<Confirmation> {
-        if self.release.is_none() && self.parts.is_empty() {
-            return Vec::new();
+        // The hold ends first, so that no view of this grant is valid when the next holder starts.
+        match replace(&mut self.owns, Owns::Nothing) {
+            Owns::Lock(release, _holding) => {
+                self.hold.end(LossReason::Released);
+                vec![release.release()]
+            }
+            Owns::Parts(parts) => {
+                self.hold.end(LossReason::Released);
+                parts.into_iter().rev().flat_map(Guard::release).collect()
+            }
+            Owns::Term(tenure) => tenure.into_guard().map(Guard::release).unwrap_or_default(),
+            Owns::Nothing => Vec::new(),
         }
-        // First, so that no view of this grant is valid when the next holder starts.
-        self.hold.end(LossReason::Released);
-        let own = self.release.take().map(|(release, _)| release.release());
-        own.into_iter().chain(self.parts.drain(..).rev().flat_map(Guard::release)).collect()
     }
 }
 

@@ -17,6 +17,9 @@ macro_rules! campaign_verbs {
             /// Waits to lead for as long as it takes, through outages and session expiry. Unlocking or
             /// dropping the guard resigns.
             ///
+            /// The guard is for one term. If that is lost and the guard is kept, the next candidate leads a
+            /// session timeout later. To stand again, call this again, or use [`lead`](Self::lead).
+            ///
             /// # Errors
             ///
             /// As [`Mutex::lock`](crate::Mutex::lock). [`Error::WrongRecipe`] means that earlier candidates
@@ -27,7 +30,7 @@ macro_rules! campaign_verbs {
             /// Dropping the future withdraws the candidate and leaves nothing behind.
             #[doc(alias = "resign")]
             pub async fn campaign(&self) -> Result<Guard, Error> {
-                self.acquire(Wait::Forever).await
+                self.acquire(Wait::Forever).await.map(Guard::into_term)
             }
 
             /// Leads if nobody else does. Cancel safe.
@@ -36,7 +39,7 @@ macro_rules! campaign_verbs {
             ///
             /// As [`Mutex::try_lock`](crate::Mutex::try_lock).
             pub async fn try_campaign(&self) -> Result<Guard, Error> {
-                self.acquire(Wait::Never).await
+                self.acquire(Wait::Never).await.map(Guard::into_term)
             }
 
             /// Waits to lead for at most `timeout`. Zero means [`try_campaign`](Self::try_campaign). Cancel safe.
@@ -45,7 +48,7 @@ macro_rules! campaign_verbs {
             ///
             /// As [`Mutex::lock_timeout`](crate::Mutex::lock_timeout).
             pub async fn campaign_timeout(&self, timeout: std::time::Duration) -> Result<Guard, Error> {
-                self.acquire(timeout.into()).await
+                self.acquire(timeout.into()).await.map(Guard::into_term)
             }
 
             /// Runs `body` while leading. On loss it drops the body at its next await, stands again, and
@@ -109,9 +112,17 @@ impl Candidate {
         Access::MUTEX
     }
 
-    async fn acquire(&self, wait: Wait) -> Result<Guard, Error> {
+    /// The guard keeps its node after a loss, as that of a lock does.
+    pub(crate) async fn acquire(&self, wait: Wait) -> Result<Guard, Error> {
         forbid_nested_wait(self.id(), wait)?;
         self.0.acquire(wait).await
+    }
+
+    /// What a candidate of any kind does between a lost term and its next campaign.
+    pub(crate) async fn pause_after(error: Error) {
+        log!(warn, %error, "standing again");
+        // A store whose grants arrive lost must not make the caller spin.
+        sleep(std::time::Duration::from_millis(10)).await;
     }
 }
 
@@ -128,11 +139,11 @@ pub(super) async fn serve_term<F: Future>(
     guard: Guard,
     body: impl FnOnce(Hold) -> F,
 ) -> Option<F::Output> {
-    let outcome = Scope::new(id, access, &guard).run(guard, body).await;
-    if let Err(error) = &outcome {
-        log!(warn, %error, "standing again");
-        // A store whose grants arrive lost must not make the caller spin.
-        sleep(std::time::Duration::from_millis(10)).await;
+    match Scope::new(id, access, &guard).run(guard, body).await {
+        Ok(output) => Some(output),
+        Err(error) => {
+            Candidate::pause_after(error).await;
+            None
+        }
     }
-    outcome.ok()
 }

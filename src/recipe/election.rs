@@ -118,7 +118,8 @@ impl Election {
         self.kind.access()
     }
 
-    async fn acquire(&self, wait: Wait) -> Result<Guard, Error> {
+    /// The guard keeps its node after a loss, as that of a lock does.
+    pub(crate) async fn acquire(&self, wait: Wait) -> Result<Guard, Error> {
         forbid_nested_wait(&self.id, wait)?;
         self.queues.acquire(&self.id, self.kind, &self.data, wait).await
     }

@@ -84,8 +84,9 @@ impl Scope {
         outcome.and_then(|output| lost.map_or(Ok(output), Err))
     }
 
-    /// Runs `body` in this scope, on this thread.
+    /// Runs `body` in this scope, on this thread, unless the hold has ended already.
     pub(crate) fn run_blocking<T>(self, hold: &Hold, body: impl FnOnce(Hold) -> T) -> Result<T, Error> {
+        hold.check()?;
         let output = inside(&mut Some(self), || body(hold.clone()));
         hold.check().map(|()| output)
     }

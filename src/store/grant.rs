@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use futures_util::FutureExt;
 
 use crate::error::{Error, LossReason};
-use crate::guard::{Confirmation, FencingToken, Guard, Hold, Lease, Release};
+use crate::guard::{Confirmation, FencingToken, Guard, Hold, Lease, Release, USUAL_GRACE};
 use crate::id::LockId;
-use crate::time::Moment;
+use crate::time::{Moment, off_timers, run_on_timers};
 
 /// The store's side of a [`Guard`], for a fake or for a store of your own.
 ///
@@ -35,6 +35,7 @@ impl Grant {
     ///
     /// `release` is called once, when the guard is unlocked or dropped, even after a loss. It must start the release
     /// before it returns, without blocking. Its future only reports the outcome, and may never be polled.
+    /// A [`Candidate`](crate::Candidate) that keeps a lost guard has it called `lease` after the loss, and after 20 s at most.
     pub fn issue<F>(
         id: &LockId,
         token: FencingToken,
@@ -45,10 +46,17 @@ impl Grant {
     where
         F: Future<Output = Result<(), Error>> + Send + 'static,
     {
+        let lease = Lease::new(end_of(since, lease)).with_grace(lease.min(USUAL_GRACE));
         // No locker may take it for its own, even if `id` is borrowed: no node of ours would fence its transactions.
-        let hold =
-            Hold::new(LockId::new(id.path()), id.path().into(), token, Arc::new(Lease::new(end_of(since, lease))));
-        (Guard::new(hold.clone(), Releaser(release)), Self(hold))
+        let hold = Hold::new(LockId::new(id.path()), id.path().into(), token, Arc::new(lease));
+        let (guard, watched) = (Guard::new(hold.clone(), Releaser(release)), hold.clone());
+        // Whoever ends a hold logs that, but a lease runs out by itself.
+        run_on_timers(async move {
+            if watched.lost().await == LossReason::LeaseExpired {
+                off_timers(move || watched.log_end());
+            }
+        });
+        (guard, Self(hold))
     }
 
     /// Keeps the hold valid for `lease` from `since`, which is when you sent the renewal. False if it has ended, which is final.

@@ -74,7 +74,10 @@ impl Worker {
     }
 
     pub(super) async fn close(&self) {
+        // The store's thread logs each loss, and a subscriber that blocks there must not keep the other holders from hearing.
+        let holds = Vec::from_iter(self.context.holds.lock().values().cloned());
         self.context.closed.send_replace(true);
+        holds.iter().for_each(|hold| _ = hold.end_quietly(LossReason::Closed));
         timeout(self.context.timing.connect_timeout, contain_waker(pin!(self.requests.closed()))).await;
     }
 }

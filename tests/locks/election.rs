@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use futures_util::future::join_all;
 use futures_util::{Stream, StreamExt};
 use tokio::sync::mpsc;
-use zklock::{Dialect, Error, Hold, Locker, LossReason, ParticipantKind, SessionEvent};
-use zklock_testcontainers::Cut;
+use zklock::{Candidate, Dialect, Error, Hold, Locker, LossReason, ParticipantKind, SessionEvent, blocking};
+use zklock_testcontainers::{Cut, Proxy};
 
 use crate::support::*;
 
@@ -236,4 +236,125 @@ async fn a_successor_takes_over_after_a_resignation_and_after_a_crash() {
         assert!(first.check().is_err() && second.token() > first.token());
     }))
     .await;
+}
+
+/// Long enough for a session to survive the loss of its lease on a busy machine, and short enough to wait for.
+const GRACE: Duration = Duration::from_secs(14);
+
+/// Has `hold` lose its lease, in a session that survives. Returns a moment before the loss.
+async fn lose_the_lease(locker: &Locker, proxy: &Proxy, hold: &Hold) -> Instant {
+    proxy.cut(Cut::Reset);
+    let before = Instant::now() + hold.valid_for();
+    assert_eq!(soon(hold.lost()).await, LossReason::LeaseExpired);
+    proxy.heal();
+    soon(locker.children("/")).await.unwrap();
+    before
+}
+
+async fn has_node(world: &World<'_>, hold: &Hold) -> bool {
+    world.raw.check_stat(hold.node_path()).await.unwrap().is_some()
+}
+
+#[tokio::test]
+async fn a_lost_term_gives_its_node_up_after_a_session_timeout_and_a_lost_lock_does_not() {
+    join_all([Dialect::Curator, Dialect::Kazoo].map(async |dialect| {
+        let world = World::new().await;
+        let (locker, proxy) = world.proxied_with(Locker::builder().session_timeout(GRACE).dialect(dialect)).await;
+        let (threaded, session) = (blocking::Locker::from(locker.clone()), locker.session_id());
+        let (election, mutex) = (|path| locker.election(path).unwrap(), |path| locker.mutex(path).unwrap());
+        let (cluster, other) = (locker.cluster("/").unwrap(), threaded.cluster("/other").unwrap());
+        let guards = [
+            election("/latch").campaign().await,
+            election("/selector").selector_mode().try_campaign().await,
+            Candidate::new(mutex("/mutex")).campaign_timeout(DEADLINE).await,
+            Candidate::new(mutex("/cached").cached(QUIET)).campaign().await,
+            cluster.controller(1).unwrap().campaign().await.map(Into::into),
+            cluster.broker(1, "").unwrap().register().await,
+        ]
+        .map(Result::unwrap);
+        let for_threads = [
+            threaded.election("/threaded").unwrap().campaign().unwrap(),
+            blocking::Candidate::new(mutex("/any")).try_campaign().unwrap(),
+            other.broker(1, "").unwrap().register_timeout(DEADLINE).unwrap(),
+        ];
+        let term = other.controller(1).unwrap().try_campaign().unwrap();
+        let (report, mut reports) = mpsc::unbounded_channel();
+        let neglected = election("/neglected");
+        let mut unpolled = Box::pin(neglected.lead(|hold| {
+            report.send(hold).unwrap();
+            pending::<()>()
+        }));
+        let in_body = tokio::select! {
+            biased;
+            _ = &mut unpolled => unreachable!(),
+            hold = soon(reports.recv()) => hold.unwrap(),
+        };
+        let holds = guards.iter().map(|guard| guard.hold()).chain(for_threads.iter().map(|guard| guard.hold()));
+        let holds = Vec::from_iter(holds.chain([term.hold(), in_body]));
+        let plain = lock(&locker, "/plain").await;
+
+        let before = lose_the_lease(&locker, &proxy, &plain).await;
+        join_all(holds.iter().map(async |hold| {
+            until(hold.path(), async || !has_node(&world, hold).await).await;
+            assert!(before.elapsed() > GRACE * 9 / 10, "{hold:?} had no time to stop");
+        }))
+        .await;
+        settle().await;
+        assert!(has_node(&world, &plain).await && locker.session_id() == session);
+
+        let successor = soon(cluster.controller(2).unwrap().campaign()).await.unwrap();
+        for guard in guards {
+            assert_err!(guard.unlock().await, Error::Lost { reason: LossReason::LeaseExpired, .. });
+        }
+        assert!(has_node(&world, &successor).await);
+    }))
+    .await;
+}
+
+#[tokio::test]
+async fn a_lost_term_stays_while_a_blocking_body_runs() {
+    let world = World::new().await;
+    let (locker, proxy) = world.proxied(GRACE).await;
+    let (threaded, (report, mut terms)) = (blocking::Locker::from(locker.clone()), mpsc::unbounded_channel());
+    let (stop, stopping) = tokio::sync::watch::channel(false);
+    let leaders = [0, 1, 2, 3].map(|recipe| {
+        let (threaded, mutex) = (threaded.clone(), locker.mutex("/any").unwrap());
+        let (report, mut stopping) = (report.clone(), stopping.clone());
+        let mut body = move |hold: Hold| {
+            report.send(hold).unwrap();
+            drop(pollster::block_on(stopping.wait_for(|stop| *stop)));
+        };
+        std::thread::spawn(move || match recipe {
+            0 => threaded.election("/e")?.lead(body),
+            1 => blocking::Candidate::new(mutex).lead(body),
+            2 => threaded.controller(1)?.lead(|hold, _| body(hold)),
+            _ => threaded.cluster("/")?.broker(1, "")?.serve(body),
+        })
+    });
+    until("four terms", async || terms.len() == 4).await;
+    let holds = [(); 4].map(|()| terms.try_recv().unwrap());
+    let kept = locker.election("/kept").unwrap().campaign().await.unwrap();
+    lose_the_lease(&locker, &proxy, &kept).await;
+    world.queue_of("/kept", 0).await;
+    settle().await;
+    assert_eq!(join_all(holds.iter().map(|hold| has_node(&world, hold))).await, [true; 4]);
+
+    stop.send(true).unwrap();
+    until("the next terms", async || leaders.iter().all(|leader| leader.is_finished())).await;
+    assert_eq!((leaders.map(|leader| leader.join().unwrap()), terms.len()), ([const { Ok(()) }; 4], 4));
+}
+
+#[tokio::test]
+async fn a_term_that_has_gone_does_not_keep_its_locker_open() {
+    for lose in [false, true] {
+        let world = World::new().await;
+        let locker = world.locker_with(Locker::builder().session_timeout(QUIET)).await;
+        let (guard, mut events) = (locker.election("/e").unwrap().campaign().await.unwrap(), locker.events());
+        if lose {
+            world.delete(guard.node_path()).await;
+            soon(guard.lost()).await;
+        }
+        drop((guard, locker));
+        until_event(&mut events, SessionEvent::Closed).await;
+    }
 }

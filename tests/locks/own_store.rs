@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use zklock::store::Grant;
 use zklock::{
     Candidate, DistributedLock, DistributedLockExt, Error, FencingToken, Guard, LockId, LossReason, Owner,
-    ReentrantMutex,
+    ReentrantMutex, blocking,
 };
 
 use crate::support::*;
@@ -103,4 +103,36 @@ async fn a_borrowed_id_does_not_pass_for_the_lockers_own_hold() {
     real.lock().await.unwrap().unlock().await.unwrap();
     let guard = Fake { id: real.id().clone(), ..Fake::new(QUIET) }.lock().await.unwrap();
     assert_err!(locker.transaction(&guard).create("/b", "").commit().await, Error::InvalidInput { .. });
+}
+
+#[tokio::test]
+async fn a_lost_term_is_released_while_its_guard_is_kept() {
+    let fake = Fake::new(Duration::from_millis(200));
+    let kept = Candidate::new(fake.clone()).campaign().await.unwrap();
+    let _next = soon(fake.lock()).await.unwrap();
+    assert_err!(kept.unlock().await, Error::Lost { reason: LossReason::LeaseExpired, .. });
+}
+
+#[test]
+fn a_blocking_body_does_not_start_on_a_hold_that_has_ended() {
+    let (fake, ran) = (Fake::new(Duration::ZERO), |_| panic!("the body ran"));
+    let (plain, reentrant) = (blocking::AnyMutex::new(fake.clone()), blocking::ReentrantMutex::new(fake.clone()));
+    let outcomes: [Result<(), _>; 4] = [
+        plain.with_lock(ran),
+        plain.with_lock_timeout(DEADLINE, ran),
+        reentrant.with_lock(ran),
+        reentrant.with_lock_timeout(DEADLINE, ran),
+    ];
+    assert_eq!(outcomes, [(); 4].map(|()| Err(Error::lost("/fake", LossReason::LeaseExpired))));
+}
+
+#[tokio::test]
+async fn a_blocking_lead_pauses_between_terms_that_arrive_lost() {
+    let (fake, cancel, start) = (Fake::new(Duration::ZERO), blocking::Cancel::new(), Instant::now());
+    let (candidate, theirs) = (blocking::Candidate::new(fake.clone()), cancel.clone());
+    let leader = std::thread::spawn(move || theirs.run(|| candidate.lead::<()>(|_| panic!("the body ran"))));
+    until("twenty campaigns", async || fake.tokens.load(Ordering::SeqCst) > 20 || leader.is_finished()).await;
+    cancel.cancel();
+    assert_eq!(leader.join().unwrap(), Err(Error::Cancelled));
+    assert!(start.elapsed() >= 20 * Duration::from_millis(10), "it spun");
 }

@@ -76,11 +76,13 @@ impl Broker {
     /// Registers until the guard is dropped or lost. While another session has the id, as it does
     /// just after a crash and restart, this logs a warning and waits. Cancel safe.
     ///
+    /// If a lost guard is kept, the node goes a session timeout after the loss.
+    ///
     /// # Errors
     ///
     /// As [`Controller::campaign`](crate::Controller::campaign).
     pub async fn register(&self) -> Result<Guard, Error> {
-        self.acquire(Wait::Forever).await
+        self.acquire(Wait::Forever).await.map(Guard::into_term)
     }
 
     /// Registers if the id is free. Cancel safe.
@@ -90,7 +92,7 @@ impl Broker {
     /// [`Error::Busy`] if it is not; otherwise as
     /// [`Controller::try_campaign`](crate::Controller::try_campaign).
     pub async fn try_register(&self) -> Result<Guard, Error> {
-        self.acquire(Wait::Never).await
+        self.acquire(Wait::Never).await.map(Guard::into_term)
     }
 
     /// Waits for the id for at most `timeout`. Zero means [`try_register`](Self::try_register).
@@ -100,7 +102,7 @@ impl Broker {
     ///
     /// As [`Controller::campaign_timeout`](crate::Controller::campaign_timeout).
     pub async fn register_timeout(&self, timeout: Duration) -> Result<Guard, Error> {
-        self.acquire(timeout.into()).await
+        self.acquire(timeout.into()).await.map(Guard::into_term)
     }
 
     /// Runs `body` while registered, and registers again after each loss, as
@@ -125,7 +127,8 @@ impl Broker {
         &self.entry.seat.id
     }
 
-    async fn acquire(&self, wait: Wait) -> Result<Guard, Error> {
+    /// The guard keeps its node after a loss, as that of a lock does.
+    pub(crate) async fn acquire(&self, wait: Wait) -> Result<Guard, Error> {
         forbid_nested_wait(self.id(), wait)?;
         let claim = self.queues.within(self.id().path(), wait, async |attempt| attempt.claim(&self.entry).await);
         Ok(claim.await?.0)

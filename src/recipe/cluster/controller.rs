@@ -67,7 +67,7 @@ impl Controller {
     ///
     /// Dropping the future leaves no node behind. It may use up an epoch.
     pub async fn campaign(&self) -> Result<Term, Error> {
-        self.acquire(Wait::Forever).await
+        self.acquire(Wait::Forever).await.map(Term::new)
     }
 
     /// Becomes controller if there is none. Cancel safe.
@@ -77,7 +77,7 @@ impl Controller {
     /// [`Error::Busy`] if there is one, [`Error::Unreachable`] after the connect timeout, and those
     /// of [`campaign`](Self::campaign).
     pub async fn try_campaign(&self) -> Result<Term, Error> {
-        self.acquire(Wait::Never).await
+        self.acquire(Wait::Never).await.map(Term::new)
     }
 
     /// Campaigns for at most `timeout`. Zero means [`try_campaign`](Self::try_campaign). Cancel safe.
@@ -87,7 +87,7 @@ impl Controller {
     /// [`Error::Busy`] if the time ran out behind a controller, [`Error::Unreachable`] if it ran out
     /// while waiting for a server, and those of [`campaign`](Self::campaign).
     pub async fn campaign_timeout(&self, timeout: Duration) -> Result<Term, Error> {
-        self.acquire(timeout.into()).await
+        self.acquire(timeout.into()).await.map(Term::new)
     }
 
     /// As [`Election::lead`](crate::Election::lead). `body` also gets each term's epoch.
@@ -126,17 +126,17 @@ impl Controller {
         &self.cluster.office.0.id
     }
 
-    async fn acquire(&self, wait: Wait) -> Result<Term, Error> {
+    /// Returns the epoch too. The guard keeps its node after a loss, as that of a lock does.
+    pub(crate) async fn acquire(&self, wait: Wait) -> Result<(Guard, i32), Error> {
         forbid_nested_wait(self.id(), wait)?;
         let candidate =
             Candidate { office: self.cluster.office.clone(), broker_id: self.broker_id, data: self.data.clone() };
-        let claim = self.cluster.queues.within(self.id().path(), wait, async |attempt| attempt.claim(&candidate).await);
-        claim.await.map(|(guard, epoch)| Term { guard, epoch })
+        self.cluster.queues.within(self.id().path(), wait, async |attempt| attempt.claim(&candidate).await).await
     }
 }
 
 /// A [`Guard`] on the controller's node, with its epoch. It derefs to its [`Hold`], and dropping it
-/// resigns.
+/// resigns. If it is lost and kept, the node goes a session timeout after the loss.
 #[derive(Debug)]
 #[must_use = "dropping a term resigns"]
 pub struct Term {
@@ -145,6 +145,10 @@ pub struct Term {
 }
 
 impl Term {
+    fn new((guard, epoch): (Guard, i32)) -> Self {
+        Self { guard: guard.into_term(), epoch }
+    }
+
     /// One more than the last controller's. Send it with every order to a broker, and have brokers
     /// refuse one lower than the highest they have seen.
     pub fn epoch(&self) -> i32 {

@@ -170,11 +170,22 @@ impl Books {
         self.look_again();
         for (_, entry) in &missing {
             entry.missing.set(true);
-            entry.hold.get().map(|hold| hold.end(LossReason::NodeDeleted));
+            entry.hold.get().map(|hold| hold.end_quietly(LossReason::NodeDeleted));
         }
         if !missing.is_empty() {
             self.news.notify_waiters();
+            self.log_losses();
         }
+    }
+
+    /// Logs and counts the holds that have ended. Those that end with their lease do not do that themselves.
+    pub(super) fn log_losses(&self) {
+        let lost = |((_, serial), entry): (&Key, &Rc<Entry>)| {
+            entry.hold.get().filter(|hold| hold.valid_for().is_zero()).map(|hold| (*serial, hold.clone()))
+        };
+        // The order of the hashes differs from run to run.
+        let lost = BTreeMap::from_iter(self.entries.borrow().iter().filter_map(lost));
+        lost.values().for_each(Hold::log_end);
     }
 
     fn note_unowned(&self, path: String) {
