@@ -1,4 +1,4 @@
-//! A Java service with nested locking, ported from Curator to the blocking API.
+//! A Java service with nested locking and a leader, ported from Curator to the blocking API.
 //!
 //! Run it with `cargo run --example ported_service`. It starts a server of its own, or takes a
 //! connect string as its argument and works under `/ported-service` there.
@@ -35,12 +35,23 @@
 //! }
 //! ```
 //!
+//! One instance at a time also sends out the statements. A `LeaderLatch` chooses it, and stands
+//! again by itself whenever it has lost:
+//!
+//! ```java
+//! LeaderLatch latch = new LeaderLatch(client, "/statements");
+//! latch.start();
+//! timer.scheduleAtFixedRate(() -> { if (latch.hasLeadership()) sendStatements(); }, 0, 1, HOURS);
+//! ```
+//!
 //! The port uses the same paths, so it can run beside instances of the original.
 
-use std::thread;
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use zklock::blocking::{Locker, ReentrantGuard};
+use zklock::blocking::{Cancel, Election, Locker, ReentrantGuard};
+use zklock::{Error, Hold};
 use zklock_testcontainers::ZooKeeper;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
@@ -83,6 +94,45 @@ impl Bank {
     }
 }
 
+/// A `LeaderLatch`. A guard from `campaign` is for one term only, so a thread campaigns again after each loss.
+pub(crate) struct Latch {
+    term: Arc<Mutex<Option<Hold>>>,
+    closing: Cancel,
+    thread: JoinHandle<Error>,
+}
+
+impl Latch {
+    pub(crate) fn start(election: Election) -> Self {
+        let (term, closing) = (Arc::<Mutex<_>>::default(), Cancel::new());
+        let (latest, cancel) = (term.clone(), closing.clone());
+        let thread = thread::spawn(move || {
+            loop {
+                let guard = match cancel.run(|| election.campaign()) {
+                    Ok(guard) => guard,
+                    Err(error) => return error,
+                };
+                // A listener's `isLeader` goes here, and its `notLeader` after the wait.
+                *latest.lock().unwrap() = Some(guard.hold());
+                while guard.lost_blocking(Duration::from_millis(100)).is_none() && !cancel.is_cancelled() {}
+            }
+        });
+        Self { term, closing, thread }
+    }
+
+    pub(crate) fn has_leadership(&self) -> bool {
+        self.term.lock().unwrap().as_ref().is_some_and(|hold| hold.check().is_ok())
+    }
+
+    /// Fails if an error, such as a lack of rights, had ended the campaign before.
+    pub(crate) fn close(self) -> Result<()> {
+        self.closing.cancel();
+        match self.thread.join().expect("the latch panicked") {
+            Error::Cancelled => Ok(()),
+            error => Err(error.into()),
+        }
+    }
+}
+
 /// One thread's work: transfers in both directions between all the accounts. Returns how many went through.
 fn teller(bank: &Bank, number: usize) -> Result<usize> {
     (0..20).try_fold(0, |done, round| {
@@ -107,6 +157,8 @@ fn main() -> Result<()> {
     for account in ACCOUNTS {
         instances[0].locker.update(&format!("/balances/{account}"), |_| b"100".into())?;
     }
+    let latch = |bank: &Bank| bank.locker.election("/statements").map(Latch::start);
+    let latches = [latch(&instances[0])?, latch(&instances[1])?];
 
     let done = thread::scope(|scope| {
         let banks = instances.iter().cycle().take(4).enumerate();
@@ -117,5 +169,9 @@ fn main() -> Result<()> {
     let balances = ACCOUNTS.iter().map(|account| instances[0].balance(account)).collect::<Result<Vec<_>>>()?;
     println!("4 threads in 2 instances made {done} transfers; {ACCOUNTS:?} now have {balances:?}");
     assert_eq!(balances.iter().sum::<i64>(), 300, "money was made or lost");
-    Ok(())
+
+    let leaders = latches.iter().filter(|latch| latch.has_leadership()).count();
+    println!("{leaders} of the 2 instances would send the statements");
+    assert!(leaders <= 1, "both instances lead");
+    latches.into_iter().try_for_each(Latch::close)
 }

@@ -1,12 +1,17 @@
 //! `LeaderLatch`, `LeaderSelector` and kazoo's `Election`.
 
 use futures_util::{Stream, StreamExt};
-use zklock::{Error, Participant};
+use zklock::{Error, Locker, Participant, SessionEvent, blocking};
+use zklock_testcontainers::{Cut, Proxy};
 
 use crate::crowd::Crowd;
 use crate::party::Lock::{Latch, Mutex, Selector};
 use crate::party::*;
 use crate::support::*;
+
+#[path = "../../examples/ported_service.rs"]
+#[allow(dead_code, reason = "only its latch is tested here")]
+mod ported_service;
 
 #[tokio::test]
 async fn each_side_waits_while_the_other_leads() {
@@ -91,4 +96,44 @@ async fn a_refused_revocation_strands_no_java_latch() {
     assert_err!(rust.locker().revoke(leader).await, Error::InvalidInput { .. });
     term.release().await;
     held(waiter).await.release().await;
+}
+
+/// Silences a leader's link until it no longer `leads`, and has its session survive that.
+async fn lose_the_lease(locker: &Locker, proxy: &Proxy, leads: impl Fn() -> bool) {
+    let (session, mut events) = (locker.session_id(), locker.events());
+    proxy.cut(Cut::Silence);
+    until_event(&mut events, SessionEvent::Disconnected).await;
+    until("the lease to run out", async || !leads()).await;
+    proxy.heal();
+    soon(locker.children("/")).await.unwrap();
+    assert_eq!(locker.session_id(), session);
+}
+
+#[tokio::test]
+async fn a_java_standby_takes_over_from_a_ported_latch_which_stands_again() {
+    let world = world().await;
+    let (locker, proxy) = world.proxied(NORMAL).await;
+    let latch = ported_service::Latch::start(blocking::Locker::from(locker.clone()).election(PATH).unwrap());
+    until("the first term", async || latch.has_leadership()).await;
+    let standby = CURATOR.join(&world, "java").await.enqueue(&world, Latch).await;
+    lose_the_lease(&locker, &proxy, || latch.has_leadership()).await;
+
+    let term = held(standby).await;
+    assert!(!latch.has_leadership());
+    term.release().await;
+    until("another term", async || latch.has_leadership()).await;
+    latch.close().unwrap();
+    world.queue_of(PATH, 0).await;
+}
+
+#[tokio::test]
+async fn a_java_standby_takes_over_from_a_leader_that_keeps_its_lost_guard() {
+    let world = world().await;
+    let (locker, proxy) = world.proxied(NORMAL).await;
+    let guard = blocking::Locker::from(locker.clone()).election(PATH).unwrap().campaign().unwrap();
+    let standby = CURATOR.join(&world, "java").await.enqueue(&world, Latch).await;
+    lose_the_lease(&locker, &proxy, || guard.check().is_ok()).await;
+
+    let _term = held(standby).await;
+    assert_eq!(listed(&locker).await, ["java*"]);
 }
