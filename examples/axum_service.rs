@@ -1,7 +1,7 @@
 //! An HTTP service with one lock per account, and a graceful shutdown.
 //!
-//! `cargo run --example axum_service -- 127.0.0.1:2181` serves on loopback until Ctrl-C. With no
-//! argument, it starts a ZooKeeper, sends itself concurrent deposits and checks that none is lost.
+//! `cargo run --example axum_service -- 127.0.0.1:2181` serves on loopback until Ctrl-C or TERM. With
+//! no argument, it starts a ZooKeeper, sends itself concurrent deposits and checks that none is lost.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -53,9 +53,8 @@ async fn deposit(State(bank): State<Arc<Bank>>, Path(account): Path<u32>) -> (St
     }
 }
 
-async fn serve(servers: &str, listener: TcpListener, stop: impl Future + Send + 'static) -> Result<()> {
-    // Without container parents, each account would leave a node behind.
-    let locker = Locker::builder().container_parents(true).connect(servers).await?;
+pub(crate) async fn serve(servers: &str, listener: TcpListener, stop: impl Future + Send + 'static) -> Result<()> {
+    let locker = Locker::connect(servers).await?;
     let bank = Arc::new(Bank { locker: locker.clone(), balances: Mutex::default() });
     let app = Router::new().route("/accounts/{account}/deposit", post(deposit)).with_state(bank);
 
@@ -66,11 +65,31 @@ async fn serve(servers: &str, listener: TcpListener, stop: impl Future + Send + 
     Ok(served?)
 }
 
+/// Ctrl-C, or the TERM with which systemd, Docker and Kubernetes stop a service.
+#[cfg(unix)]
+pub(crate) fn stop_signal() -> Result<impl Future> {
+    use tokio::signal::unix::{SignalKind, signal};
+
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    Ok(async move {
+        tokio::select! {
+            biased;
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}
+
+#[cfg(not(unix))]
+fn stop_signal() -> Result<impl Future> {
+    Ok(tokio::signal::ctrl_c())
+}
+
 #[tokio::main]
 async fn main() -> Result<()> {
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     match std::env::args().nth(1) {
-        Some(servers) => serve(&servers, listener, tokio::signal::ctrl_c()).await,
+        Some(servers) => serve(&servers, listener, stop_signal()?).await,
         None => demo(listener).await,
     }
 }
@@ -93,7 +112,7 @@ async fn demo(listener: TcpListener) -> Result<()> {
 }
 
 /// Makes one deposit over HTTP, and returns the new balance.
-async fn request(addr: SocketAddr, account: u32) -> Result<u64> {
+pub(crate) async fn request(addr: SocketAddr, account: u32) -> Result<u64> {
     let mut stream = TcpStream::connect(addr).await?;
     stream.write_all(format!("POST /accounts/{account}/deposit HTTP/1.0\r\n\r\n").as_bytes()).await?;
     let mut reply = String::new();

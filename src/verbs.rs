@@ -63,7 +63,20 @@ macro_rules! verbs {
             ///
             /// # Cancel safety
             ///
-            /// Dropping the future drops the body, then releases the lock.
+            /// Dropping the future drops the body, then releases the lock. Work that the body has spawned is
+            /// not dropped with it. So give such work the guard, and the lock stays taken until it has ended:
+            ///
+            /// ```
+            /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+            /// # let (mutex, work) = (zklock::store::Store::local()?.mutex("/a")?, |_| ());
+            /// let guard = mutex.lock().await?;
+            /// let job = tokio::task::spawn_blocking(move || (work(guard.token()), guard));
+            /// let (output, guard) = job.await?;
+            /// guard.unlock().await?;
+            /// # Ok(()) }
+            /// ```
+            ///
+            /// For async work that has to outlast its caller, spawn the whole `with_lock` call.
             pub async fn with_lock<F: Future>(&self, body: impl FnOnce($crate::Hold) -> F) -> Result<F::Output, Error> {
                 let guard = self.lock().await?;
                 self.scope(&guard).run(guard, body).await

@@ -4,6 +4,9 @@
 
 #[macro_use]
 mod support;
+#[path = "../examples/axum_service.rs"]
+#[allow(dead_code, reason = "its `main` is not called here")]
+mod axum_service;
 
 use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -11,6 +14,7 @@ use std::sync::{Arc, OnceLock, mpsc};
 use std::task::{Context, Wake, Waker};
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use futures_util::{FutureExt, StreamExt};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::wait::{WaitStatus, waitpid};
@@ -126,6 +130,56 @@ async fn a_holder_hears_first_while_a_subscriber_blocks_every_thread() {
         BLOCKING.store(false, Ordering::SeqCst);
         drop(guard);
         lock(&locker, "/a").await.unlock().await.unwrap();
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn every_holder_hears_of_a_close_and_of_a_lapse_while_a_subscriber_blocks_on_the_first_loss() {
+    alone("every_holder_hears_of_a_close_and_of_a_lapse_while_a_subscriber_blocks_on_the_first_loss", async |world| {
+        let locker = world.locker_with(Locker::builder().session_timeout(QUIET)).await;
+        let store = zklock::store::Store::builder().ttl(QUIET).local().unwrap();
+        let mut guards = vec![lock(&locker, "/a").await, lock(&locker, "/b").await];
+        for path in ["/a", "/b"] {
+            guards.push(store.mutex(path).unwrap().lock().await.unwrap());
+        }
+        let own = [1, 2].map(|seconds| {
+            let (id, token) = (zklock::LockId::new("/own"), zklock::FencingToken::new(1));
+            let (now, lease) = (std::time::Instant::now(), Duration::from_secs(seconds));
+            zklock::store::Grant::issue(&id, token, now, lease, || async { Ok(()) }).0
+        });
+        static BLOCKING: AtomicBool = AtomicBool::new(true);
+        subscribe(|| {
+            while BLOCKING.load(Ordering::SeqCst) {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+        });
+        assert!(locker.close().now_or_never().is_none() && store.close().now_or_never().is_none());
+        let reasons =
+            join_all(guards.iter().chain(&own).map(|guard| tokio::time::timeout(DEADLINE, guard.lost()))).await;
+        BLOCKING.store(false, Ordering::SeqCst);
+        assert_eq!(reasons[..4], [const { Ok(LossReason::Closed) }; 4]);
+        assert_eq!(reasons[4..], [const { Ok(LossReason::LeaseExpired) }; 2]);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn the_example_service_finishes_its_requests_on_term_and_leaves_no_lock() {
+    alone("the_example_service_finishes_its_requests_on_term_and_leaves_no_lock", async |world| {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let (servers, addr) = (world.connect_string(), listener.local_addr().unwrap());
+        let service = axum_service::serve(&servers, listener, axum_service::stop_signal().unwrap());
+        let guard = lock(&world.locker().await, "/accounts/1").await;
+        let operator = async {
+            world.queue_of("/accounts/1", 2).await;
+            nix::sys::signal::raise(nix::sys::signal::SIGTERM).unwrap();
+            until("the port to close", async || tokio::net::TcpStream::connect(addr).await.is_err()).await;
+            drop(guard);
+        };
+        let (served, balance, ()) = tokio::join!(soon(service), axum_service::request(addr, 1), operator);
+        served.unwrap();
+        assert_eq!((balance.unwrap(), world.queue("/accounts/1").await), (1, Vec::new()));
     })
     .await;
 }
@@ -326,7 +380,7 @@ async fn silent_hosts_in_the_list_do_not_use_up_the_connect_timeout() {
     let servers = silent.each_ref().map(|proxy| proxy.connect_string() + ",").concat() + &world.connect_string();
     // Each locker tries the hosts in an order of its own.
     let builder = Locker::builder().session_timeout(QUIET).connect_timeout(Duration::from_secs(15));
-    for outcome in futures_util::future::join_all((0..16).map(|_| builder.clone().connect(&servers))).await {
+    for outcome in join_all((0..16).map(|_| builder.clone().connect(&servers))).await {
         outcome.unwrap();
     }
 }

@@ -212,3 +212,25 @@ async fn a_paused_holder_fails_its_very_first_check_and_its_write() {
     assert!(child.wait().unwrap().success(), "{}", lines.collect::<Vec<_>>().join("\n"));
     assert_eq!(world.raw.check_stat("/late").await, Ok(None));
 }
+
+#[tokio::test]
+async fn a_job_that_has_the_guard_keeps_the_next_holder_out_after_its_caller_has_gone() {
+    let world = World::new().await;
+    let locker = world.locker().await;
+    let mutex = locker.mutex("/a").unwrap();
+    let ((started, has_started), (finish, may_finish)) = (tokio::sync::oneshot::channel(), std::sync::mpsc::channel());
+    let work = move |_| started.send(()).map(|()| may_finish.recv());
+    let caller = tokio::spawn(async move {
+        let guard = mutex.lock().await?;
+        let job = tokio::task::spawn_blocking(move || (work(guard.token()), guard));
+        job.await.unwrap().1.unlock().await
+    });
+    soon(has_started).await.unwrap();
+    let next = world.waiter(&locker, "/a").await;
+    caller.abort();
+    assert!(caller.await.unwrap_err().is_cancelled());
+    settle().await;
+    assert!(!next.is_finished());
+    finish.send(()).unwrap();
+    granted(next).await.check().unwrap();
+}
