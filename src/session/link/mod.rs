@@ -143,7 +143,7 @@ impl Link {
             standing: StandingWatches::default(),
             books: Rc::default(),
             space: Arc::new(Semaphore::new(SESSION_BYTES)),
-            lease: RefCell::new(Arc::new(Lease::new(Moment::default()))),
+            lease: RefCell::new(Arc::new(Lease::new(Moment::default()).with_grace(key.timeout))),
             renewed: Notify::new(),
             demand: Cell::new(0),
             demanded: Notify::new(),
@@ -281,7 +281,7 @@ impl Link {
         let lease = self.lease.borrow().clone();
         // Holds on a lease that lapsed stay lost. Later grants get a new one.
         if !lease.extend(until) && !self.ended.get() {
-            self.lease.replace(Arc::new(Lease::new(until)));
+            self.lease.replace(Arc::new(Lease::new(until).with_grace(self.timeout())));
         }
         attachment.first_write.set(attachment.first_write.get().or(Some(exchange.sent)));
         self.renewed.notify_waiters();
@@ -291,6 +291,7 @@ impl Link {
     pub(super) fn end(&self, reason: LossReason) {
         self.ended.set(true);
         self.lease.borrow().end(reason);
+        self.books.log_losses();
         self.outbox.clear();
         drop(self.spawned.take());
     }
@@ -350,7 +351,9 @@ impl Link {
     async fn expire_leases(&self) {
         loop {
             let lease = self.lease.borrow().clone();
-            if lease.remaining().is_err() {
+            let has_ended = lease.remaining().is_err();
+            self.books.log_losses();
+            if has_ended {
                 self.renewed.notified().await;
                 continue;
             }
