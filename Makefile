@@ -3,10 +3,12 @@ ifndef ZKLOCK_TEST_IMAGE
 export ZKLOCK_TEST_BACKEND ?= local
 endif
 
+CLOCK = libfaketime
 PEERS = default-jdk-headless libcurator-recipes-java python3-kazoo
 STORES = etcd-server etcd-client redis-server postgresql pgbouncer protobuf-compiler libprotobuf-dev
 SECURITY = libnss-wrapper openssl libkrb5-dev libclang-dev pkg-config krb5-kdc krb5-admin-server krb5-user
-RELEASED = fceec14
+# The releases that stored formats 1 and 2.
+RELEASED = fceec14 963502c
 EXAMPLES = bank controller ported_service axum_service 'any_store local'
 
 .PHONY: demo deps test test-waiting test-busy test-conda sim chaos compat fuzz bench package
@@ -16,7 +18,7 @@ demo:
 	cargo run $(if $(filter local,$(ZKLOCK_TEST_BACKEND)),--package zklock-demo,--example bank)
 
 deps:
-	@scripts/install-deps.sh $(PEERS) $(STORES) $(SECURITY) debian-archive-keyring
+	@scripts/install-deps.sh $(PEERS) $(STORES) $(SECURITY) $(CLOCK) debian-archive-keyring
 	@scripts/fetch-peers.sh
 
 test: deps
@@ -43,9 +45,9 @@ chaos:
 	cargo test --test chaos -- --exact the_promises_hold_under_faults --nocapture
 
 compat: deps
-	scripts/build-released.sh $(RELEASED)
+	for release in $(RELEASED); do scripts/build-released.sh $$release || exit; done
 	cargo test --workspace --all-features --test compat
-	scripts/check-semver.sh $(RELEASED)
+	scripts/check-semver.sh $(lastword $(RELEASED))
 
 fuzz:
 	scripts/fuzz.sh

@@ -58,7 +58,7 @@ pub enum Error {
     LimitExceeded { path: String, cause: String },
 
     /// An ACL forbids `action` on `path`.
-    #[error("no permission to {action} {path:?}; check the locker's credentials and the ACLs on the path")]
+    #[error(fmt = permission_denied)]
     #[non_exhaustive]
     PermissionDenied { path: String, action: &'static str },
 
@@ -182,6 +182,15 @@ fn unreachable(
     } else {
         write!(f, "no answer about {path:?} from {servers} within {waited:?}; check that a server is up and reachable")
     }
+}
+
+/// The action of an [`Error::PermissionDenied`] for an ACL that the server does not show in full.
+pub(crate) const INHERIT: &str = "inherit an ACL for";
+
+fn permission_denied(path: &str, action: &str, f: &mut fmt::Formatter) -> fmt::Result {
+    write!(f, "no permission to {action} {path:?}; check the locker's credentials and the ACLs on the path")?;
+    let remedy = ", and give the locker an explicit `acl` if it is not meant to have the ADMIN right there";
+    f.write_str(if action == INHERIT { remedy } else { "" })
 }
 
 fn deadlock(path: &str, cause: &str, cycle: &[Blocker], f: &mut fmt::Formatter) -> fmt::Result {

@@ -37,6 +37,7 @@
 mod admin;
 pub mod blocking;
 mod error;
+mod exit;
 pub mod fence;
 #[cfg(fuzzing)]
 pub mod fuzzing;

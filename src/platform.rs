@@ -56,6 +56,16 @@ pub(crate) fn is_forked() -> bool {
     FIRST_PROCESS.get().is_some_and(|process| process.clone().detected_fork())
 }
 
+/// Has `hook` called when `main` returns, or the process calls `exit`.
+pub(crate) fn at_exit(hook: extern "C" fn()) {
+    // SAFETY: This is the signature in the C standard, and any function of that type may be passed.
+    #[allow(unsafe_code, reason = "the standard library has no such hook")]
+    unsafe extern "C" {
+        safe fn atexit(hook: extern "C" fn()) -> std::ffi::c_int;
+    }
+    atexit(hook);
+}
+
 /// Runs the future that `work` makes on a new thread. `tokio_io` says whether it uses tokio's sockets.
 pub(crate) fn start_thread<F: Future + 'static>(
     name: &str,

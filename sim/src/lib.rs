@@ -11,6 +11,9 @@ mod admin;
 #[path = "../../src/error.rs"]
 #[allow(unused)]
 mod error;
+#[path = "../../src/exit.rs"]
+#[allow(unused)]
+mod exit;
 #[path = "../../src/fence/mod.rs"]
 #[allow(unused)]
 mod fence;

@@ -23,6 +23,8 @@ pub(crate) fn is_forked() -> bool {
     false
 }
 
+pub(crate) fn at_exit(_: extern "C" fn()) {}
+
 pub(crate) fn start_thread<F: Future + 'static>(_: &str, _: bool, work: impl FnOnce() -> F) -> io::Result<()> {
     machine::spawn(machine::current(), work());
     Ok(())

@@ -2,9 +2,11 @@
 
 mod prune;
 mod survey;
+mod unused;
 mod walk;
 
-pub use prune::Unused;
-pub(crate) use prune::{find_unused, prune};
+pub(crate) use prune::prune;
 pub use survey::Survey;
 pub(crate) use survey::survey;
+pub use unused::Unused;
+pub(crate) use unused::find_unused;

@@ -1,172 +1,95 @@
-//! Deleting the locker nodes that nobody uses any more.
+//! Deleting the nodes that were found unused.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 
-use super::walk::Walk;
+use super::Unused;
+use super::walk::skip;
 use crate::error::Error;
-use crate::session::{Acl, Fault, Link, MultiFault, Op, Permissions, Session, Stat, batches, path};
+use crate::queue::sweep::rules::{batches, children_gone};
+use crate::session::{Fault, Link, Session, Stat, path};
 
 /// How many batches of deletes are under way at a time.
 const IN_FLIGHT: usize = 16;
 
-/// What [`Locker::find_unused`](crate::Locker::find_unused) has found.
-#[derive(Clone)]
-pub struct Unused {
-    /// Sorted by path.
-    nodes: Vec<(String, Stat)>,
-    /// How many of the [`paths`](Self::paths) are not open to everyone. The next contender makes such a node
-    /// with the ACL that its own settings give, and not with the parent's.
-    pub protected: usize,
-    /// Unused nodes that stay, since their ACL is not their parent's and would be lost.
-    pub with_own_acl: Vec<String>,
-    /// Why nodes were not looked at, or not deleted. That is usually [`Error::PermissionDenied`].
-    pub skipped: Vec<Error>,
-}
-
-impl Unused {
-    /// The nodes to delete, sorted.
-    pub fn paths(&self) -> impl ExactSizeIterator<Item = &str> {
-        self.nodes.iter().map(|(path, _)| path.as_str())
-    }
-}
-
-impl fmt::Debug for Unused {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Unused").field("nodes", &self.nodes.len()).finish_non_exhaustive()
-    }
-}
-
-/// Whether it has had children, and now has neither those nor data.
-fn is_unused(stat: &Stat) -> bool {
-    stat.cversion != 0 && stat.num_children == 0 && stat.data_length == 0
-}
-
-fn parent_of(path: &str) -> &str {
-    path::parent(path).unwrap_or("/")
-}
-
-pub(crate) async fn find_unused(
-    session: &Session,
-    root: &str,
-    mut progress: impl FnMut(usize),
-) -> Result<Unused, Error> {
-    let (mut walk, mut nodes, mut with_own_acl, mut seen) = (Walk::new(session, root)?, Vec::new(), Vec::new(), 0);
-    let mut protected = 0;
-    while let Some(batch) = walk.next().await? {
-        batch.iter().for_each(|(path, names)| walk.descend(path, names));
-        let leaves = || batch.iter().filter(|(path, names)| names.is_empty() && path != root).map(|(path, _)| path);
-        let acls = acls(session, root, leaves().flat_map(|leaf| [leaf, parent_of(leaf)])).await?;
-        for leaf in leaves() {
-            let acl = |path: &str| acls[path].as_ref().map_err(|fault| fault.clone().at("read the ACL of", path));
-            match (acl(leaf), acl(parent_of(leaf))) {
-                (Ok(Some((own, stat))), Ok(Some((parents, _)))) if is_unused(stat) => {
-                    if own.len() == parents.len() && own.iter().all(|entry| parents.contains(entry)) {
-                        nodes.push((leaf.clone(), *stat));
-                        protected += usize::from(!own.contains(&Acl::anyone(Permissions::ALL)));
-                    } else {
-                        with_own_acl.push(leaf.clone());
-                    }
-                }
-                (Err(error), _) | (_, Err(error)) => skip(&mut walk.skipped, error),
-                _ => {}
-            }
-        }
-        seen += batch.len();
-        progress(seen);
-    }
-    nodes.sort_by(|(a, _), (b, _)| a.cmp(b));
-    with_own_acl.sort();
-    Ok(Unused { nodes, protected, with_own_acl, skipped: walk.skipped })
-}
-
-/// Siblings are refused for the same reason, one after the other.
-fn skip(skipped: &mut Vec<Error>, error: Error) {
-    if skipped.last() != Some(&error) {
-        skipped.push(error);
-    }
-}
-
-type Acls = BTreeMap<String, Result<Option<(Vec<Acl>, Stat)>, Fault>>;
-
-/// No request reads several ACLs, so these are only sent together.
-async fn acls(session: &Session, root: &str, paths: impl Iterator<Item = &str>) -> Result<Acls, Error> {
-    let paths = BTreeSet::from_iter(paths.map(String::from));
-    let read = move |link: Rc<Link>| {
-        let paths = paths.clone();
-        async move {
-            let acls = join_all(paths.iter().map(|path| link.acl(path))).await;
-            Ok(paths.into_iter().zip(acls).collect())
-        }
-    };
-    session.ask(root, read).await
-}
+type Node = (String, Stat);
 
 pub(crate) async fn prune(
     session: &Session,
     unused: &mut Unused,
     mut progress: impl FnMut(usize),
 ) -> Result<usize, Error> {
-    let size = |(path, _): &(String, _)| {
-        Op::Delete { path: [&session.servers.chroot, &**path].concat(), version: None }.size(&session.config)
-    };
-    let mut outcomes = stream::iter(Vec::from_iter(batches(&unused.nodes, size).map(Vec::from)))
-        .map(|batch| delete_batch(session, batch))
-        .buffered(IN_FLIGHT);
-    let mut deleted = 0;
-    while let Some(outcome) = outcomes.next().await {
-        let (count, refusals) = outcome?;
-        refusals.into_iter().for_each(|error| skip(&mut unused.skipped, error));
-        deleted += count;
-        progress(deleted);
+    let is_found = |path: &&str| unused.nodes.binary_search_by(|(found, _)| found.as_str().cmp(path)).is_ok();
+    let staying = BTreeSet::from_iter(unused.paths().map(path::parent_or_root).filter(|parent| !is_found(parent)));
+    for parents in batches(&session.servers.chroot, &Vec::from_iter(staying), |path| path) {
+        unmark(session, parents.iter().map(|path| path.to_string()).collect()).await?;
+    }
+
+    let (mut nodes, mut deleted) = (Vec::from_iter(&unused.nodes), 0);
+    nodes.sort_by_key(|(path, _)| Reverse(path::depth(path)));
+    for level in nodes.chunk_by(|(a, _), (b, _)| path::depth(a) == path::depth(b)) {
+        let batches = batches(&session.servers.chroot, level, |(path, _)| path);
+        let batches = Vec::from_iter(batches.map(|batch| Vec::from_iter(batch.iter().copied().cloned())));
+        let mut outcomes = stream::iter(batches).map(|batch| delete_batch(session, batch)).buffered(IN_FLIGHT);
+        while let Some(outcome) = outcomes.next().await {
+            let (count, refusals) = outcome?;
+            refusals.into_iter().for_each(|error| skip(&mut unused.skipped, error));
+            deleted += count;
+            progress(deleted);
+        }
     }
     Ok(deleted)
 }
 
-/// Returns how many it has deleted, and why others were refused. One that is in use again just stays.
-async fn delete_batch(session: &Session, mut nodes: Vec<(String, Stat)>) -> Result<(usize, Vec<Error>), Error> {
-    let (mut deleted, mut refusals, mut in_doubt) = (0, Vec::new(), false);
-    while let Some((first, _)) = nodes.first() {
-        let theirs = nodes.clone();
-        let Try { sent, gone, outcome } = session.ask(first, move |link| try_once(link, theirs.clone())).await?;
-        (deleted, nodes) = (deleted + if in_doubt { gone } else { 0 }, sent);
-        let Err(MultiFault { step, fault }) = outcome else { return Ok((deleted + nodes.len(), refusals)) };
-        in_doubt = fault == Fault::Unknown;
-        match (step.filter(|step| *step < nodes.len()), fault) {
-            (_, Fault::Unknown) => {}
-            (Some(step), Fault::NoNode | Fault::NotEmpty | Fault::BadVersion) => drop(nodes.remove(step)),
-            (step, fault) => {
-                let parent = parent_of(&nodes[step.unwrap_or(0)].0).to_owned();
-                nodes.retain(|(path, _)| parent_of(path) != parent);
-                refusals.push(fault.at("delete nodes under", &parent));
-            }
-        }
-    }
-    Ok((deleted, refusals))
+/// For parents that lose children and stay. Once such a one is empty, a later run would take it for a locker node.
+async fn unmark(session: &Session, parents: Vec<String>) -> Result<(), Error> {
+    let Some(first) = parents.first().cloned() else { return Ok(()) };
+    let unmark = move |link: Rc<Link>| {
+        let parents = parents.clone();
+        async move { Ok(drop(join_all(parents.iter().map(|path| link.unmark(path))).await)) }
+    };
+    session.ask(&first, unmark).await
 }
 
-struct Try {
-    sent: Vec<(String, Stat)>,
-    /// How many had gone before it.
-    gone: usize,
-    outcome: Result<(), MultiFault>,
+/// Returns how many it has deleted, and why others were refused. One that is in use again just stays.
+async fn delete_batch(session: &Session, mut nodes: Vec<Node>) -> Result<(usize, Vec<Error>), Error> {
+    let (mut deleted, mut refusals, mut staying, mut in_doubt) = (0, Vec::new(), Vec::new(), false);
+    while let Some((first, _)) = nodes.first() {
+        let theirs = nodes.clone();
+        let outcomes = session.ask(first, move |link| try_once(link, theirs.clone())).await?;
+        for ((path, stat), outcome) in std::mem::take(&mut nodes).into_iter().zip(outcomes) {
+            match outcome {
+                Ok(()) => deleted += 1,
+                Err(Fault::NoNode) => deleted += usize::from(in_doubt),
+                Err(Fault::Unknown | Fault::Unwanted) => nodes.push((path, stat)),
+                Err(Fault::NotEmpty | Fault::BadVersion) => staying.extend((stat.num_children > 0).then_some(path)),
+                Err(fault) => refusals.push(fault.at("delete nodes under", path::parent_or_root(&path))),
+            }
+        }
+        in_doubt = true;
+    }
+    unmark(session, staying).await.map(|()| (deleted, refusals))
 }
 
 /// Reads first, since a version does not tell a node from a later one of that name, nor show a new ACL.
-async fn try_once(link: Rc<Link>, nodes: Vec<(String, Stat)>) -> Result<Try, Error> {
-    let paths = Vec::from_iter(nodes.iter().map(|(path, _)| path.clone()));
+async fn try_once(link: Rc<Link>, nodes: Vec<Node>) -> Result<Vec<Result<(), Fault>>, Error> {
+    let (paths, since) = (Vec::from_iter(nodes.iter().map(|(path, _)| path.clone())), link.disconnects());
     let read = async || link.data_of_each(&paths).await.map_err(|fault| fault.at("read", &paths[0]));
     let found = link.synced(&paths[0], read).await?;
-    let gone = found.iter().filter(|node| **node == Ok(None)).count();
-    let same =
-        |old: &Stat, new: &Stat| (old.czxid, old.version, old.aversion) == (new.czxid, new.version, new.aversion);
-    let unchanged = |((_, old), node): &((_, Stat), Result<Option<(_, Stat)>, _>)| matches!(node, Ok(Some((_, new))) if same(old, new) && is_unused(new));
-    let sent = Vec::from_iter(nodes.into_iter().zip(found).filter(unchanged).map(|(node, _)| node));
-    let deletes = sent.iter().map(|(path, stat)| Op::Delete { path: path.clone(), version: Some(stat.version) });
-    let outcome = link.multi(&Vec::from_iter(deletes)).await.map(drop);
-    Ok(Try { sent, gone, outcome })
+    let checks = Vec::from_iter(nodes.iter().zip(found).map(|((_, old), node)| {
+        let (_, new) = node?.ok_or(Fault::NoNode)?;
+        let same = (old.czxid, old.version, old.aversion) == (new.czxid, new.version, new.aversion);
+        // A parent must have had no children since, besides those that were found unused.
+        let accounted =
+            old.num_children == 0 || children_gone(&new) == children_gone(old) + i64::from(old.num_children);
+        if same && accounted && new.num_children == 0 { Ok(()) } else { Err(Fault::BadVersion) }
+    }));
+    let unchanged = nodes.iter().zip(&checks).filter(|(_, check)| check.is_ok());
+    let doomed = Vec::from_iter(unchanged.map(|((path, stat), _)| (path.as_str(), stat.version)));
+    let mut outcomes = link.delete_each(since, &doomed).await.into_iter();
+    Ok(checks.into_iter().map(|check| check.and_then(|()| outcomes.next().unwrap_or(Ok(())))).collect())
 }

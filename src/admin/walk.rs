@@ -47,9 +47,21 @@ impl<'a> Walk<'a> {
         Ok(Some(nodes))
     }
 
+    /// Has another tree come later.
+    pub(super) fn add(&mut self, root: String) {
+        self.unlisted.push(root);
+    }
+
     /// Has these children of `parent` come later.
     pub(super) fn descend(&mut self, parent: &str, names: impl IntoIterator<Item: AsRef<str>>) {
         let paths = names.into_iter().map(|name| path::join(parent, name.as_ref()));
         self.unlisted.extend(paths.filter(|path| path != "/zookeeper" || !self.session.servers.chroot.is_empty()));
+    }
+}
+
+/// Siblings are refused for the same reason, one after the other.
+pub(super) fn skip(skipped: &mut Vec<Error>, error: Error) {
+    if skipped.last() != Some(&error) {
+        skipped.push(error);
     }
 }

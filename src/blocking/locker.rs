@@ -144,9 +144,14 @@ impl Locker {
         block_on(self.0.deadlocks(participants))
     }
 
-    /// Finds the nodes below `root` that look like locker nodes which nobody uses now.
+    /// Finds the nodes below `root` that are locker nodes which nobody uses now, and stamps that have run out.
     pub fn find_unused(&self, root: &str, progress: impl FnMut(usize)) -> Result<Unused, Error> {
         block_on(self.0.find_unused(root, progress))
+    }
+
+    /// The same, and also any other directory that has been emptied.
+    pub fn find_emptied(&self, root: &str, progress: impl FnMut(usize)) -> Result<Unused, Error> {
+        block_on(self.0.find_emptied(root, progress))
     }
 
     /// Deletes those of the `unused` nodes that have not changed, and returns how many.

@@ -19,6 +19,11 @@ impl Transaction {
         Self(self.0.create_ephemeral(path, data))
     }
 
+    /// The same, in place of any session's ephemeral node at `path`.
+    pub fn replace_ephemeral(self, path: &str, data: impl Into<Vec<u8>>) -> Self {
+        Self(self.0.replace_ephemeral(path, data))
+    }
+
     /// Replaces a node's data if it exists, and otherwise creates it.
     pub fn create_or_set(self, path: &str, data: impl Into<Vec<u8>>) -> Self {
         Self(self.0.create_or_set(path, data))

@@ -6,11 +6,11 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use futures_util::future::try_join_all;
 
-use super::steps::{Step, Steps};
+use super::steps::{Found, IfExists, Step, Steps};
 use crate::error::{Error, LossReason};
 use crate::guard::Hold;
 use crate::queue::Queues;
-use crate::session::{Fault, Link, Mode, MultiFault, Op, path};
+use crate::session::{Fault, Link, Mode, MultiFault, Op, Stat, path};
 
 /// How often a transaction is planned, if others keep creating and deleting the nodes that its plan depends on.
 const MOST_PLANS: usize = 32;
@@ -73,19 +73,26 @@ impl Transaction {
     /// Creates a persistent node, with the locker's [`acl`](crate::Builder::acl). Its parent must exist,
     /// unless the transaction is [`with_parents`](Self::with_parents).
     pub fn create(self, path: &str, data: impl Into<Vec<u8>>) -> Self {
-        self.push_create(path, data.into(), Mode::Persistent, false)
+        self.push_create(path, data.into(), Mode::Persistent, IfExists::Fail)
     }
 
     /// Creates a node that goes with the locker's present session, and not with the hold. Unlike a
     /// [`Presence`](crate::Presence), it does not come back.
     pub fn create_ephemeral(self, path: &str, data: impl Into<Vec<u8>>) -> Self {
-        self.push_create(path, data.into(), Mode::Ephemeral, false)
+        self.push_create(path, data.into(), Mode::Ephemeral, IfExists::Fail)
+    }
+
+    /// As [`create_ephemeral`](Self::create_ephemeral), in place of any session's ephemeral node at `path`. So a new
+    /// leader can publish its address while the last one's process lives. A persistent node there is [`Error::NodeExists`].
+    /// The commit takes one more round trip, to see what is there.
+    pub fn replace_ephemeral(self, path: &str, data: impl Into<Vec<u8>>) -> Self {
+        self.push_create(path, data.into(), Mode::Ephemeral, IfExists::Replace)
     }
 
     /// Replaces a node's data if it exists, and otherwise [creates](Self::create) it. The commit then
-    /// takes one more round trip, to see which.
+    /// takes one more round trip, to see which. It fails if the node is another session's ephemeral one, which would take the data with it.
     pub fn create_or_set(self, path: &str, data: impl Into<Vec<u8>>) -> Self {
-        self.push_create(path, data.into(), Mode::Persistent, true)
+        self.push_create(path, data.into(), Mode::Persistent, IfExists::Set)
     }
 
     /// Has every create of this transaction, earlier or later, make its missing parents too. They are
@@ -111,13 +118,13 @@ impl Transaction {
     }
 
     fn push(mut self, op: Op) -> Self {
-        self.steps.list.push(Step { op, or_set: false });
+        self.steps.list.push(Step { op, if_exists: IfExists::Fail });
         self
     }
 
-    fn push_create(mut self, path: &str, data: Vec<u8>, mode: Mode, or_set: bool) -> Self {
+    fn push_create(mut self, path: &str, data: Vec<u8>, mode: Mode, if_exists: IfExists) -> Self {
         let acl = self.queues.session.config.node_acl.clone();
-        self.steps.list.push(Step { op: Op::Create { path: path.into(), data, mode, acl }, or_set });
+        self.steps.list.push(Step { op: Op::Create { path: path.into(), data, mode, acl }, if_exists });
         self
     }
 
@@ -160,8 +167,8 @@ impl Transaction {
         let (questions, mut plans) = (Arc::<[String]>::from(steps.questions()), 0);
         loop {
             hold.check()?;
-            let exists = questions.iter().map(String::as_str).zip(self.look_up(&questions).await?).collect();
-            let (ops, races): (Vec<_>, Vec<_>) = steps.plan(exists, &queues.session.config).into_iter().unzip();
+            let found = questions.iter().map(String::as_str).zip(self.look_up(&questions).await?).collect();
+            let (ops, races): (Vec<_>, Vec<_>) = steps.plan(found, &queues.session.config)?.into_iter().unzip();
             let paths = Vec::from_iter(ops.iter().map(|op| op.path().to_owned()));
             let Err(MultiFault { step, fault }) = self.send_fenced(ops).await? else { return Ok(()) };
             plans += 1;
@@ -173,18 +180,22 @@ impl Transaction {
         }
     }
 
-    /// Whether each of `paths` exists.
-    async fn look_up(&self, paths: &Arc<[String]>) -> Result<Vec<bool>, Error> {
+    /// What is at each of `paths`.
+    async fn look_up(&self, paths: &Arc<[String]>) -> Result<Vec<Found>, Error> {
         let Some(first) = paths.first() else { return Ok(Vec::new()) };
         let paths = paths.clone();
         let look = move |link: Rc<Link>| {
             let paths = paths.clone();
             async move {
-                let exists = async |path: &String| match link.stat(path).await {
-                    Err(Fault::NoAuth) => Ok(true),
-                    found => Ok(found.map_err(|fault| fault.at("read", path))?.is_some()),
+                let find = async |path: &String| match link.stat(path).await {
+                    Ok(None) => Ok(Found::Missing),
+                    Ok(Some(Stat { ephemeral_owner: 0, .. })) | Err(Fault::NoAuth) => Ok(Found::Lasting),
+                    Ok(Some(Stat { ephemeral_owner, version, .. })) => {
+                        Ok(Found::Ephemeral { is_ours: ephemeral_owner == link.session_id(), version: Some(version) })
+                    }
+                    Err(fault) => Err(fault.at("read", path)),
                 };
-                link.synced(&paths[0], || try_join_all(paths.iter().map(exists))).await
+                link.synced(&paths[0], || try_join_all(paths.iter().map(find))).await
             }
         };
         self.queues.session.ask(first, look).await

@@ -96,10 +96,10 @@ impl<'a> Znode<'a> {
                 Err(Error::NoNode { .. }) => {}
                 outcome => return outcome,
             }
-            let parent = path::parent(self.path).unwrap_or("/").to_owned();
+            let path = self.path.to_owned();
             let make = move |link: Rc<Link>| {
-                let parent = parent.clone();
-                async move { link.make_path(&parent, Mode::Persistent).await }
+                let path = path.clone();
+                async move { link.make_parents(&path).await }
             };
             self.session.ask(self.path, make).await?;
         }

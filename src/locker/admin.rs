@@ -28,8 +28,8 @@ impl Locker {
         self.queues.deadlocks(participants).await
     }
 
-    /// Finds the nodes below `root` that have had children, and now have neither those nor data. That is how a locker
-    /// node looks when nobody uses it, but also any other directory that was emptied. Cancel safe.
+    /// Finds the locker nodes below `root` that a locker has made and nobody uses now, as crashes and short-lived
+    /// processes leave them. It also finds the [cooldown](Self::start_cooldown) stamps of the locks there that have run out. Cancel safe.
     ///
     /// `progress` is told how many nodes have been looked at.
     ///
@@ -37,13 +37,21 @@ impl Locker {
     ///
     /// As [`survey`](Self::survey).
     pub async fn find_unused(&self, root: &str, progress: impl FnMut(usize)) -> Result<Unused, Error> {
-        admin::find_unused(&self.queues.session, root, progress).await
+        admin::find_unused(&self.queues, root, false, progress).await
+    }
+
+    /// As [`find_unused`](Self::find_unused), and also every node that has had children, and now has neither those nor
+    /// data. That is how an unused locker node of another client or an earlier release looks, but an emptied work queue too.
+    ///
+    /// # Errors
+    ///
+    /// As [`survey`](Self::survey).
+    pub async fn find_emptied(&self, root: &str, progress: impl FnMut(usize)) -> Result<Unused, Error> {
+        admin::find_unused(&self.queues, root, true, progress).await
     }
 
     /// Deletes those of the `unused` nodes that have not changed, and returns how many. `progress` is told that
     /// number as it grows. Refusals are added to [`Unused::skipped`].
-    ///
-    /// zklock and Curator make a locker node again when they need it. A kazoo `Lock` that has been used fails with `NoNodeError`.
     ///
     /// # Errors
     ///

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::Locker;
 use crate::error::Error;
-use crate::queue::{Detector, Dialect, Queues};
+use crate::queue::{Detector, Dialect, Queues, revocation_in};
 use crate::session::connection::Network;
 use crate::session::{Acl, Config, Digest, Servers, Session, Tcp, path};
 
@@ -28,7 +28,9 @@ use crate::session::{Acl, Config, Digest, Servers, Session, Tcp, path};
 #[must_use]
 pub struct Builder {
     config: Config,
+    acl: Option<Vec<Acl>>,
     parent_acl: Option<Vec<Acl>>,
+    keep_locker_nodes: bool,
     dialect: Dialect,
     detect_deadlocks: bool,
     enclosing: Vec<String>,
@@ -101,9 +103,12 @@ impl Builder {
         self
     }
 
-    /// The ACL of every node that this locker makes. Default: everything for anyone.
+    /// The ACL of every node that this locker makes.
+    ///
+    /// By default, a locker with credentials gives each node the ACL of the node above it, and all rights to
+    /// itself. So a protected tree stays protected, and an open one open. A locker without credentials makes open nodes.
     pub fn acl(mut self, acl: impl IntoIterator<Item = Acl>) -> Self {
-        self.config.node_acl = acl.into_iter().collect();
+        self.acl = Some(acl.into_iter().collect());
         self
     }
 
@@ -114,8 +119,18 @@ impl Builder {
         self
     }
 
-    /// Makes locker nodes and their parents as containers, which the server deletes some time after
-    /// they empty. Use it for per-key locks. Default: they are persistent.
+    /// Has every locker node that this locker makes stay for good, as kazoo's locks need. Default: off.
+    ///
+    /// By default a locker leaves the nodes of the 16 locks that it used last. It removes those of other locks when they have
+    /// been idle for a minute, when it has used more than 10,000, and when it closes. It never removes a node that another kind
+    /// of client has made, or that has data, children or an ACL of its own.
+    pub fn keep_locker_nodes(mut self, enabled: bool) -> Self {
+        self.keep_locker_nodes = enabled;
+        self
+    }
+
+    /// Makes locker nodes and their parents as containers, as Curator does, and leaves their removal to the
+    /// server. That deletes an empty one together with its data. Default: they are persistent.
     pub fn container_parents(mut self, enabled: bool) -> Self {
         self.config.container_parents = enabled;
         self
@@ -198,7 +213,15 @@ impl Builder {
         servers: &str,
         network: impl FnOnce(Arc<Config>, Servers) -> Result<N, Error>,
     ) -> Result<Locker, Error> {
+        if [&self.acl, &self.parent_acl].into_iter().flatten().any(Vec::is_empty) {
+            return Err(Error::invalid("ACL", "it needs at least one entry"));
+        } else if let Some(cause) = revocation_in(self.config.identity.as_bytes()) {
+            return Err(Error::invalid("identity", cause));
+        }
+        let inherits = self.config.has_credentials();
+        self.config.node_acl = self.acl.unwrap_or_else(|| if inherits { Vec::new() } else { vec![Acl::open()] });
         self.config.parent_acl = self.parent_acl.unwrap_or_else(|| self.config.node_acl.clone());
+        let sweeps = !self.keep_locker_nodes && !self.config.container_parents && self.dialect != Dialect::Kazoo;
         let servers = Servers::parse(servers)?;
         self.bookkeeping.iter().try_for_each(|path| path::validate(&servers.chroot, path)).map_err(
             |error| match error {
@@ -209,6 +232,6 @@ impl Builder {
         let bookkeeping = self.bookkeeping.unwrap_or_else(|| "/zklock".into());
         let detector = self.detect_deadlocks.then(|| Detector::new(self.enclosing));
         let session = Session::start(self.config, servers, network)?;
-        Ok(Locker { queues: Queues::new(session, bookkeeping, detector), dialect: self.dialect })
+        Ok(Locker { queues: Queues::new(session, bookkeeping, detector, sweeps), dialect: self.dialect })
     }
 }

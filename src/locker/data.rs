@@ -5,6 +5,7 @@ use crate::error::Error;
 use crate::fence::transaction::Transaction;
 use crate::fence::znode::{Stat, Znode};
 use crate::guard::Hold;
+use crate::session::path;
 
 impl Locker {
     /// Starts writes that commit only while `hold`, which must come from this locker, stands.
@@ -66,7 +67,8 @@ impl Locker {
     ///
     /// If the future is dropped, the outcome is unknown.
     pub async fn create_sequential(&self, prefix: &str, data: impl Into<Vec<u8>>) -> Result<String, Error> {
-        Znode::numbered(&self.queues.session, prefix)?.create_sequential(data.into()).await
+        let node = Znode::numbered(&self.queues.session, prefix)?;
+        self.queues.keep_node(path::parent_or_root(prefix), node.create_sequential(data.into())).await
     }
 
     /// Sets the data of a node that exists, whatever its version. No lock guards it.

@@ -229,8 +229,8 @@ impl Locker {
     /// Ends every hold and wait of this locker and its clones, then its session, which frees its
     /// locks at once. Later calls fail with [`Error::Closed`].
     ///
-    /// It waits for the server for at most the connect timeout. If the future is dropped after its
-    /// first poll, closing goes on.
+    /// It then removes the [locker nodes](Builder::keep_locker_nodes) that it no longer needs. It waits for the server
+    /// for at most the connect timeout in all. If the future is dropped after its first poll, closing goes on.
     pub async fn close(&self) {
         self.queues.session.close(self.queues.session.config.connect_timeout).await;
     }

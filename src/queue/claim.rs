@@ -16,9 +16,10 @@ use tokio::sync::oneshot;
 
 use super::{Attempt, Progress, Queues, confirm};
 use crate::error::{Error, LossReason};
+use crate::exit::Unfinished;
 use crate::guard::{Confirmation, Epoch, FencingToken, Guard, Hold, Lease, Release};
 use crate::id::LockId;
-use crate::session::{Booking, Change, Fault, Link, Links, Mode, MultiFault, Op, Share, Space, Stat, Until, path};
+use crate::session::{Booking, Change, Fault, Link, Links, Mode, MultiFault, Op, Share, Space, Stat, Until};
 
 /// A node with a fixed name, and the counter of its holders.
 #[derive(Debug, Clone)]
@@ -123,7 +124,8 @@ impl Attempt {
             self.queues.session.spawn(|links| task.run(links));
             let (hold, count) = self.queues.session.answer(answer).await?;
             let path = claimant.seat().id.path.clone();
-            let guard = Guard::new(hold, Ticket { queues: self.queues.clone(), path, want, outcome, _share });
+            let (queues, progress) = (self.queues.clone(), self.progress.clone());
+            let guard = Guard::new(hold, Ticket { queues, path, progress, want, outcome, _share });
             // The caller may have been paused since the grant, or a restore may have undone it.
             if guard.check().is_ok() {
                 return Ok((guard, count));
@@ -135,6 +137,7 @@ impl Attempt {
 struct Ticket {
     queues: Arc<Queues>,
     path: Arc<str>,
+    progress: Arc<Mutex<Progress>>,
     want: oneshot::Receiver<()>,
     outcome: oneshot::Receiver<Error>,
     _share: Share,
@@ -142,7 +145,11 @@ struct Ticket {
 
 impl Release for Ticket {
     fn release(self: Box<Self>) -> Confirmation {
-        let Self { queues, path, want, outcome, .. } = *self;
+        let Self { queues, path, progress, want, outcome, .. } = *self;
+        // In a forked process it may have been locked at the fork.
+        if !crate::thread::is_forked() {
+            progress.lock().release = Some(Unfinished::new());
+        }
         drop(want);
         async move { confirm(&queues.session, &path, outcome).await }.boxed()
     }
@@ -357,7 +364,7 @@ impl<C: Claimant> Task<C> {
                 while let Err(MultiFault { fault: Fault::Unknown, .. }) = link.multi(&[set(seen)]).await {}
                 won(link, seat, version.wrapping_add(1)).await?
             }
-            Err((Some(0), Fault::NoNode)) => make_parent(link, path).await.map(|()| None)?,
+            Err((Some(0), Fault::NoNode)) => link.make_parents(path).await.map(|()| None)?,
             Err((_, Fault::NodeExists | Fault::BadVersion | Fault::NoNode | Fault::Unwanted)) => None,
             Err((Some(1), fault)) => return Err(fault.at("write", &seat.counter)),
             Err((_, fault)) => return Err(fault.at("create", path)),
@@ -411,11 +418,7 @@ async fn make_counter(link: &Link, path: &str) -> Result<(), Error> {
     let create = Op::Create { path: path.into(), data: "0".into(), mode: Mode::Persistent, acl };
     match link.multi(&[create]).await.map_err(|failure| failure.fault) {
         Ok(_) | Err(Fault::NodeExists | Fault::Unknown) => Ok(()),
-        Err(Fault::NoNode) => make_parent(link, path).await,
+        Err(Fault::NoNode) => link.make_parents(path).await,
         Err(fault) => Err(fault.at("create", path)),
     }
-}
-
-async fn make_parent(link: &Link, path: &str) -> Result<(), Error> {
-    link.make_path(path::parent(path).unwrap_or("/"), Mode::Persistent).await
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Kind, REVOKE};
+use super::{Kind, REVOKE, REVOKED};
 use crate::error::Error;
 
 /// Bytes. Whoever lists the participants reads the data of them all.
@@ -24,8 +24,8 @@ impl Data {
 
     /// For a node of this `kind` in the queue at `path`, where other clients read it too.
     pub(crate) fn queued(path: &str, kind: Kind, data: Vec<u8>) -> Result<Self, Error> {
-        if data == REVOKE {
-            Err(invalid(path, "Curator reads that text as a revocation".into()))
+        if let Some(cause) = revocation_in(&data) {
+            Err(invalid(path, cause.into()))
         } else if matches!(kind, Kind::KazooWrite | Kind::KazooRead) && str::from_utf8(&data).is_err() {
             Err(invalid(path, "kazoo cannot list contenders whose data is not UTF-8".into()))
         } else {
@@ -36,6 +36,11 @@ impl Data {
     pub(crate) fn get(&self) -> Option<&[u8]> {
         self.0.as_deref()
     }
+}
+
+/// Why `data` cannot stand in a contender's node, if others would take that to be revoked.
+pub(crate) fn revocation_in(data: &[u8]) -> Option<&'static str> {
+    (data == REVOKE || data.starts_with(REVOKED)).then_some("`__REVOKE__`, alone or before a colon, marks a revocation")
 }
 
 fn invalid(path: &str, cause: String) -> Error {

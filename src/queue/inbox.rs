@@ -14,6 +14,7 @@ use tokio::sync::oneshot;
 use super::data::Data;
 use super::node::Kind;
 use crate::error::Error;
+use crate::exit::Unfinished;
 use crate::guard::Hold;
 
 /// Tells a locker's contenders apart, in order of arrival.
@@ -39,6 +40,8 @@ pub(super) struct Request {
     pub(super) rule: Rule,
     /// If false, the answer is "busy" as soon as there is someone to wait for.
     pub(super) patient: bool,
+    /// Whether the queue is one of a semaphore's two.
+    pub(super) in_semaphore: bool,
     /// For a [guess](super::guess), until it is known to be right or wrong: where to say that it has to wait.
     pub(super) guess: Option<oneshot::Sender<()>>,
     /// Taken when the request is answered or given up.
@@ -52,10 +55,12 @@ impl Request {
     }
 }
 
+/// It is dropped when a node is gone. Its sender is used if the node cannot be deleted.
+pub(super) type Release = (oneshot::Sender<Error>, Unfinished);
+
 pub(super) enum Command {
     Join(Id, Request),
-    /// The sender is dropped when the node is gone, or used if it cannot be deleted.
-    Leave(Id, oneshot::Sender<Error>),
+    Leave(Id, Release),
     /// Asks for the path and `czxid` of a member's node, if that is waiting in the queue.
     Locate(Id, oneshot::Sender<(String, i64)>),
     /// Fails a member's call, unless that has been answered.
@@ -96,7 +101,7 @@ impl Inboxes {
     }
 
     pub(super) fn leave(&self, path: &str, id: Id, failure: oneshot::Sender<Error>) {
-        self.tell(path, Command::Leave(id, failure));
+        self.tell(path, Command::Leave(id, (failure, Unfinished::new())));
     }
 
     pub(super) fn locate(&self, path: &str, id: Id) -> oneshot::Receiver<(String, i64)> {

@@ -13,6 +13,7 @@ pub(crate) mod node;
 mod participants;
 mod repair;
 mod rivals;
+pub(crate) mod sweep;
 mod ticket;
 
 use std::collections::HashSet;
@@ -21,7 +22,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 pub(crate) use claim::{Claimant, Seat, mzxid};
-pub(crate) use data::Data;
+pub(crate) use data::{Data, revocation_in};
 pub use deadlock::Deadlock;
 pub(crate) use deadlock::Detector;
 #[cfg(fuzzing)]
@@ -38,12 +39,14 @@ pub(crate) use node::Kind;
 use parking_lot::Mutex;
 pub use participants::{Participant, ParticipantKind};
 pub(crate) use participants::{describe, everyone};
+use sweep::Sweeper;
 use ticket::{Held, Kept, Ticket};
 pub(crate) use ticket::{Joined, confirm};
 use tokio::sync::oneshot;
 use tracing::Instrument;
 
 use crate::error::Error;
+use crate::exit::Unfinished;
 use crate::guard::Guard;
 use crate::id::{ClientId, LockId};
 use crate::lock::Wait;
@@ -63,6 +66,7 @@ pub(crate) struct Queues {
     pub(crate) session: Session,
     pub(crate) client: ClientId,
     inboxes: Arc<Inboxes>,
+    sweeper: Arc<Sweeper>,
     caches: cache::Caches,
     next_id: AtomicU64,
     /// The paths of the presences that have a fixed name.
@@ -73,10 +77,14 @@ pub(crate) struct Queues {
 }
 
 impl Queues {
-    pub(crate) fn new(session: Session, bookkeeping: String, detector: Option<Detector>) -> Arc<Self> {
-        let (inboxes, caches, next_id, presences) = Default::default();
-        let client = ClientId::unique();
-        Arc::new(Self { session, client, inboxes, caches, next_id, presences, bookkeeping, detector })
+    /// `sweeps` says whether it removes the locker nodes that it no longer uses.
+    pub(crate) fn new(session: Session, bookkeeping: String, detector: Option<Detector>, sweeps: bool) -> Arc<Self> {
+        let (client, inboxes) = (ClientId::unique(), Arc::<Inboxes>::default());
+        let (caches, next_id, presences) = Default::default();
+        let sweeper = Arc::new(Sweeper::new(inboxes.clone(), sweeps));
+        let task = sweeper.clone();
+        session.spawn(|links| task.run(links));
+        Arc::new(Self { session, client, inboxes, sweeper, caches, next_id, presences, bookkeeping, detector })
     }
 
     /// Checks the path of a lock.
@@ -100,7 +108,7 @@ impl Queues {
     {
         thread::check_caller(path)?;
         let (patient, detects) = (wait != Wait::Never, wait.is_endless());
-        let attempt = Attempt { queues: self.clone(), patient, detects, progress: Arc::default() };
+        let attempt = Attempt { queues: self.clone(), patient, detects, in_semaphore: false, progress: Arc::default() };
         let span = contain(|| tracing::debug_span!("acquire", path)).unwrap_or_else(tracing::Span::none);
         let work = acquire(attempt.clone()).instrument(span);
         let waiting = Waiting::start();
@@ -157,6 +165,7 @@ pub(crate) struct Attempt {
     pub(crate) patient: bool,
     /// Whether it takes part in deadlock detection, if its locker does.
     detects: bool,
+    in_semaphore: bool,
     progress: Arc<Mutex<Progress>>,
 }
 
@@ -169,6 +178,8 @@ struct Progress {
     seat_taken: bool,
     /// When it was last granted one of the nodes that it needs.
     advanced: Moment,
+    /// For a claim that has been released. It goes with the claim's task.
+    release: Option<Unfinished>,
 }
 
 impl Attempt {
@@ -193,6 +204,11 @@ impl Attempt {
 
     pub(crate) fn without_detection(&self) -> Self {
         Self { detects: false, ..self.clone() }
+    }
+
+    /// For the queues under a semaphore's node.
+    pub(crate) fn in_semaphore(self) -> Self {
+        Self { in_semaphore: true, ..self }
     }
 
     /// `None` stands for the servers.
@@ -263,11 +279,15 @@ impl Attempt {
         let share = queues.share(path)?;
         let id = queues.next_id.fetch_add(1, Ordering::Relaxed);
         let (reply, answer) = oneshot::channel();
-        let (data, patient) = (data.clone(), self.patient);
-        let request = Request { kind, data, rule, patient, guess, reply: Some(reply) };
+        let (data, patient, in_semaphore) = (data.clone(), self.patient, self.in_semaphore);
+        let request = Request { kind, data, rule, patient, in_semaphore, guess, reply: Some(reply) };
         if let Some(opened) = queues.inboxes.join(path, id, request) {
-            let client = queues.client;
-            queues.session.spawn(move |mut links| async move { Line::new(opened, client).run(&mut links).await });
+            let (client, sweeper) = (queues.client, queues.sweeper.clone());
+            queues.session.spawn(move |mut links| {
+                // It is made outside the future, which would otherwise keep room for these arguments too.
+                let mut line = Line::new(opened, client, sweeper);
+                async move { line.run(&mut links).await }
+            });
         }
         Ok(Joined {
             ticket: Ticket { queues: queues.clone(), path: path.clone(), id, kind, share: Some(share) },

@@ -60,7 +60,7 @@ impl Kind {
         }
     }
 
-    fn is_kazoo(self) -> bool {
+    pub(super) fn is_kazoo(self) -> bool {
         matches!(self, Self::KazooRead | Self::KazooWrite)
     }
 

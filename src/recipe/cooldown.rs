@@ -1,15 +1,18 @@
 //! At most one run per period, by a stamp whose time the servers set.
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
+
+use serde_json::{Value, json};
 
 use crate::error::Error;
 use crate::fence::transaction::Transaction;
 use crate::guard::Hold;
 use crate::platform::uuid;
 use crate::queue::Queues;
-use crate::session::{Contents, Fault, Link, Mode, MultiFault, Op, path};
+use crate::session::{Contents, Fault, Link, Mode, MultiFault, Op, Session, path};
 
 pub(crate) async fn start_cooldown(queues: &Arc<Queues>, hold: &Hold, period: Duration) -> Result<(), Error> {
     let invalid = |cause| Err(Error::invalid(format!("hold on {:?}", hold.path()), cause));
@@ -18,36 +21,81 @@ pub(crate) async fn start_cooldown(queues: &Arc<Queues>, hold: &Hold, period: Du
     } else if !hold.node_path().starts_with(hold.path()) {
         return invalid("a cooldown belongs to one path, and a multi-lock has several");
     }
-    let (session, parent) = (&queues.session, path::join(&queues.bookkeeping, "cooldowns"));
-    let stamp = [&parent, hold.path()].concat();
+    let (session, stamps) = (&queues.session, Stamps::new(queues));
+    let stamp = stamps.path_of(hold.path());
     path::validate(&session.servers.chroot, &stamp)?;
-    // After a lost reply, this shows whether the stamp is this call's.
-    let ours = serde_json::json!({ "identity": session.config.identity, "run": uuid().to_string() }).to_string();
+    // After a lost reply, the run's UUID shows whether the stamp is this call's.
+    let (run, millis) = (uuid().to_string(), u64::try_from(period.as_nanos().div_ceil(1_000_000)).unwrap_or(u64::MAX));
+    let ours = json!({ "identity": session.config.identity, "run": run, "period_ms": millis }).to_string();
     loop {
         hold.check()?;
-        let (theirs, parent, write) = (stamp.clone(), parent.clone(), Transaction::new(queues.clone(), hold));
+        let (theirs, write, mut runs) = (stamp.clone(), Transaction::new(queues.clone(), hold), true);
         let write = match session.ask(&stamp, move |link| read(link, theirs.clone())).await? {
             None => write.create(&stamp, &*ours).with_parents(),
             Some((data, _)) if data == ours.as_bytes() => return Ok(()),
             Some((data, stat)) => {
                 // Without data, it is only the parent of other paths' stamps.
                 if !data.is_empty() {
-                    let now = session.ask(&stamp, move |link| servers_time(link, parent.clone())).await?;
+                    let now = stamps.servers_time().await?;
                     let remaining = period.saturating_sub(span(stat.mtime, now));
-                    if !remaining.is_zero() {
-                        let remaining = remaining.saturating_add(span(now, stat.mtime));
+                    runs = remaining.is_zero();
+                    if !runs && stat.mtime <= now {
                         return Err(Error::CoolingDown { path: hold.path().into(), remaining });
                     }
                 }
+                // A stamp from the future was written by a wrong clock. Writing it again has its period start now.
+                let data = if runs { ours.as_bytes() } else { &data };
                 // Readers, or the holders of permits, can get here together.
-                write.check_version(&stamp, stat.version).set_data(&stamp, &*ours)
+                write.check_version(&stamp, stat.version).set_data(&stamp, data)
             }
         };
         match write.commit().await {
             Err(Error::BadVersion { .. } | Error::NodeExists { .. } | Error::NoNode { .. }) => {}
             Err(Error::UnknownOutcome { .. }) => {}
+            Ok(()) if !runs => return Err(Error::CoolingDown { path: hold.path().into(), remaining: period }),
             outcome => return outcome,
         }
+    }
+}
+
+/// The tree that has each lock's stamp at that lock's path.
+pub(crate) struct Stamps<'a> {
+    session: &'a Session,
+    root: String,
+}
+
+impl<'a> Stamps<'a> {
+    pub(crate) fn new(queues: &'a Queues) -> Self {
+        Self { session: &queues.session, root: path::join(&queues.bookkeeping, "cooldowns") }
+    }
+
+    pub(crate) fn path_of(&self, lock: &str) -> String {
+        [&self.root, lock.trim_end_matches('/')].concat()
+    }
+
+    /// Those of `paths` that lie in this tree and hold no run back, each with its `mzxid`.
+    pub(crate) async fn spent(&self, paths: impl Iterator<Item = &String>) -> Result<BTreeMap<String, i64>, Error> {
+        let paths = Arc::<[String]>::from_iter(paths.filter(|path| path::is_below(path, &self.root)).cloned());
+        if paths.is_empty() {
+            return Ok(BTreeMap::new());
+        }
+        let (now, theirs) = (self.servers_time().await?, paths.clone());
+        let read = move |link: Rc<Link>| {
+            let paths = theirs.clone();
+            async move { link.data_of_each(&paths).await.map_err(|fault| fault.at("read", &paths[0])) }
+        };
+        let spent = |(path, node): (&String, Result<Option<Contents>, Fault>)| {
+            let (data, stat) = node.ok()??;
+            let period =
+                || serde_json::from_slice::<Value>(&data).ok()?["period_ms"].as_u64().map(Duration::from_millis);
+            (data.is_empty() || period()? <= span(stat.mtime, now)).then(|| (path.clone(), stat.mzxid))
+        };
+        Ok(paths.iter().zip(self.session.ask(&self.root, read).await?).filter_map(spent).collect())
+    }
+
+    async fn servers_time(&self) -> Result<i64, Error> {
+        let root = self.root.clone();
+        self.session.ask(&self.root, move |link| servers_time(link, root.clone())).await
     }
 }
 
@@ -66,7 +114,7 @@ async fn servers_time(link: Rc<Link>, parent: String) -> Result<i64, Error> {
     let ops = [
         Op::Create { path: path.clone(), data: Vec::new(), mode: Mode::Persistent, acl },
         Op::SetData { path: path.clone(), data: Vec::new(), version: None },
-        Op::Delete { path, version: None },
+        Op::Delete { path: path.clone(), version: None },
     ];
     loop {
         match link.multi(&ops).await {
@@ -74,7 +122,7 @@ async fn servers_time(link: Rc<Link>, parent: String) -> Result<i64, Error> {
                 return written.stats.first().map(|stat| stat.mtime).ok_or(Fault::Unknown.at("write", &parent));
             }
             Err(MultiFault { fault: Fault::Unknown, .. }) => {}
-            Err(MultiFault { fault: Fault::NoNode, .. }) => link.make_path(&parent, Mode::Persistent).await?,
+            Err(MultiFault { fault: Fault::NoNode, .. }) => link.make_parents(&path).await?,
             Err(MultiFault { fault, .. }) => return Err(fault.at("write under", &parent)),
         }
     }

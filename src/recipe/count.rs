@@ -113,10 +113,10 @@ impl CountNode {
             }
             let (data, acl) = (self.seed.to_be_bytes().into(), link.config.parent_acl.clone());
             let create = Op::Create { path: path.into(), data, mode: Mode::Persistent, acl };
-            match (link.multi(&[create]).await.map_err(|failure| failure.fault), path::parent(path)) {
-                (Ok(_) | Err(Fault::NodeExists | Fault::Unknown), _) => {}
-                (Err(Fault::NoNode), parent) => link.make_path(parent.unwrap_or("/"), link.parent_mode()).await?,
-                (Err(fault), _) => return Err(fault.at("create", path)),
+            match link.multi(&[create]).await.map_err(|failure| failure.fault) {
+                Ok(_) | Err(Fault::NodeExists | Fault::Unknown) => {}
+                Err(Fault::NoNode) => link.make_path(path::parent_or_root(path), link.parent_mode(), false).await?,
+                Err(fault) => return Err(fault.at("create", path)),
             }
         }
     }

@@ -23,7 +23,7 @@ pub use any::DistributedLockExt;
 pub use cached::CachedMutex;
 pub use candidate::Candidate;
 pub use cluster::{Broker, BrokerInfo, Cluster, Controller, ControllerInfo, Term};
-pub(crate) use cooldown::start_cooldown;
+pub(crate) use cooldown::{Stamps, start_cooldown};
 pub use count::SharedCount;
 pub use election::Election;
 pub use multi::MultiLock;

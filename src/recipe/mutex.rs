@@ -51,7 +51,7 @@ impl Mutex {
     ///
     /// # Errors
     ///
-    /// [`Error::InvalidInput`] for more than 65,536 bytes, for the text `__REVOKE__`, and in
+    /// [`Error::InvalidInput`] for more than 65,536 bytes, for the text `__REVOKE__` alone or before a colon, and in
     /// [`Dialect::Kazoo`] for data that is not UTF-8.
     pub fn with_data(&self, data: impl Into<Vec<u8>>) -> Result<Self, Error> {
         Ok(Self { data: Data::queued(self.id.path(), self.kind, data.into())?, ..self.clone() })

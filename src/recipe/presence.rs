@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
 use crate::error::Error;
+use crate::exit::Unfinished;
 use crate::queue::{Queues, confirm};
 use crate::session::{Ephemeral, Fault, Link, Links, Mode, Name, Op, Share, Until, path};
 use crate::thread;
@@ -61,6 +62,8 @@ struct State {
     waiting: Vec<(u64, oneshot::Sender<Result<(), Error>>)>,
     /// Whether another node is in the way.
     blocked: bool,
+    /// Set when the presence is dropped. It goes with the task.
+    removal: Option<Unfinished>,
 }
 
 impl Presence {
@@ -152,8 +155,10 @@ impl Drop for Presence {
     fn drop(&mut self) {
         // In a forked process the node is the parent's, and anything may have been locked at the fork.
         if thread::is_forked() {
-            std::mem::forget(self.want.take());
-        } else if let Name::Exact(path) = &self.shared.name {
+            return std::mem::forget(self.want.take());
+        }
+        self.shared.state.lock().removal = Some(Unfinished::new());
+        if let Name::Exact(path) = &self.shared.name {
             self.queues.presences.lock().remove(path);
         }
     }
@@ -198,10 +203,14 @@ impl Task {
     async fn serve(&mut self, link: Rc<Link>) {
         // No create is given up half way, so that it is always known whether there is a node.
         let shared = self.shared.clone();
+        let mut version = 1;
         while let Some(space) = self.unless_dropped(link.space(shared.name.path())).await {
             let ((edition, data), since) = (self.latest(), link.disconnects());
-            match link.create_ephemeral(&shared.name, &data, space).await {
+            match link.create_ephemeral(&shared.name, &data, version, space).await {
                 Ok(node) => {
+                    if let Name::Prefix(prefix) = &shared.name {
+                        link.unmark(path::parent_or_root(prefix)).await;
+                    }
                     self.shared.state.lock().path = node.path().into();
                     self.answer(edition, Ok(()));
                     let is_wanted = !self.wanted.is_closed();
@@ -212,7 +221,7 @@ impl Task {
                     }
                 }
                 Err(fault) => {
-                    if let Err(error) = self.clear_the_way(&link, fault).await {
+                    if let Err(error) = self.clear_the_way(&link, fault, &mut version).await {
                         self.retry_later(&link, error).await;
                     }
                 }
@@ -220,13 +229,13 @@ impl Task {
         }
     }
 
-    /// Deals with the reason for which a create has failed.
-    async fn clear_the_way(&mut self, link: &Link, fault: Fault) -> Result<(), Error> {
+    /// Deals with the reason for which a create has failed. It may choose another `version` for the next.
+    async fn clear_the_way(&mut self, link: &Link, fault: Fault, version: &mut usize) -> Result<(), Error> {
         let shared = self.shared.clone();
         let path = shared.name.path();
         match (fault, &shared.name) {
             (Fault::Unknown, _) => Ok(()),
-            (Fault::NoNode, _) => link.make_path(path::parent(path).unwrap_or("/"), Mode::Persistent).await,
+            (Fault::NoNode, _) => link.make_parents(path).await,
             (Fault::NodeExists, Name::Exact(_)) => {
                 let since = link.disconnects();
                 let Some(other) = link.stat(path).await.map_err(|fault| fault.at("read", path))? else { return Ok(()) };
@@ -239,6 +248,8 @@ impl Task {
                     owner = other.ephemeral_owner,
                     "waiting for another node at this presence's path"
                 );
+                // A late write of that node's owner names its version, or the next if we miss one.
+                *version = if other.version <= 1 { 3 } else { 1 };
                 shared.state.lock().blocked = true;
                 self.unless_dropped(
                     link.until_reconnect(since, link.watch(path, Until::DataDiffers(Some(other.mzxid)))),

@@ -60,6 +60,38 @@ impl Acl {
         Self::new("auth", "", permissions)
     }
 
+    /// Everything for anyone.
+    pub(crate) fn open() -> Self {
+        Self::anyone(Permissions::ALL)
+    }
+
+    /// What a locker with credentials gives a node under one that has the ACL `above`. `None` if that cannot be copied.
+    pub(super) fn inherited_from(above: &[Self]) -> Option<Vec<Self>> {
+        // Some entry lets the locker create the node. If every such entry allows everything, it needs none of its own.
+        let is_partial = |entry: &Self| entry.allows(Permissions::CREATE) && !entry.allows(Permissions::ALL);
+        let creator = Self::creator(Permissions::ALL);
+        let is_covered = above.contains(&Self::open()) || above.contains(&creator) || !above.iter().any(is_partial);
+        let acl = above.iter().cloned().chain((!is_covered).then_some(creator));
+        (!above.is_empty() && !above.iter().any(Self::is_masked)).then(|| acl.collect())
+    }
+
+    fn allows(&self, rights: Permissions) -> bool {
+        self.0.permission().has(rights.0)
+    }
+
+    fn needs_login(&self) -> bool {
+        !matches!(self.0.scheme(), "world" | "ip")
+    }
+
+    /// Whether it is what a server makes of an entry that allows the creator everything.
+    pub(crate) fn is_full_login(&self) -> bool {
+        self.needs_login() && self.allows(Permissions::ALL)
+    }
+
+    pub(crate) fn lets_create_without_login(&self) -> bool {
+        !self.needs_login() && self.allows(Permissions::CREATE)
+    }
+
     /// The server hides digests from a reader without `ADMIN`, and such an entry cannot be copied.
     pub(crate) fn is_masked(&self) -> bool {
         self.0.scheme() == "digest" && self.0.id().ends_with(":x")

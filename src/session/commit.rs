@@ -13,7 +13,7 @@ use crate::guard::Hold;
 
 /// Bytes. The server drops the connection on a request of about 1 MiB, instead of refusing it. And an
 /// ensemble that has logged a transaction of over 2 MB can neither go on nor start again.
-const LONGEST_REQUEST: usize = 1_000_000;
+pub(super) const LONGEST_REQUEST: usize = 1_000_000;
 
 impl Session {
     /// Refuses `ops` if they do not fit one request, or one record of the servers' logs. `path` is for the error.

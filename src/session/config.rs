@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::{Acl, Permissions};
+use super::Acl;
 use crate::error::Error;
 
 /// Bytes. Every contender's node carries the identity, and `participants` reads them all.
@@ -28,6 +28,7 @@ pub(crate) struct Config {
     pub(crate) sasl: Option<Sasl>,
     #[cfg(feature = "tls")]
     pub(crate) tls: Option<crate::Tls>,
+    /// If this or the next is empty, such nodes inherit the ACL of the node above them.
     pub(crate) node_acl: Vec<Acl>,
     pub(crate) parent_acl: Vec<Acl>,
     pub(crate) container_parents: bool,
@@ -81,8 +82,8 @@ impl Default for Config {
             sasl: None,
             #[cfg(feature = "tls")]
             tls: None,
-            node_acl: vec![Acl::anyone(Permissions::ALL)],
-            parent_acl: vec![Acl::anyone(Permissions::ALL)],
+            node_acl: Vec::new(),
+            parent_acl: Vec::new(),
             container_parents: false,
             create_chroot: true,
             tcp_nodelay: true,
@@ -93,6 +94,16 @@ impl Default for Config {
 impl Config {
     /// The bytes of `acl` in each node. A server replaces an entry for the creator with one for each identity.
     pub(super) fn stored_size(&self, acl: &[Acl]) -> usize {
+        let creator = self.identities_size();
+        acl.iter().map(|entry| entry.size(creator)).sum()
+    }
+
+    pub(crate) fn has_credentials(&self) -> bool {
+        self.identities_size() > 0
+    }
+
+    /// The bytes of one ACL entry for each of the locker's identities.
+    fn identities_size(&self) -> usize {
         let digests = self.digests.iter().map(|digest| Acl::size_of("digest", digest.user.len() + HASH_BYTES));
         #[cfg(feature = "sasl")]
         let digests = digests.chain(self.sasl.iter().map(|sasl| match sasl {
@@ -103,8 +114,7 @@ impl Config {
         #[cfg(feature = "tls")]
         let digests =
             digests.chain(self.tls.iter().filter(|tls| tls.has_identity()).map(|_| Acl::size_of("x509", NAME_BYTES)));
-        let creator = digests.sum();
-        acl.iter().map(|entry| entry.size(creator)).sum()
+        digests.sum()
     }
 
     pub(super) fn validate(&self) -> Result<(), Error> {
@@ -116,7 +126,6 @@ impl Config {
         require(timeouts.contains(&self.session_timeout), "session timeout", "it must be from 100 ms to 24 hours")?;
         require(!self.connect_timeout.is_zero(), "connect timeout", "it must be more than zero")?;
         fits("identity", self.identity.len(), LONGEST_IDENTITY)?;
-        require(self.identity != "__REVOKE__", "identity", "Curator reads that text as a revocation")?;
         for Digest { user, .. } in &self.digests {
             require(!user.is_empty() && !user.contains(':'), "digest user", "it must be a name without ':'")?;
         }
@@ -136,7 +145,6 @@ impl Config {
             None => {}
         }
         for acl in [&self.node_acl, &self.parent_acl] {
-            require(!acl.is_empty(), "ACL", "it needs at least one entry")?;
             fits("ACL", self.stored_size(acl), LONGEST_SETTING)?;
         }
         Ok(())

@@ -14,11 +14,12 @@ use std::time::Duration;
 use futures_util::future::LocalBoxFuture;
 pub(crate) use zookeeper_client::Stat;
 
+use super::commit::LONGEST_REQUEST;
 use super::{Acl, Config};
-use crate::error::Error;
+use crate::error::{Error, INHERIT};
 
 /// What a request or a step of a multi takes besides its path, data and ACL, at most.
-pub(super) const STEP_BYTES: usize = 32;
+pub(crate) const STEP_BYTES: usize = 32;
 
 /// One server.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -207,6 +208,10 @@ pub(crate) enum Fault {
     NotEmpty,
     BadVersion,
     NoAuth,
+    /// A create was not sent, since the server does not show us the whole ACL that its node would inherit.
+    CannotInherit,
+    /// A multi was not sent, since the ACLs that its nodes inherit take it past the limit.
+    TooLarge,
     Other(String),
 }
 
@@ -230,6 +235,12 @@ impl Fault {
             Self::NotEmpty => Error::NotEmpty { path },
             Self::BadVersion => Error::BadVersion { path },
             Self::NoAuth => Error::PermissionDenied { path, action },
+            Self::CannotInherit => Error::PermissionDenied { path, action: INHERIT },
+            Self::TooLarge => {
+                let cause =
+                    format!("with the ACLs that its nodes inherit, it is past the limit of {LONGEST_REQUEST} bytes");
+                Error::invalid(format!("write to {path:?}"), cause)
+            }
             Self::Other(cause) => Error::Other { path, action, cause },
         }
     }
@@ -252,7 +263,7 @@ impl Mode {
     }
 }
 
-/// One step of a multi.
+/// One step of a multi. A [`Link`](super::Link) gives a create whose `acl` is empty the one that its node inherits.
 #[derive(Debug, Clone)]
 pub(crate) enum Op {
     Check { path: String, version: Option<i32> },

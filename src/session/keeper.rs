@@ -19,7 +19,7 @@ use super::dial::Dialer;
 use super::link::Parting;
 use super::{Config, Health, Link, Mode, Room, Servers, SessionEvent, Sharing};
 use crate::error::{Error, LossReason};
-use crate::time::local_sleep;
+use crate::time::{Moment, local_sleep, local_timeout};
 use crate::user_code::log;
 
 /// Between attempts to open a session that a server has refused.
@@ -28,6 +28,10 @@ const REFUSAL_PAUSE: Duration = Duration::from_secs(1);
 const ROUNDS: usize = 1024;
 
 pub(super) type Task = Box<dyn FnOnce(Links) -> LocalBoxFuture<'static, ()> + Send>;
+
+/// Work for a session of its own, after the locker has closed its last one.
+pub(crate) type Chore = Box<dyn FnOnce(Rc<Link>) -> LocalBoxFuture<'static, ()>>;
+type FindChore = Box<dyn FnOnce() -> Option<Chore>>;
 
 /// The current link, `None` between sessions, or the reason why there is none.
 type Current = Result<Option<Rc<Link>>, Error>;
@@ -38,6 +42,7 @@ struct Notice {
     version: Cell<u64>,
     changed: Notify,
     sharing: Rc<Sharing>,
+    after_close: Cell<Option<FindChore>>,
 }
 
 impl Notice {
@@ -63,6 +68,11 @@ impl Links {
     /// For work that outlasts sessions. Each link has its own for the rest.
     pub(crate) fn sharing(&self) -> Rc<Sharing> {
         self.notice.sharing.clone()
+    }
+
+    /// Has `find_chore` called once the locker has closed and all its tasks are dropped.
+    pub(crate) fn after_close(&self, find_chore: impl FnOnce() -> Option<Chore> + 'static) {
+        self.notice.after_close.set(Some(Box::new(find_chore)));
     }
 
     /// Waits until [`current`](Self::current) is out of date. Cancel safe.
@@ -140,6 +150,7 @@ impl Keeper {
             version: Cell::new(0),
             changed: Notify::new(),
             sharing: Rc::default(),
+            after_close: Cell::new(None),
         });
         let state = State { notice, open: RefCell::default(), connections: Cell::new(0), broken: Notify::new() };
         let mut dialer = Dialer::new(network, &self.servers, &self.health, self.config.session_timeout);
@@ -170,10 +181,25 @@ impl Keeper {
         state.notice.set(Err(Error::Closed));
         let link = state.open.take().inspect(|link| link.end(LossReason::Closed));
         drop((tasks, inbox));
-        if let Some(link) = link {
-            link.close(&mut dialer).await;
-        }
+        let until = Moment::now() + self.config.connect_timeout;
+        let confirmed = if let Some(link) = link { link.close(&mut dialer).await } else { false };
         self.announce(SessionEvent::Closed, None);
+        if let Some(chore) = state.notice.after_close.take().filter(|_| confirmed).and_then(|find_chore| find_chore()) {
+            self.do_chore(chore, &mut dialer, until).await;
+        }
+    }
+
+    /// Runs `chore` in a new session, so that no lock has to wait for it. It is dropped at `until`.
+    async fn do_chore(&self, chore: Chore, dialer: &mut Dialer<'_>, until: Moment) {
+        let Some(Ok(handshake)) = local_timeout(until.since(Moment::now()), dialer.open()).await else { return };
+        let link = Link::new(self, handshake, 0);
+        tokio::select! {
+            biased;
+            () = self.stay_attached(&link, dialer) => {}
+            _ = local_timeout(until.since(Moment::now()), chore(link.clone())) => {}
+        }
+        link.end(LossReason::Closed);
+        link.close(dialer).await;
     }
 
     async fn keep_open(&self, dialer: &mut Dialer<'_>, state: &State) {
@@ -197,9 +223,13 @@ impl Keeper {
         let link = Link::new(self, handshake, state.connections.get());
         let _count = scopeguard::guard(&link, |link| state.connections.set(link.disconnects() + 1));
         state.open.replace(Some(link.clone()));
+        let (asked, granted) = (self.config.session_timeout, link.timeout());
+        if granted.as_millis() < asked.as_millis() {
+            log!(warn, ?asked, ?granted, "the server's maxSessionTimeout has shortened the session timeout");
+        }
         let serve = async {
             if self.config.create_chroot && !link.chroot.is_empty() && link.stat("/").await == Ok(None) {
-                link.make_path("/", Mode::Persistent).await?;
+                link.make_path("/", Mode::Persistent, false).await?;
             }
             state.notice.set(Ok(Some(link.clone())));
             self.announce(SessionEvent::Connected { session_id: link.session_id() }, Some(&link));

@@ -22,8 +22,8 @@ mod turns;
 use std::borrow::Borrow;
 use std::pin::pin;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 pub use acl::{Acl, Permissions};
@@ -34,7 +34,7 @@ pub(crate) use client::Tcp;
 pub(crate) use config::Sasl;
 pub(crate) use config::{Config, Digest};
 use connection::Network;
-pub(crate) use connection::{Change, Contents, Fault, Mode, Op, Stat, Written};
+pub(crate) use connection::{Change, Contents, Fault, Mode, Op, STEP_BYTES, Stat, Written};
 use futures_util::future::LocalBoxFuture;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, StreamExt, TryFutureExt};
@@ -42,8 +42,8 @@ use health::Health;
 pub(crate) use keeper::Links;
 use keeper::{Keeper, Status, Task};
 pub(crate) use link::{
-    Booking, ChildrenVersion, Demand, Ephemeral, Interest, Link, Listed, MultiFault, Name, News, Space, Until,
-    WatchState, batches,
+    Acls, Booking, ChildrenVersion, Demand, Ephemeral, Interest, Link, Listed, MARK, MultiFault, Name, News, Space,
+    Until, WatchState, batches, is_marked,
 };
 use parking_lot::Mutex;
 use room::Room;
@@ -53,6 +53,7 @@ pub(crate) use sharing::{Common, Sharing, digest};
 use tokio::sync::{broadcast, mpsc, oneshot};
 
 use crate::error::Error;
+use crate::exit::Unfinished;
 use crate::guard::BRIEFLY;
 use crate::thread;
 use crate::time::{Moment, block_on, timeout};
@@ -108,6 +109,8 @@ pub(crate) struct Session {
     running: mpsc::Sender<()>,
     /// Whether dropping this waits briefly for the session to close.
     pub(crate) lingers: AtomicBool,
+    /// Set if this is dropped without such a wait. It goes with the thread.
+    unfinished: Arc<OnceLock<Unfinished>>,
 }
 
 impl Session {
@@ -132,11 +135,14 @@ impl Session {
             status: status.clone(),
             events: announcements,
         };
+        let unfinished = Arc::<OnceLock<_>>::default();
+        let theirs = unfinished.clone();
         thread::start("zklock-session", false, &servers.to_string(), || async move {
             keeper.run(&network, inbox).await;
-            drop(finished);
+            drop((finished, theirs));
         })?;
-        Ok(Self { config, servers, tasks, health, room, status, events, running, lingers: AtomicBool::new(false) })
+        let lingers = AtomicBool::new(false);
+        Ok(Self { config, servers, tasks, health, room, status, events, running, lingers, unfinished })
     }
 
     pub(crate) fn status(&self) -> Status {
@@ -297,6 +303,8 @@ impl Drop for Session {
     fn drop(&mut self) {
         if self.lingers.load(Ordering::Relaxed) {
             block_on(self.close(BRIEFLY));
+        } else if self.state() != LockerState::Closed {
+            self.unfinished.get_or_init(Unfinished::new);
         }
     }
 }

@@ -72,6 +72,20 @@ pub(crate) fn parent(path: &str) -> Option<&str> {
     path.rsplit_once('/').map(|(parent, _)| parent).filter(|parent| !parent.is_empty())
 }
 
+/// The root counts as its own parent.
+pub(crate) fn parent_or_root(path: &str) -> &str {
+    parent(path).unwrap_or("/")
+}
+
+/// How many names it has.
+pub(crate) fn depth(path: &str) -> usize {
+    path.matches('/').count()
+}
+
+pub(crate) fn is_below(path: &str, ancestor: &str) -> bool {
+    path.strip_prefix(ancestor.trim_end_matches('/')).is_some_and(|rest| rest.len() > 1 && rest.starts_with('/'))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

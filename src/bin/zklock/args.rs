@@ -48,8 +48,8 @@ const PRUNE_HELP: &str = "\
 Example:
   zklock prune --dry-run /locks
 
-Any directory that has been emptied looks the same, so give a path that has only locks below it. \
-It is safe beside zklock and Curator. A kazoo Lock that has been used before fails once its node is gone.";
+It deletes only what zklock has made. To --unmarked, an emptied work queue looks like a locker node too, \
+so give it a path that has only locks below it, and none of kazoo's.";
 
 /// Run commands under a ZooKeeper lock, and see who holds and who waits.
 #[derive(Debug, Parser)]
@@ -89,6 +89,9 @@ pub(crate) struct Connection {
     /// Who may use the nodes that this makes; creator-read lets anyone look [default: whoever may use their parent]
     #[arg(long, global = true, value_name = "WHO", env = "ZKLOCK_ACL")]
     pub(crate) acl: Option<Access>,
+    /// Make locker nodes that neither a locker nor prune removes, as kazoo's locks need
+    #[arg(long, global = true, env = "ZKLOCK_KEEP_LOCKER_NODES", value_parser = FalseyValueParser::new())]
+    pub(crate) keep_locker_nodes: bool,
     /// Where deadlock detection and cooldowns keep their nodes
     #[arg(long, global = true, value_name = "PATH", env = "ZKLOCK_BOOKKEEPING", default_value = BOOKKEEPING)]
     bookkeeping: String,
@@ -241,7 +244,7 @@ pub(crate) enum Inspect {
         /// The lock's node
         path: String,
     },
-    /// Delete the locker nodes below PATH that have been used and are now empty
+    /// Delete the unused locker nodes below PATH, and their cooldown stamps that have run out
     #[command(after_help = PRUNE_HELP)]
     Prune {
         /// Print the nodes, and delete nothing
@@ -250,6 +253,9 @@ pub(crate) enum Inspect {
         /// Do not ask for confirmation
         #[arg(long, short)]
         yes: bool,
+        /// Also delete every other directory that has been emptied, such as the locker nodes of other clients
+        #[arg(long)]
+        unmarked: bool,
         /// The node under which the locks are
         path: String,
     },

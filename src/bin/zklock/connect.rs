@@ -19,7 +19,7 @@ impl Connection {
     pub(crate) fn builder(&self) -> Result<Builder, Failure> {
         let mut builder =
             Locker::builder().session_timeout(self.session_timeout()).connect_timeout(self.connect_timeout);
-        builder = builder.bookkeeping_path(self.bookkeeping());
+        builder = builder.bookkeeping_path(self.bookkeeping()).keep_locker_nodes(self.keep_locker_nodes);
         let (digest, sasl) = (login("ZKLOCK_DIGEST")?, login("ZKLOCK_SASL")?);
         let known = digest.is_some() || sasl.is_some() || self.kerberos.is_some() || self.tls_cert.is_some();
         if let Some((user, password)) = digest {

@@ -55,7 +55,7 @@ async fn inspect_with(connection: &args::Connection, inspect: Inspect) -> Result
         Inspect::Watch { json, path } => status::watch(&locker, &path, json).await,
         Inspect::Revoke { token, path } => operate::revoke(&locker, &path, token).await,
         Inspect::Break { yes, token, path } => operate::break_lock(&locker, &path, token, yes).await,
-        Inspect::Prune { dry_run, yes, path } => prune::prune(&locker, &path, dry_run, yes).await,
+        Inspect::Prune { dry_run, yes, unmarked, path } => prune::prune(&locker, &path, unmarked, dry_run, yes).await,
     };
     connect::close(&locker, connect::SHORT_CLOSE_TIMEOUT).await;
     outcome

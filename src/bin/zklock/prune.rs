@@ -9,13 +9,19 @@ use crate::progress;
 use crate::stdout::print;
 use crate::text::{escape, say};
 
-const WARNING: &str = "any directory that has been emptied looks like an unused locker node";
 /// How many paths the question shows.
 const SHOWN: usize = 10;
 
 /// Deletes only the nodes that it had found before it asked.
-pub(crate) async fn prune(locker: &Locker, root: &str, dry_run: bool, confirmed: bool) -> Result<(), Failure> {
-    let found = locker.find_unused(root, |seen| show(&format!("zklock: looked at {seen} nodes"))).await;
+pub(crate) async fn prune(
+    locker: &Locker,
+    root: &str,
+    unmarked: bool,
+    dry_run: bool,
+    confirmed: bool,
+) -> Result<(), Failure> {
+    let seen = |seen| show(&format!("zklock: looked at {seen} nodes"));
+    let found = if unmarked { locker.find_emptied(root, seen).await } else { locker.find_unused(root, seen).await };
     show("");
     let mut unused = found?;
     if let [first, ..] = &unused.with_own_acl[..] {
@@ -27,17 +33,23 @@ pub(crate) async fn prune(locker: &Locker, root: &str, dry_run: bool, confirmed:
     if unused.protected > 0 {
         let count = nodes(unused.protected);
         say(format!(
-            "warning: an ACL protects {count}; whoever locks there next makes the node with an ACL of its own"
+            "warning: an ACL protects {count}; a client other than zklock would make such a node again with its own ACL"
         ));
     }
+    if unmarked && total > 0 {
+        say("warning: to --unmarked, any directory that has been emptied looks like an unused locker node");
+    }
     if total == 0 {
-        let missing = if locker.exists(root).await == Ok(None) { ", which does not exist" } else { "" };
-        say(format!("nothing to prune below {root:?}{missing}"));
+        let more = match locker.exists(root).await {
+            Ok(None) => ", which does not exist",
+            _ if unmarked => "",
+            _ => "; the locker nodes of other clients and earlier releases need --unmarked",
+        };
+        say(format!("nothing to prune below {root:?}{more}"));
     } else if dry_run {
         print(&lines(total))?;
-        say(format!("would delete {}; {WARNING}", nodes(total)));
+        say(format!("would delete {}", nodes(total)));
     } else {
-        say(format!("warning: {WARNING}"));
         if !confirmed {
             let more = if total > SHOWN { "...\n" } else { "" };
             let question = format!("{}{more}Delete {}?", lines(SHOWN), nodes(total));

@@ -22,7 +22,7 @@ use super::notes::{Cycle, Notes};
 use crate::error::Error;
 use crate::queue::Queues;
 use crate::queue::inbox::{Id, Inboxes};
-use crate::session::{Ephemeral, Fault, Link, Mode, Name, Share, Until, path};
+use crate::session::{Ephemeral, Fault, Link, Name, Share, Until, path};
 use crate::time::{back_off, local_sleep, local_timeout};
 use crate::user_code::log;
 
@@ -170,10 +170,10 @@ impl<'a> Task<'a> {
             };
             // It must not end in digits, as a contender's does.
             let name = Name::Exact(path::join(self.parent, &format!("{}-note", crate::platform::uuid())));
-            match self.link.create_ephemeral(&name, &entry.note.encode(0), space).await {
+            match self.link.create_ephemeral(&name, &entry.note.encode(0), 0, space).await {
                 Ok(node) => return Ok(Some(node)),
                 Err(Fault::Unknown) => {}
-                Err(Fault::NoNode) => self.link.make_path(self.parent, Mode::Persistent).await?,
+                Err(Fault::NoNode) => self.link.make_parents(name.path()).await?,
                 Err(fault) => return Err(fault.at("write a note under", self.parent)),
             }
         }

@@ -9,7 +9,8 @@ use crate::error::{Error, LossReason};
 use crate::queue::inbox::{Id, Rule};
 use crate::queue::node::{Kind, Node};
 use crate::queue::repair;
-use crate::session::{Fault, Link, Mode, Space, Until, path};
+use crate::queue::sweep::Role;
+use crate::session::{Acl, Fault, Link, Mode, Space, Until, path};
 use crate::user_code::log;
 
 #[derive(Default)]
@@ -55,14 +56,14 @@ impl Line {
                 // A downgrade needs no number, and a drain may well be waiting for its writer.
                 (Rule::Beside(writer), _) => {
                     let writer = writer.node_path().rsplit('/').next().and_then(Node::parse);
-                    let Some(space) = self.admit(link) else { return sent };
+                    let Some(pass) = self.admit(link, id) else { return sent };
                     // With the writer's watch in place, the reader is granted in one round trip.
                     self.watch_now(link);
-                    self.create(link, id, Some(writer.map_or(0, |node| node.number)), space);
+                    self.create(link, id, Some(writer.map_or(0, |node| node.number)), pass);
                 }
                 (_, LockerNode::Usable) => {
-                    let Some(space) = self.admit(link) else { return sent };
-                    self.create(link, id, None, space);
+                    let Some(pass) = self.admit(link, id) else { return sent };
+                    self.create(link, id, None, pass);
                     sent = true;
                 }
                 (_, LockerNode::Draining) if !request.waits() => self.report_busy(link, id),
@@ -78,17 +79,43 @@ impl Line {
         sent
     }
 
-    /// Space for one more node, if its create can be sent now. Otherwise the line is woken when it can.
-    fn admit(&mut self, link: &Rc<Link>) -> Option<Space> {
+    /// The space and the ACL for a member's node, if its create can be sent now. Otherwise the line is woken when it can.
+    fn admit(&mut self, link: &Rc<Link>, id: Id) -> Option<(Space, Rc<[Acl]>)> {
         let space = self.joins.space.take().or_else(|| link.try_space(self.path()));
-        if space.is_none() && self.joins.admission.is_none() {
+        let acl = space.as_ref().and_then(|_| link.contenders_acl(self.path()));
+        if acl.is_some() {
+            self.note_role(id);
+        } else if self.joins.admission.is_some() {
+            return None;
+        } else if space.is_some() {
+            self.learn_acl(link);
+        } else {
             let (session, path) = (link.clone(), self.path().clone());
             let admitted =
                 |line: &mut Self, _: &Rc<Link>, space| (line.joins.admission, line.joins.space) = (None, Some(space));
             self.joins.admission =
                 Some(self.after_unless_dropped(link, async move { session.space(&path).await }, admitted));
         }
-        space
+        space.zip(acl)
+    }
+
+    fn learn_acl(&mut self, link: &Rc<Link>) {
+        let (session, path) = (link.clone(), self.path().clone());
+        let work = async move { session.learn_acl(&path).await };
+        self.joins.admission = Some(self.after_unless_dropped(link, work, |line, link, outcome| {
+            line.joins.admission = None;
+            match (outcome, line.unsent().first()) {
+                (Ok(()), _) | (_, None) => {}
+                (Err(Fault::NoNode), Some(&id)) => line.make_locker_node(link, id),
+                (Err(refusal), _) => line.refuse_unsent(&refusal.at("queue at", line.path())),
+            }
+        }));
+    }
+
+    /// Has the sweeper hear of the lock in the end, since a request for this member may make or use its node.
+    fn note_role(&mut self, id: Id) {
+        let role = |member: &Member| if member.request.in_semaphore { Role::Semaphore } else { Role::Lock };
+        self.role = self.role.max(self.members.get(id).map(role));
     }
 
     fn unsent(&self) -> Vec<Id> {
@@ -104,7 +131,7 @@ impl Line {
     }
 
     /// The server picks the number, unless there is one already.
-    fn create(&mut self, link: &Rc<Link>, id: Id, number: Option<i32>, space: Space) {
+    fn create(&mut self, link: &Rc<Link>, id: Id, number: Option<i32>, (space, acl): (Space, Rc<[Acl]>)) {
         let Some(member) = self.members.get_mut(id) else { return };
         member.owes_child |= number.is_none() && link.guess_missing(&self.lock.path);
         let (kind, data) = (member.request.kind, member.request.data.clone());
@@ -118,8 +145,8 @@ impl Line {
         let create = async move {
             let data = data.get().unwrap_or(session.config.identity.as_bytes());
             match number {
-                Some(_) => Box::pin(session.create(&path, data, Mode::Ephemeral, &voucher)).await,
-                None => session.enqueue(path, data.into(), voucher, alone).await,
+                Some(_) => Box::pin(session.create(&path, data, Mode::Ephemeral, &acl, &voucher)).await,
+                None => session.enqueue(path, data.into(), acl, voucher, alone).await,
             }
         };
         self.after(link, create, move |line, link, outcome| match outcome {
@@ -202,11 +229,12 @@ impl Line {
             return self.start_over(id, LossReason::NodeDeleted);
         }
         member.owes_child = link.config.container_parents;
+        self.note_role(id);
         self.send_again(id);
         if self.joins.locker_node == LockerNode::Usable {
             self.joins.locker_node = LockerNode::Repairing;
-            let (session, path) = (link.clone(), self.path().clone());
-            let work = async move { session.make_path(&path, session.parent_mode()).await };
+            let (session, path, marked) = (link.clone(), self.path().clone(), self.sweeper.marks());
+            let work = async move { session.make_path(&path, session.parent_mode(), marked).await };
             self.after(link, work, |line, _, outcome| line.repaired(outcome));
         }
     }

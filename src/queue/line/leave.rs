@@ -4,20 +4,19 @@ use std::pin::pin;
 use std::rc::Rc;
 
 use futures_util::future::{Either, select};
-use tokio::sync::oneshot;
 
 use super::Line;
 use super::members::Phase;
 use crate::error::{Error, LossReason};
-use crate::queue::inbox::{Id, Rule};
+use crate::queue::inbox::{Id, Release, Rule};
 use crate::session::{Link, WatchState};
 use crate::user_code::log;
 
 impl Line {
     /// The caller no longer wants its place, or has ended its hold.
-    pub(super) fn leave(&mut self, link: Option<&Rc<Link>>, id: Id, failure: oneshot::Sender<Error>) {
+    pub(super) fn leave(&mut self, link: Option<&Rc<Link>>, id: Id, release: Release) {
         if let Some(member) = self.members.get_mut(id) {
-            (member.request.reply, member.failure) = (None, Some(failure));
+            (member.request.reply, member.release) = (None, Some(release));
             self.dismiss(link, id);
         }
     }
@@ -84,7 +83,7 @@ impl Line {
         let (session, share) = (link.clone(), link.room.overdraw(self.path()));
         if let Some(member) = self.members.get_mut(id) {
             member.answer(Err(error.clone()));
-            member.failure.take().map(|failure| failure.send(error.clone()));
+            member.release.take().map(|(failure, _)| failure.send(error.clone()));
         }
         let work = async move {
             let _share = share;

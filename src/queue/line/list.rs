@@ -70,6 +70,7 @@ impl Line {
     }
 
     fn listed(&mut self, link: &Rc<Link>, serial: u64, disconnects: u64, listing: Listing) {
+        self.sweeper.inspect(self.path(), &listing);
         let Listing { mut nodes, semaphore, version, .. } = listing;
         let members = self.members.by_phase();
         nodes.retain(|node| !members.leaving.contains_key(node));

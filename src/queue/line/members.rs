@@ -3,13 +3,11 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
-use tokio::sync::oneshot;
-
 use super::AbortOnDrop;
 use super::sorted::SortedMap;
 use crate::error::Error;
 use crate::guard::Hold;
-use crate::queue::inbox::{Id, Request};
+use crate::queue::inbox::{Id, Release, Request};
 use crate::queue::node::Node;
 use crate::session::{Booking, WatchState};
 
@@ -21,8 +19,8 @@ pub(super) struct Member {
     pub(super) booking: Option<Booking>,
     /// Whether it had a container made, which the server reaps only after it has had a child.
     pub(super) owes_child: bool,
-    /// Where to report that its node cannot be deleted. It is dropped once the node is gone.
-    pub(super) failure: Option<oneshot::Sender<Error>>,
+    /// Set once its caller has given it up.
+    pub(super) release: Option<Release>,
 }
 
 pub(super) enum Phase {
@@ -166,7 +164,7 @@ pub(super) struct Members {
 
 impl Members {
     pub(super) fn add(&mut self, id: Id, request: Request) {
-        let member = Member { request, phase: Unsent, booking: None, owes_child: false, failure: None };
+        let member = Member { request, phase: Unsent, booking: None, owes_child: false, release: None };
         self.by_phase.file(id, None, &member);
         self.all.insert(id, Box::new(member));
     }

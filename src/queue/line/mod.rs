@@ -21,6 +21,7 @@ mod view;
 mod wait;
 
 use std::rc::Rc;
+use std::sync::Arc;
 
 use futures_util::future::{AbortHandle, LocalBoxFuture, abortable};
 use futures_util::stream::FuturesUnordered;
@@ -30,6 +31,7 @@ use view::View;
 
 use super::inbox::{Command, OpenInbox};
 use super::node::Node;
+use super::sweep::{Role, Sweeper};
 use crate::error::{Error, LossReason};
 use crate::id::{ClientId, LockId};
 use crate::session::{Link, Links, path};
@@ -49,6 +51,9 @@ impl Drop for AbortOnDrop {
 pub(super) struct Line {
     inbox: OpenInbox,
     lock: LockId,
+    sweeper: Arc<Sweeper>,
+    /// What its lock is to the sweeper, once it has asked the servers for a node.
+    role: Option<Role>,
     members: Members,
     view: View,
     /// Requests, watches and timers.
@@ -60,10 +65,10 @@ pub(super) struct Line {
 }
 
 impl Line {
-    pub(super) fn new(inbox: OpenInbox, client: ClientId) -> Self {
+    pub(super) fn new(inbox: OpenInbox, client: ClientId, sweeper: Arc<Sweeper>) -> Self {
         let lock = LockId { client, path: inbox.path.clone() };
         let (members, view, pending, joins, lists, waits, unwatched) = Default::default();
-        Self { inbox, lock, members, view, pending, joins, lists, waits, unwatched }
+        Self { inbox, lock, sweeper, role: None, members, view, pending, joins, lists, waits, unwatched }
     }
 
     /// Returns when the last member has gone.
@@ -89,7 +94,7 @@ impl Line {
         for command in self.inbox.take() {
             match command {
                 Command::Join(id, request) => self.members.add(id, request),
-                Command::Leave(id, failure) => self.leave(current, id, failure),
+                Command::Leave(id, release) => self.leave(current, id, release),
                 Command::Refuse(id, error) => self.refuse(current, id, *error),
                 Command::Locate(id, reply) => {
                     if let Some(Phase::Waiting(place)) = self.members.phase(id) {
@@ -113,7 +118,7 @@ impl Line {
         }
     }
 
-    fn path(&self) -> &std::sync::Arc<str> {
+    fn path(&self) -> &Arc<str> {
         &self.lock.path
     }
 
@@ -157,6 +162,16 @@ impl Line {
         self.inbox.set_blocked(false);
         for id in self.members.ids() {
             self.start_over(id, LossReason::SessionExpired);
+        }
+    }
+}
+
+impl Drop for Line {
+    fn drop(&mut self) {
+        match self.role {
+            Some(Role::Semaphore) => self.sweeper.remember(path::parent_or_root(self.path()).into(), Role::Semaphore),
+            Some(role) => self.sweeper.remember(self.path().clone(), role),
+            None => {}
         }
     }
 }

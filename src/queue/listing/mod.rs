@@ -6,7 +6,7 @@ pub(super) use strangers::Strangers;
 
 use super::node::{Kind, Node};
 use crate::error::Error;
-use crate::session::{ChildrenVersion, Link, Listed, Stat, path};
+use crate::session::{ChildrenVersion, Link, Listed, Stat, is_marked, path};
 
 /// The children that Curator's semaphore keeps under its path.
 pub(crate) const TURNSTILE: &str = "locks";
@@ -24,6 +24,10 @@ pub(crate) struct Listing {
     pub(crate) version: Option<ChildrenVersion>,
     /// Whether the locker node is known to have run out of numbers. Callers then wait without a node.
     pub(crate) exhausted: bool,
+    /// Whether the locker node is marked. `None` as for `version`.
+    pub(super) marked: Option<bool>,
+    /// Whether something other than a known lock takes sequence numbers there.
+    pub(super) has_other_sequence: bool,
 }
 
 impl Listing {
@@ -54,16 +58,21 @@ impl Listing {
     /// Here `semaphore` says only that there is a child for permits. Doubtful names need the `Stat`.
     async fn contenders(link: &Link, path: &str, listed: Listed, strangers: &Strangers) -> Self {
         let Some((names, stat)) = listed else { return Self::default() };
-        let (doubtful, mut nodes): (Vec<_>, Vec<_>) =
+        let (mut doubtful, mut nodes): (Vec<_>, Vec<_>) =
             names.iter().filter_map(|name| Node::parse(name)).partition(|node| node.kind == Kind::Stranger);
-        if let Some(stat) = stat.as_ref().filter(|_| !doubtful.is_empty()) {
+        // Every number that the server has handed out is below this.
+        let unreached = stat.as_ref().map_or(0, twice_the_next_number);
+        doubtful.retain(|node| i64::from(node.number) < unreached);
+        let has_other_sequence = !doubtful.is_empty();
+        if let Some(stat) = stat.as_ref().filter(|_| has_other_sequence) {
             nodes.extend(Box::pin(strangers.contenders(link, path, stat, doubtful)).await);
         }
         nodes.sort_unstable();
         let semaphore = names.iter().any(|name| name == PERMITS);
         let exhausted = stat.is_some_and(|stat| twice_the_next_number(&stat) / 2 >= i32::MAX.into());
         let version = stat.as_ref().map(ChildrenVersion::of);
-        Self { others: names.len() - nodes.len(), nodes, semaphore, version, exhausted }
+        let (others, marked) = (names.len() - nodes.len(), stat.as_ref().map(is_marked));
+        Self { nodes, others, semaphore, version, exhausted, marked, has_other_sequence }
     }
 
     /// Locks of their own may be named like a semaphore's children, so only a permit is proof.

@@ -39,10 +39,6 @@ impl Strangers {
 
     /// Those of `nodes` that contend. They are children of `path`, which was listed with `parent`.
     pub(super) async fn contenders(&self, link: &Link, path: &str, parent: &Stat, mut nodes: Vec<Node>) -> Vec<Node> {
-        // Every number that the server has handed out is below this.
-        let unreached = super::twice_the_next_number(parent);
-        nodes.retain(|node| i64::from(node.number) < unreached);
-
         let mut known = self.0.lock().await;
         let parent = (parent.czxid, link.disconnects());
         if known.parent != parent {

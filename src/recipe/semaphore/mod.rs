@@ -147,7 +147,8 @@ impl Semaphore {
         let room = &self.queues.session.room;
         let permits = room.bytes(&self.permits_path).saturating_mul(self.permits);
         room.check(self.id.path(), permits.saturating_add(room.bytes(&self.turnstile)))?;
-        let acquire = |attempt| async move {
+        let acquire = |attempt: Attempt| async move {
+            let attempt = attempt.in_semaphore();
             loop {
                 match self.pass_turnstile(&attempt).await {
                     Ok(guard) if guard.check().is_ok() => return Ok(guard),

@@ -167,16 +167,14 @@ impl Link {
             let since = self.disconnects();
             // The counter is read first, so that a seat which changes hands after the second read fails the check.
             let fence = OptionFuture::from(counter.as_deref().map(|counter| self.stat(counter))).await.transpose()?;
-            let ours = match self.stat(path).await {
-                Ok(stat) => stat.is_some_and(|stat| stat.ephemeral_owner == self.session_id()),
-                Err(_) => self.ephemerals(path).await?.contains(path),
+            let version = match self.stat(path).await {
+                Ok(Some(stat)) if stat.ephemeral_owner == self.session_id() => Some(stat.version),
+                Err(_) if self.ephemerals(path).await?.contains(path) => None,
+                _ => return Ok(true),
             };
-            if !ours {
-                return Ok(true);
-            }
             let fence = counter.as_deref().zip(fence.flatten());
             let check = fence.map(|(counter, stat)| Op::Check { path: counter.into(), version: Some(stat.version) });
-            let ops = Vec::from_iter(check.into_iter().chain([Op::Delete { path: path.into(), version: None }]));
+            let ops = Vec::from_iter(check.into_iter().chain([Op::Delete { path: path.into(), version }]));
             match self.multi_since(since, &ops, || !is_claimed()).await {
                 Ok(_) => return Ok(true),
                 Err(MultiFault { fault: Fault::Unwanted, .. }) if is_claimed() => return Ok(false),

@@ -16,7 +16,7 @@ use super::books::Voucher;
 use super::outbox::Unsent;
 use super::requests::{LONGEST_BATCH, lengths};
 use crate::session::connection::STEP_BYTES;
-use crate::session::{Acl, Fault, Mode, MultiFault, Op, Permissions, Stat, Written, path};
+use crate::session::{Acl, Fault, Mode, MultiFault, Op, Stat, Written, path};
 
 /// Fewer creates than this are not worth the three steps of a [probe].
 const FEWEST_CREATES: usize = 4;
@@ -30,6 +30,7 @@ pub(crate) type Listed = Option<(Vec<String>, Option<Stat>)>;
 pub(super) struct Create {
     pub(super) stem: String,
     pub(super) data: Vec<u8>,
+    pub(super) acl: Rc<[Acl]>,
     pub(super) voucher: Voucher,
     pub(super) alone: bool,
     pub(super) reply: Sender<Result<(i64, i64), Fault>>,
@@ -64,8 +65,9 @@ impl Link {
         flights.extend(parents.into_iter().map(|path| link().make_container(path).boxed_local()));
 
         let (together, alone) = self.sort_out(creates);
-        let step_with_acl = step + Mode::EphemeralSequential.digits() + self.config.stored_size(&self.config.node_acl);
-        let size = |create: &Create| step_with_acl + create.stem.len() + create.data.len();
+        let size = |Create { stem, data, acl, .. }: &Create| {
+            step + stem.len() + Mode::EphemeralSequential.digits() + data.len() + self.config.stored_size(acl)
+        };
         let creates = split(together, LONGEST_BATCH - PROBE_BYTES, size);
         flights.extend(creates.map(|batch| link().create_all(batch).boxed_local()));
         flights.extend(alone.into_iter().map(|create| link().create_one(create).boxed_local()));
@@ -91,11 +93,11 @@ impl Link {
 
     async fn create_all(self: Rc<Self>, batch: Vec<Create>) {
         if batch.len() >= FEWEST_CREATES {
-            let op = |Create { stem, data, .. }: &Create| Op::Create {
+            let op = |Create { stem, data, acl, .. }: &Create| Op::Create {
                 path: stem.clone(),
                 data: data.clone(),
                 mode: Mode::EphemeralSequential,
-                acl: self.config.node_acl.clone(),
+                acl: acl.to_vec(),
             };
             let ops = Vec::from_iter(batch.iter().map(op).chain(probe(&batch[0].stem)));
             match self.multi_if(&ops, || batch.iter().all(|create| create.voucher.is_wanted())).await {
@@ -122,7 +124,8 @@ impl Link {
     }
 
     async fn create_one(self: Rc<Self>, create: Create) {
-        let outcome = self.create(&create.stem, &create.data, Mode::EphemeralSequential, &create.voucher).await;
+        let outcome =
+            self.create(&create.stem, &create.data, Mode::EphemeralSequential, &create.acl, &create.voucher).await;
         if outcome.is_ok() {
             self.parents.note_success(create.parent());
         }
@@ -131,7 +134,7 @@ impl Link {
 
     /// Whatever goes wrong with it, the create that follows finds out.
     async fn make_container(self: Rc<Self>, path: String) {
-        let _ = self.create_parent(&self.absolute(&path), Mode::Container).await;
+        let _ = self.create_parent(&self.absolute(&path), Mode::Container, false).await;
     }
 
     async fn delete_all(self: Rc<Self>, batch: Vec<Delete>) {
@@ -167,7 +170,7 @@ impl Link {
 /// inside one, and to read it afterwards would take a second round trip. But it does for a write of data.
 fn probe(stem: &str) -> [Op; 3] {
     let path = format!("{stem}probe");
-    let acl = vec![Acl::anyone(Permissions::ALL)];
+    let acl = vec![Acl::open()];
     [
         Op::Create { path: path.clone(), data: Vec::new(), mode: Mode::Ephemeral, acl },
         Op::SetData { path: path.clone(), data: Vec::new(), version: None },

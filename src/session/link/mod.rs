@@ -4,7 +4,9 @@ mod attachment;
 mod audit;
 mod batch;
 mod books;
+mod directories;
 mod ephemerals;
+mod inherit;
 mod jams;
 mod ledger;
 mod outbox;
@@ -27,10 +29,13 @@ pub(super) use attachment::Parting;
 pub(crate) use batch::Listed;
 use books::Books;
 pub(crate) use books::{Booking, Space};
+pub(crate) use directories::{MARK, is_marked};
 pub(crate) use ephemerals::{Ephemeral, Name};
 use futures_util::future::LocalBoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
+pub(crate) use inherit::Acls;
+use inherit::Inherited;
 use ledger::Exchange;
 use outbox::Outbox;
 use parents::Parents;
@@ -48,7 +53,7 @@ use super::connection::{Connection, SessionKey};
 use super::dial::{Dialer, Handshake, Hurry, Resume};
 use super::keeper::Keeper;
 use super::room::{Room, SESSION_BYTES};
-use super::{Config, Health, Sharing};
+use super::{Acl, Config, Health, Sharing};
 use crate::error::LossReason;
 use crate::guard::Lease;
 use crate::time::{Moment, local_timeout};
@@ -91,6 +96,9 @@ pub(crate) struct Link {
     suspects: RefCell<Suspects>,
     outbox: Outbox,
     parents: Parents,
+    /// [`Config::node_acl`], in the form that contenders share.
+    node_acl: Rc<[Acl]>,
+    inherited: Inherited,
     pub(crate) sharing: Rc<Sharing>,
 
     /// A path has its waiters in only one of these two at a time.
@@ -138,6 +146,8 @@ impl Link {
             suspects: RefCell::default(),
             outbox: Outbox::default(),
             parents: Parents::default(),
+            node_acl: keeper.config.node_acl.as_slice().into(),
+            inherited: Inherited::default(),
             sharing: Rc::default(),
             watches: Watches::default(),
             standing: StandingWatches::default(),
@@ -296,15 +306,16 @@ impl Link {
         drop(self.spawned.take());
     }
 
-    /// Has the servers end the session, on a new connection if need be.
-    pub(super) async fn close(&self, dialer: &mut Dialer<'_>) {
+    /// Has the servers end the session, on a new connection if need be. Returns whether they confirmed it.
+    pub(super) async fn close(&self, dialer: &mut Dialer<'_>) -> bool {
         let attachment = self.attachment.borrow().clone();
         let until = Moment::now() + self.timeout() * 7 / 5;
         let mut closed = self.close_on(&*attachment.connection).await;
         while !closed && Moment::now() < until {
-            let Some(handshake) = dialer.attach(self.resume()).await else { return };
+            let Some(handshake) = dialer.attach(self.resume()).await else { break };
             closed = self.close_on(&*handshake.connection).await;
         }
+        closed
     }
 
     async fn close_on(&self, connection: &dyn Connection) -> bool {

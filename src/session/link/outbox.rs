@@ -6,6 +6,7 @@
 
 use std::cell::RefCell;
 use std::future::pending;
+use std::rc::Rc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -17,7 +18,7 @@ use tokio::sync::oneshot;
 use super::Link;
 use super::batch::{Create, Delete, List, Listed};
 use super::books::Voucher;
-use crate::session::{Fault, path};
+use crate::session::{Acl, Fault, path};
 use crate::time::local_sleep;
 
 /// With this many requests unanswered, the next ones gather until there are fewer.
@@ -65,11 +66,12 @@ impl Link {
         &self,
         stem: String,
         data: Vec<u8>,
+        acl: Rc<[Acl]>,
         voucher: Voucher,
         alone: bool,
     ) -> Result<(i64, i64), Fault> {
         let alone = alone || self.parents.is_doubtful(path::parent(&stem).unwrap_or("/"));
-        self.post(|unsent, reply| unsent.creates.push(Create { stem, data, voucher, alone, reply })).await
+        self.post(|unsent, reply| unsent.creates.push(Create { stem, data, acl, voucher, alone, reply })).await
     }
 
     /// As [`delete`](Self::delete).
@@ -83,9 +85,9 @@ impl Link {
     }
 
     /// Has the locker node at `path` made ahead of the next creates, if it is a container that the server
-    /// has probably reaped or never had. Returns whether it does.
+    /// has probably reaped or never had. Returns whether it does. A locker that inherits has just read the node.
     pub(crate) fn guess_missing(&self, path: &str) -> bool {
-        let missing = self.config.container_parents && self.parents.remember(path);
+        let missing = self.config.container_parents && !self.node_acl.is_empty() && self.parents.remember(path);
         self.outbox.unsent.borrow_mut().parents.extend(missing.then(|| path.to_owned()));
         missing
     }

@@ -19,7 +19,7 @@ use super::{Link, MOST_UNDER_WAY};
 use crate::error::Error;
 use crate::session::connection::{Connection, Reply};
 use crate::session::dial::longest_pause;
-use crate::session::{Acl, Contents, Fault, Mode, Op, Stat, Written, path};
+use crate::session::{Acl, Contents, Fault, Mode, Op, Stat, Written};
 use crate::time::{Moment, back_off, local_sleep};
 
 /// Bytes in a batch. A server drops the connection past its limit, which may be as low as twice this.
@@ -110,7 +110,7 @@ impl Link {
     }
 
     /// It asks whether the write is still `wanted` just before each time that it sends it.
-    async fn write<T>(
+    pub(super) async fn write<T>(
         &self,
         shape: Shape,
         wanted: impl Fn() -> bool,
@@ -180,8 +180,11 @@ impl Link {
     }
 
     pub(crate) async fn acl(&self, path: &str) -> Result<Option<(Vec<Acl>, Stat)>, Fault> {
-        let path = self.absolute(path);
-        optional(self.read(Shape::at(&path), |connection| connection.acl(&path)).await)
+        self.acl_at(&self.absolute(path)).await
+    }
+
+    pub(super) async fn acl_at(&self, absolute: &str) -> Result<Option<(Vec<Acl>, Stat)>, Fault> {
+        optional(self.read(Shape::at(absolute), |connection| connection.acl(absolute)).await)
     }
 
     /// Runs `reads` once this session's server has caught up with the leader. The `sync` for that
@@ -215,25 +218,20 @@ impl Link {
         Box::pin(reads()).await
     }
 
-    /// Creates an ephemeral node with the locker's ACL, and returns its `czxid` and, if it has one, its sequence number.
+    /// Creates an ephemeral node, and returns its `czxid` and, if it has one, its sequence number.
     pub(crate) async fn create(
         &self,
         path: &str,
         data: &[u8],
         mode: Mode,
+        acl: &[Acl],
         voucher: &Voucher,
     ) -> Result<(i64, i64), Fault> {
         debug_assert!(!voucher.is_wanted() || self.books.covers(path), "{path} is not in the books");
         let path = self.absolute(path);
         let shape = Shape::new(true, path.len() + data.len());
-        let create = |connection: &dyn Connection| connection.create(&path, data, mode, &self.config.node_acl);
+        let create = |connection: &dyn Connection| connection.create(&path, data, mode, acl);
         self.write(shape, || voucher.is_wanted(), create).await
-    }
-
-    /// Creates a locker node or a parent, at an absolute `path`.
-    pub(super) async fn create_parent(&self, path: &str, mode: Mode) -> Result<(), Fault> {
-        let create = |connection: &dyn Connection| connection.create(path, &[], mode, &self.config.parent_acl);
-        self.write(Shape::new(true, path.len()), || true, create).await.map(drop)
     }
 
     /// Returns when the node is gone, whoever deleted it. Only for names that are never used twice.
@@ -283,6 +281,7 @@ impl Link {
         if ops.is_empty() {
             return Ok(Written::default());
         }
+        let ops = &*self.with_acls(ops).await?;
         let creates = ops.iter().any(|op| matches!(op, Op::Create { .. }));
         let shape = Shape::new(creates, ops.iter().map(|op| self.chroot.len() + op.size(&self.config)).sum());
         // A probe's node is deleted in the same multi.
@@ -324,36 +323,6 @@ impl Link {
     /// Passes a write that changes nothing through the quorum.
     pub(super) async fn write_nothing(&self, attachment: &Attachment) -> Result<(), Fault> {
         self.multi_on(attachment, vec![Op::Check { path: self.absolute("/"), version: None }]).await.map(drop)
-    }
-
-    /// How this locker makes locker nodes and their parents.
-    pub(crate) fn parent_mode(&self) -> Mode {
-        if self.config.container_parents { Mode::Container } else { Mode::Persistent }
-    }
-
-    /// Makes `path` and whichever of its parents are missing. It works from the bottom up, so it
-    /// needs no rights on ancestors that exist. The chroot is always persistent.
-    pub(crate) async fn make_path(&self, path: &str, mode: Mode) -> Result<(), Error> {
-        let path = self.absolute(path);
-        let mut missing = vec![path.as_str()];
-        while let Some(&next) = missing.last() {
-            let mode = if next.len() > self.chroot.len() { mode } else { Mode::Persistent };
-            match (self.create_parent(next, mode).await, path::parent(next)) {
-                (Ok(()) | Err(Fault::NodeExists), _) => drop(missing.pop()),
-                (Err(Fault::Unknown), _) => {}
-                (Err(Fault::NoNode), Some(parent)) => missing.push(parent),
-                // The server checks the parent's ACL before it looks whether the node is there.
-                (Err(fault), _) => match self.read(Shape::at(next), |connection| connection.stat(next)).await {
-                    Ok(Some(_)) | Err(Fault::NoAuth) => drop(missing.pop()),
-                    _ => {
-                        return Err(
-                            fault.at("create", if next.len() > self.chroot.len() { self.relative(next) } else { next })
-                        );
-                    }
-                },
-            }
-        }
-        Ok(())
     }
 }
 

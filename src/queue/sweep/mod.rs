@@ -1,0 +1,241 @@
+//! Removing the locker nodes that a locker no longer uses, so that locks per key do not pile up.
+//!
+//! The [`register`] says which nodes are due. Each is read, judged by the [`rules`] that `prune` also uses, and deleted
+//! at the version of its mark. The server refuses that if the node has got a child or data meanwhile.
+
+mod register;
+pub(crate) mod rules;
+
+use std::collections::{BTreeSet, HashSet};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use futures_util::FutureExt;
+use futures_util::future::{OptionFuture, join, join_all};
+use parking_lot::Mutex;
+pub(super) use register::Role;
+use register::{Entry, Register};
+use scopeguard::ScopeGuard;
+use tokio::sync::Notify;
+
+use super::inbox::Inboxes;
+use super::{Listing, Queues};
+use crate::session::{Acls, Fault, Link, Links, MARK, Stat, digest, is_marked, path};
+use crate::time::{Moment, local_sleep};
+use crate::user_code::log;
+
+/// How many paths it remembers to have unmarked.
+const MOST_SPARED: usize = 32_768;
+
+pub(super) struct Sweeper {
+    /// False if the locker is to keep its locker nodes, or has the server remove them.
+    removes: bool,
+    /// It is cleared for good when a kazoo contender is seen, since a kazoo lock makes its node only once.
+    marks: AtomicBool,
+    inboxes: Arc<Inboxes>,
+    register: Mutex<Register>,
+    /// The nodes that have to be unmarked.
+    to_spare: Mutex<BTreeSet<Arc<str>>>,
+    /// The hashes of some paths that have been among those.
+    spared_lately: Mutex<HashSet<u64>>,
+    /// There is work sooner than the task has planned.
+    news: Notify,
+}
+
+enum Verdict {
+    Remove,
+    Missing,
+    /// It has children, so it may be removable later.
+    Occupied,
+    /// It is a marked parent that has had other children than the nodes which we removed.
+    Shared,
+    NotOurs,
+}
+
+impl Queues {
+    /// Unmarks the node at `parent` while `create` takes a sequence number there. It would otherwise go once it is
+    /// empty, and its numbers would start again.
+    pub(crate) async fn keep_node<T>(&self, parent: &str, create: impl Future<Output = T>) -> T {
+        let parent = Arc::<str>::from(parent);
+        let later = scopeguard::guard(parent.clone(), |parent| self.sweeper.spare(parent));
+        let theirs = parent.clone();
+        let unmark = move |link: Rc<Link>| {
+            let parent = theirs.clone();
+            async move { Ok(link.unmark(&parent).await) }
+        };
+        let (output, found) = join(create, self.session.look(&parent, unmark.clone())).await;
+        // If it was missing, a lock may have made it since.
+        if found == Ok(true) || found == Ok(false) && self.session.look(&parent, unmark).await.is_ok() {
+            ScopeGuard::into_inner(later);
+        }
+        output
+    }
+}
+
+impl Sweeper {
+    pub(super) fn new(inboxes: Arc<Inboxes>, removes: bool) -> Self {
+        let (register, to_spare, spared_lately, news) = Default::default();
+        Self { removes, marks: removes.into(), inboxes, register, to_spare, spared_lately, news }
+    }
+
+    /// Whether a new locker node is to be marked.
+    pub(super) fn marks(&self) -> bool {
+        self.marks.load(Relaxed)
+    }
+
+    /// Notes that the locker's last contender has left the lock at `path`.
+    pub(super) fn remember(&self, path: Arc<str>, role: Role) {
+        if self.removes && self.register.lock().remember(path, role, Moment::now()) {
+            self.news.notify_one();
+        }
+    }
+
+    /// Has the node at `path` unmarked, if its `listing` shows someone who relies on that very node.
+    pub(super) fn inspect(&self, path: &Arc<str>, listing: &Listing) {
+        let kazoo = listing.nodes.iter().any(|node| node.kind.is_kazoo());
+        if kazoo && self.marks.swap(false, Relaxed) {
+            log!(info, path = &**path, "met a kazoo contender, so new locker nodes will stay");
+        }
+        if kazoo || listing.has_other_sequence {
+            // A listing that has shared its request does not show the mark.
+            let is_new = || {
+                let mut lately = self.spared_lately.lock();
+                if lately.len() >= MOST_SPARED {
+                    lately.clear();
+                }
+                lately.insert(digest(path))
+            };
+            if listing.marked.unwrap_or_else(is_new) {
+                self.spare(path.clone());
+            }
+        }
+    }
+
+    /// Has the node at `path` unmarked, so that it stays for good.
+    fn spare(&self, path: Arc<str>) {
+        // In a forked process the set may have been locked at the fork.
+        if !crate::thread::is_forked() {
+            self.to_spare.lock().insert(path);
+            self.news.notify_one();
+        }
+    }
+
+    /// The task, which runs for as long as the locker does.
+    pub(super) async fn run(self: Arc<Self>, mut links: Links) {
+        let sweeper = self.clone();
+        links.after_close(move || {
+            sweeper.register.lock().close();
+            let work = sweeper.has_work().then_some(sweeper)?;
+            Some(Box::new(|link| async move { work.sweep(link).await }.boxed_local()))
+        });
+        loop {
+            let next = self.register.lock().take_due(Moment::now());
+            if !self.has_work() {
+                tokio::select! {
+                    biased;
+                    () = self.news.notified() => {}
+                    Some(()) = OptionFuture::from(next.map(|next| local_sleep(next.since(Moment::now())))) => {}
+                }
+            } else if links.with(|link| self.sweep(link)).await.is_err() {
+                links.changed().await;
+            }
+        }
+    }
+
+    fn has_work(&self) -> bool {
+        self.register.lock().has_due() || !self.to_spare.lock().is_empty()
+    }
+
+    /// Works off what is due, children before their parents. Work that is dropped half way stays due.
+    async fn sweep(&self, link: Rc<Link>) {
+        while self.has_work() {
+            let spared = self.to_spare.lock().clone();
+            join_all(spared.iter().map(|path| link.unmark(path))).await;
+            self.to_spare.lock().retain(|path| !spared.contains(path));
+
+            let due = self.register.lock().deepest_due();
+            join_all(rules::batches(&link.chroot, &due, |path| path).map(|batch| self.remove(&link, batch))).await;
+        }
+    }
+
+    async fn remove(&self, link: &Link, paths: &[Arc<str>]) {
+        let since = link.disconnects();
+        let nodes = link.acls(paths.iter().flat_map(|path| [path, path::parent_or_root(path)]).collect()).await;
+        let (mut doomed, mut occupied) = (Vec::new(), Vec::new());
+        for path in paths {
+            let mut register = self.register.lock();
+            let Some(entry) = register.due_mut(path) else { continue };
+            match judge(&nodes, path, entry) {
+                Verdict::Remove => {
+                    entry.in_doubt = true;
+                    doomed.push((&**path, MARK));
+                }
+                Verdict::Missing => {
+                    let ours = entry.in_doubt;
+                    self.gone(link, &mut register, path, stat_of_parent(&nodes, path).filter(|_| ours));
+                }
+                Verdict::Occupied if entry.role != Role::Parent => occupied.push(path),
+                Verdict::Occupied => self.give_up(register.postpone(path, Moment::now()), path),
+                Verdict::Shared => self.give_up(register.finish(path), path),
+                Verdict::NotOurs => drop(register.finish(path)),
+            }
+        }
+        let outcomes = link.delete_each(since, &doomed).await;
+        for ((path, _), outcome) in doomed.into_iter().zip(outcomes) {
+            let mut register = self.register.lock();
+            match outcome {
+                Ok(()) => self.gone(link, &mut register, path, stat_of_parent(&nodes, path)),
+                // It stays due, so it is read again.
+                Err(Fault::Unknown | Fault::Unwanted) => {}
+                Err(Fault::NotEmpty) => self.give_up(register.postpone(path, Moment::now()), path),
+                Err(_) => drop(register.finish(path)),
+            }
+        }
+        let look_inside = async |path: &Arc<str>| {
+            Listing::read(link, path).await.iter().for_each(|listing| self.inspect(path, listing));
+            self.register.lock().postpone(path, Moment::now());
+        };
+        join_all(occupied.into_iter().map(look_inside)).await;
+    }
+
+    /// The node at `path` has gone, so its parent may go too. If we removed it, `parent` is that parent's `Stat`.
+    fn gone(&self, link: &Link, register: &mut Register, path: &str, parent: Option<&Stat>) {
+        link.forget_acl(path);
+        register.finish(path);
+        // A lock's own node comes due when that lock is idle.
+        if let Some(above) = path::parent(path).filter(|above| self.inboxes.get(above).is_none()) {
+            register.note_parent(above, parent.map(|stat| stat.czxid));
+        }
+    }
+
+    /// Unmarks a parent that we give up. Once it is empty, `prune` would take it for a locker node.
+    fn give_up(&self, given_up: Option<Entry>, path: &str) {
+        if given_up.is_some_and(|entry| entry.role == Role::Parent && entry.removed.is_some()) {
+            self.spare(path.into());
+        }
+    }
+}
+
+fn stat_of_parent<'a>(nodes: &'a Acls, path: &str) -> Option<&'a Stat> {
+    nodes[path::parent_or_root(path)].as_ref().ok()?.as_ref().map(|(_, stat)| stat)
+}
+
+fn judge(nodes: &Acls, path: &str, entry: &Entry) -> Verdict {
+    match (&nodes[path], &nodes[path::parent_or_root(path)]) {
+        (Ok(None), _) | (_, Ok(None)) => Verdict::Missing,
+        (Ok(Some((acl, stat))), Ok(Some((above, _))))
+            if is_marked(stat) && rules::would_lose_no_acl(acl, stat, above) =>
+        {
+            if entry.role == Role::Parent && rules::children_gone(stat) > entry.removed_under(stat.czxid) {
+                Verdict::Shared
+            } else if stat.num_children > 0 {
+                Verdict::Occupied
+            } else {
+                Verdict::Remove
+            }
+        }
+        _ => Verdict::NotOurs,
+    }
+}

@@ -1,0 +1,102 @@
+//! Making locker nodes and other parents, and the mark that lets a locker node be removed again.
+//!
+//! A marked node was created and written once in one multi, and has no data. Anything that someone then stores in it
+//! raises its version, and a node that someone makes in its place starts at 0. So a delete at version 1 hits neither.
+
+use super::Link;
+use super::suspects::Shape;
+use crate::error::Error;
+use crate::session::{Acl, Fault, Mode, MultiFault, Op, Stat, path};
+
+/// The version of a marked node.
+pub(crate) const MARK: i32 = 1;
+
+pub(crate) fn is_marked(stat: &Stat) -> bool {
+    (stat.version, stat.mzxid, stat.data_length, stat.ephemeral_owner) == (MARK, stat.czxid, 0, 0)
+}
+
+impl Link {
+    /// How this locker makes locker nodes and their parents.
+    pub(crate) fn parent_mode(&self) -> Mode {
+        if self.config.container_parents { Mode::Container } else { Mode::Persistent }
+    }
+
+    /// Makes the missing nodes above `path`, to stay.
+    pub(crate) async fn make_parents(&self, path: &str) -> Result<(), Error> {
+        self.make_path(path::parent_or_root(path), Mode::Persistent, false).await
+    }
+
+    /// Makes `path` and whichever of its parents are missing. It works from the bottom up, so it
+    /// needs no rights on ancestors that exist. The chroot is always persistent, and never `marked`.
+    pub(crate) async fn make_path(&self, path: &str, mode: Mode, marked: bool) -> Result<(), Error> {
+        let path = self.absolute(path);
+        let mut missing = vec![path.as_str()];
+        while let Some(&next) = missing.last() {
+            let below_chroot = next.len() > self.chroot.len();
+            let (mode, marked) = if below_chroot { (mode, marked) } else { (Mode::Persistent, false) };
+            match (self.create_parent(next, mode, marked).await, path::parent(next)) {
+                (Ok(()) | Err(Fault::NodeExists), _) => drop(missing.pop()),
+                (Err(Fault::Unknown), _) => {}
+                (Err(Fault::NoNode), Some(parent)) => missing.push(parent),
+                // The server checks the parent's ACL before it looks whether the node is there.
+                (Err(fault), _) => match self.read(Shape::at(next), |connection| connection.stat(next)).await {
+                    Ok(Some(_)) | Err(Fault::NoAuth) => drop(missing.pop()),
+                    _ => return Err(fault.at("create", if below_chroot { self.relative(next) } else { next })),
+                },
+            }
+        }
+        Ok(())
+    }
+
+    /// Creates a locker node or a parent, at an absolute `path`.
+    pub(super) async fn create_parent(&self, path: &str, mode: Mode, marked: bool) -> Result<(), Fault> {
+        let acl = self.acl_for(path, &self.config.parent_acl).await?;
+        if marked {
+            let path = self.relative(path);
+            let create = Op::Create { path: path.into(), data: Vec::new(), mode, acl: acl.to_vec() };
+            match self.multi(&[create, Op::SetData { path: path.into(), data: Vec::new(), version: None }]).await {
+                // Its own ACL forbids the write.
+                Err(MultiFault { step: Some(1), fault: Fault::NoAuth }) => {}
+                Err(MultiFault { fault, .. }) => return Err(fault),
+                Ok(_) => {
+                    let for_contenders = Acl::inherited_from(&acl).filter(|_| self.node_acl.is_empty());
+                    for_contenders.into_iter().for_each(|acl| self.inherited.note(path, acl.into()));
+                    return Ok(());
+                }
+            }
+        }
+        let shape = Shape::new(true, path.len());
+        self.write(shape, || true, |connection| connection.create(path, &[], mode, &acl)).await.map(drop)
+    }
+
+    /// Has the node at `path` stay for good, if it is marked and we may write it. False if it is missing.
+    pub(crate) async fn unmark(&self, path: &str) -> bool {
+        loop {
+            let (since, found) = (self.disconnects(), self.stat(path).await);
+            if !matches!(&found, Ok(Some(stat)) if is_marked(stat)) {
+                return found != Ok(None);
+            }
+            let write = [Op::SetData { path: path.into(), data: Vec::new(), version: Some(MARK) }];
+            let outcome = self.multi_since(since, &write, || true).await;
+            if !matches!(outcome, Err(MultiFault { fault: Fault::Unknown | Fault::Unwanted | Fault::NoNode, .. })) {
+                return true;
+            }
+        }
+    }
+
+    /// Deletes each of `nodes` if it has the version that was read when [`disconnects`](Self::disconnects) was `since`.
+    /// They have to fit one request. No delete is sent again once its outcome is unknown.
+    pub(crate) async fn delete_each(&self, since: u64, nodes: &[(&str, i32)]) -> Vec<Result<(), Fault>> {
+        let op = |(path, version): &(&str, i32)| Op::Delete { path: path.to_string(), version: Some(*version) };
+        let delete = async |ops: &[Op]| self.multi_since(since, ops, || true).await.map(drop);
+        let ops = Vec::from_iter(nodes.iter().map(op));
+        match delete(&ops).await {
+            // One step has failed them all.
+            Err(MultiFault { step: Some(_), .. }) if ops.len() > 1 => {
+                let outcomes = futures_util::future::join_all(ops.chunks(1).map(delete)).await;
+                outcomes.into_iter().map(|outcome| outcome.map_err(|failure| failure.fault)).collect()
+            }
+            outcome => vec![outcome.map_err(|failure| failure.fault); ops.len()],
+        }
+    }
+}

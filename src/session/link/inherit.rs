@@ -1,0 +1,135 @@
+//! The ACL that a new node gets from the node above it, if its locker has credentials and no ACL of its own.
+//!
+//! A contender's node takes an ACL that was read lately, so that a lock in steady use pays no round trip. Every
+//! other create reads the ACL afresh.
+
+use std::borrow::Cow;
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+
+use super::{Link, MultiFault};
+use crate::session::commit::LONGEST_REQUEST;
+use crate::session::{Acl, Fault, Op, Stat, path};
+use crate::time::Moment;
+
+/// A locker node's ACL that is older than this is still used, and is read again in the background.
+const FRESH: Duration = Duration::from_secs(10);
+/// One that is older than this is not used.
+const USABLE: Duration = Duration::from_secs(60);
+const MOST_PATHS: usize = 32_768;
+
+/// What each of some nodes has for an ACL. `None` for one that is missing.
+pub(crate) type Acls<'a> = BTreeMap<&'a str, Result<Option<(Vec<Acl>, Stat)>, Fault>>;
+
+/// What contenders inherit, by the path of their locker node.
+#[derive(Default)]
+pub(super) struct Inherited(RefCell<BTreeMap<Box<str>, Reading>>);
+
+struct Reading {
+    acl: Rc<[Acl]>,
+    at: Moment,
+    is_being_renewed: bool,
+}
+
+impl Inherited {
+    pub(super) fn note(&self, path: &str, acl: Rc<[Acl]>) {
+        let mut readings = self.0.borrow_mut();
+        if readings.len() >= MOST_PATHS {
+            readings.clear();
+        }
+        readings.insert(path.into(), Reading { acl, at: Moment::now(), is_being_renewed: false });
+    }
+}
+
+impl Link {
+    /// The ACL for a contender under the locker node at `path`. `None` until [`learn_acl`](Self::learn_acl) has read it.
+    pub(crate) fn contenders_acl(self: &Rc<Self>, path: &str) -> Option<Rc<[Acl]>> {
+        if !self.node_acl.is_empty() {
+            return Some(self.node_acl.clone());
+        }
+        let (mut readings, now) = (self.inherited.0.borrow_mut(), Moment::now());
+        let reading = readings.get_mut(path).filter(|reading| now < reading.at + USABLE)?;
+        if reading.at + FRESH < now && !std::mem::replace(&mut reading.is_being_renewed, true) {
+            let (link, path) = (self.clone(), path.to_owned());
+            self.spawn(async move { link.learn_acl(&path).await.unwrap_or_else(|_| link.forget_acl(&path)) });
+        }
+        Some(reading.acl.clone())
+    }
+
+    pub(crate) async fn learn_acl(&self, path: &str) -> Result<(), Fault> {
+        self.bequest(&self.absolute(path)).await.map(|acl| self.inherited.note(path, acl))
+    }
+
+    pub(crate) fn forget_acl(&self, path: &str) {
+        self.inherited.0.borrow_mut().remove(path);
+    }
+
+    /// `acl`, unless that is empty. Then it is what a node at the absolute `path` inherits.
+    pub(super) async fn acl_for(&self, path: &str, acl: &[Acl]) -> Result<Rc<[Acl]>, Fault> {
+        match acl {
+            [] => self.bequest(path::parent_or_root(path)).await.map_err(unreadable),
+            acl => Ok(acl.into()),
+        }
+    }
+
+    /// `ops` with an ACL in each create.
+    pub(super) async fn with_acls<'a>(&self, ops: &'a [Op]) -> Result<Cow<'a, [Op]>, MultiFault> {
+        let inherits = |op: &Op| matches!(op, Op::Create { acl, .. } if acl.is_empty());
+        if !ops.iter().any(inherits) {
+            return Ok(ops.into());
+        }
+        let (mut created, mut parents) = (BTreeSet::new(), BTreeSet::new());
+        for op in ops.iter().filter(|op| matches!(op, Op::Create { .. })) {
+            parents.extend(Some(path::parent_or_root(op.path())).filter(|parent| !created.contains(parent)));
+            created.insert(op.path());
+        }
+        let found = Box::pin(self.acls(parents)).await;
+        let mut bequests = BTreeMap::from_iter(found.into_iter().map(|(path, node)| (path, bequest_of(node))));
+        let (mut whole, mut size) = (Vec::new(), 0);
+        for (step, op) in ops.iter().enumerate() {
+            let (mut complete, failure) = (op.clone(), |fault| MultiFault { step: Some(step), fault });
+            if let Op::Create { acl, .. } = &mut complete {
+                if acl.is_empty() {
+                    *acl = bequests[path::parent_or_root(op.path())].clone().map_err(unreadable).map_err(failure)?;
+                }
+                bequests.insert(op.path(), Acl::inherited_from(acl).ok_or(Fault::CannotInherit));
+            }
+            size += self.chroot.len() + complete.size(&self.config);
+            if size > LONGEST_REQUEST {
+                return Err(failure(Fault::TooLarge));
+            }
+            whole.push(complete);
+        }
+        Ok(whole.into())
+    }
+
+    /// Reads ACLs once this session's server has caught up. No request reads several, so they are only sent together.
+    pub(crate) async fn acls<'a>(&self, paths: BTreeSet<&'a str>) -> Acls<'a> {
+        let found = self.acls_at(&Vec::from_iter(paths.iter().map(|path| self.absolute(path)))).await;
+        paths.into_iter().zip(found).collect()
+    }
+
+    async fn acls_at(&self, absolute: &[String]) -> Vec<Result<Option<(Vec<Acl>, Stat)>, Fault>> {
+        let read = async || Ok(join_all(absolute.iter().map(|path| self.acl_at(path))).await);
+        let unsynced = |error: crate::Error| vec![Err(Fault::Other(error.to_string())); absolute.len()];
+        self.synced("/", read).await.unwrap_or_else(unsynced)
+    }
+
+    /// What a child of the node at the absolute `path` inherits.
+    async fn bequest(&self, path: &str) -> Result<Rc<[Acl]>, Fault> {
+        bequest_of(Box::pin(self.acls_at(&[path.into()])).await.remove(0)).map(Rc::from)
+    }
+}
+
+fn bequest_of(node: Result<Option<(Vec<Acl>, Stat)>, Fault>) -> Result<Vec<Acl>, Fault> {
+    Acl::inherited_from(&node?.ok_or(Fault::NoNode)?.0).ok_or(Fault::CannotInherit)
+}
+
+/// A locker may have the right to create under a node that it may not read.
+fn unreadable(fault: Fault) -> Fault {
+    if fault == Fault::NoAuth { Fault::CannotInherit } else { fault }
+}
