@@ -12,7 +12,7 @@ use super::work::Task;
 use crate::error::Error;
 use crate::history::{Lock, Tenure};
 use crate::machine::sleep;
-use crate::session::{Booking, Fault, Link, Mode, Until};
+use crate::session::{Acl, Booking, Fault, Link, Mode, Until};
 
 /// Ending the session releases the lock.
 pub(super) async fn attempt(task: &Task) -> Result<(), Error> {
@@ -52,9 +52,12 @@ async fn acquire(link: &Link, stem: &str, booking: &Booking) -> Result<(String, 
         let mut names = listing.map(|(names, _)| names).unwrap_or_default();
         names.sort_by_cached_key(|name| name.rsplit("lock-").next().map(String::from));
         match names.iter().position(|name| name.starts_with(stem)) {
-            None => match link.create(&child(stem), &[], Mode::EphemeralSequential, &booking.voucher()).await {
+            None => match link
+                .create(&child(stem), &[], Mode::EphemeralSequential, &[Acl::open()], &booking.voucher())
+                .await
+            {
                 Ok(_) | Err(Fault::Unknown) => {}
-                Err(Fault::NoNode) => link.make_path(&path, link.parent_mode()).await?,
+                Err(Fault::NoNode) => link.make_path(&path, link.parent_mode(), false).await?,
                 Err(fault) => return Err(fault.at("queue at", &path)),
             },
             Some(0) => match link.stat(&child(&names[0])).await.map_err(|fault| fault.at("read", &path))? {

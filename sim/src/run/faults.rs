@@ -199,7 +199,7 @@ impl Fault {
                 });
             }
             FlapAtGrant => {
-                let (first, task) = (part(t, 0.5, 1.0), Task { run: run.clone(), client, work: Work::Linger });
+                let (first, task) = (part(t, 0.5, 1.0), Task::new(run, client, Work::Linger));
                 machine::spawn(run.clients[client].process, async move {
                     sleep(part(first, 0.9, 0.98)).await;
                     let _ = task.attempt(Some(t / 4)).await;

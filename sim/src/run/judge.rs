@@ -71,6 +71,9 @@ impl Judge {
 
     /// Sees an effect as it is committed. `tree` is still without it.
     pub(super) fn commit(&self, effect: &Effect, tree: &Tree, cause: Cause) {
+        if let Some(flaw) = super::keys::lost_data(effect, tree).filter(|_| !cause.by_operator) {
+            self.flaw(flaw);
+        }
         match effect {
             Effect::Create { path, owner: 0, .. } => {
                 self.generations.borrow_mut().insert(path.clone(), self.made.replace(self.made.get() + 1));

@@ -3,6 +3,7 @@
 mod curator;
 mod faults;
 mod judge;
+mod keys;
 mod nesting;
 mod plan;
 mod plots;
@@ -62,6 +63,8 @@ struct Run {
     clients: Vec<Client>,
     judge: Rc<Judge>,
     service: Service,
+    /// The keys on which a writer of data is at work.
+    written: RefCell<Vec<&'static str>>,
     nesting: Nesting,
     attempts: Cell<usize>,
     /// Tasks that have not ended.
@@ -123,13 +126,14 @@ impl Run {
                 sees_controller: Cell::new(false),
             }
         };
-        let (clients, (service, nesting, attempts, busy, frozen, thawed, stopping, restricted)) =
+        let (clients, (service, written, nesting, attempts, busy, frozen, thawed, stopping, restricted)) =
             (plan.rates.iter().enumerate().map(client).collect(), Default::default());
         let run = Rc::new(Self {
             plan,
             clients,
             judge,
             service,
+            written,
             nesting,
             attempts,
             busy,
@@ -140,7 +144,7 @@ impl Run {
         });
         for (client, tasks) in run.plan.work.iter().enumerate() {
             for &work in tasks {
-                let (task, ended) = (Task { run: run.clone(), client, work }, run.clone());
+                let (task, ended) = (Task::new(&run, client, work), run.clone());
                 run.busy.update(|busy| busy + 1);
                 machine::spawn(run.clients[client].process, async move {
                     task.run().await;
@@ -283,7 +287,7 @@ impl Run {
     /// Requests must stay in proportion to the attempts, the faults and the time.
     fn check_cost(&self, faults: usize) {
         let tasks = |kinds: &[Work]| self.plan.work.iter().flatten().filter(|work| kinds.contains(work)).count();
-        let sessions = self.clients.len() + tasks(&[Work::Curator]);
+        let sessions = self.clients.len() + tasks(&[Work::Curator, Work::Keys]);
         let timeouts = machine::now().div_duration_f64(self.plan.timeout) as usize;
         // A seat has no queue, so every claimant looks again when it changes hands.
         let per_attempt = 40 + 6 * tasks(&[Work::Controller, Work::Broker]);

@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 
 use super::plan::{part, pick};
-use super::{Fault, Run, curator};
+use super::{Fault, Run, curator, keys};
 use crate::error::{Error, LossReason};
 use crate::guard::{Guard, Hold};
 use crate::history::{Lock, PERMITS, Reading, Tenure, Write};
@@ -43,6 +43,10 @@ pub(super) enum Work {
     Shards,
     /// The textbook algorithm, on the mutex's path.
     Curator,
+    /// A short-lived locker that takes one of the locks above and many keys, and removes their nodes as it closes.
+    Keys,
+    /// Stores data in those keys' nodes, or takes sequence numbers under them.
+    Writer,
     /// The slow mutex, held for a whole session timeout. Only a fault starts it.
     Linger,
 }
@@ -52,7 +56,7 @@ impl Work {
     pub(super) const ALL: &[Self] = &[
         Self::Mutex, Self::Reenter, Self::Nest, Self::MultiLock, Self::SlowMutex, Self::Read, Self::Write,
         Self::Downgrade, Self::Semaphore, Self::Election, Self::Controller, Self::Broker, Self::Curator,
-        Self::Cached, Self::Uncached, Self::Shards,
+        Self::Cached, Self::Uncached, Self::Shards, Self::Keys, Self::Writer,
     ];
 }
 
@@ -60,6 +64,7 @@ pub(super) struct Task {
     pub(super) run: Rc<Run>,
     pub(super) client: usize,
     pub(super) work: Work,
+    pub(super) locker: Locker,
 }
 
 /// The untimed form of a verb, or with a limit its timed form.
@@ -84,8 +89,8 @@ pub(super) async fn cancel_at<T>(mut wakes: usize, work: impl Future<Output = T>
 }
 
 impl Task {
-    pub(super) fn locker(&self) -> &Locker {
-        &self.run.clients[self.client].locker
+    pub(super) fn new(run: &Rc<Run>, client: usize, work: Work) -> Self {
+        Self { run: run.clone(), client, work, locker: run.clients[client].locker.clone() }
     }
 
     pub(super) async fn run(self) {
@@ -125,7 +130,7 @@ impl Task {
     }
 
     pub(super) async fn attempt(&self, limit: Option<Duration>) -> Result<(), Error> {
-        let (locker, owner) = (self.locker(), Owner::new());
+        let (locker, owner) = (&self.locker, Owner::new());
         let mutex = |lock: Lock| locker.mutex(&lock.path());
         let (reentrant, rwlock) =
             (locker.reentrant_mutex(&Lock::OtherMutex.path())?, locker.rwlock(&Lock::ReadWrite.path())?);
@@ -199,6 +204,8 @@ impl Task {
                 return join_all(cycles).await.into_iter().collect();
             }
             Work::Curator => return curator::attempt(self).await,
+            Work::Keys => return Box::pin(keys::use_and_close(self, limit)).await,
+            Work::Writer => return keys::write(self).await,
         };
         self.hold(&guard, locks, shared, epoch).await;
         if fastrand::bool() { guard.unlock().await } else { Ok(()) }
@@ -253,17 +260,17 @@ impl Task {
         // A holder that winds down slowly, so that its successor can only come by expiry.
         sleep(part(self.run.plan.timeout, 0.0, pick(&[0.0, 1.5]))).await;
         assert!(hold.check().is_err(), "a lost hold passed a check");
-        let late = self.locker().transaction(hold).set_data(&locks[0].register(), "-1").commit().await;
+        let late = self.locker.transaction(hold).set_data(&locks[0].register(), "-1").commit().await;
         assert!(late.is_err(), "a lost hold's write landed");
     }
 
     /// Reads the lock's register and writes one more, with no check of its version.
     async fn increment(&self, hold: &Hold, lock: Lock, index: usize) -> Result<(), Error> {
         let note = |note: &dyn Fn(&mut Tenure)| note(&mut self.run.judge.history.borrow_mut().tenures[index]);
-        let (data, stat) = self.locker().read(&lock.register()).await?;
+        let (data, stat) = self.locker.read(&lock.register()).await?;
         let read = Reading::new(&data, stat.version);
         note(&|tenure| (tenure.read, tenure.write) = (Some(read), Some(Write::Unknown)));
-        let commit = self.locker().transaction(hold).set_data(&lock.register(), (read.value + 1).to_string()).commit();
+        let commit = self.locker.transaction(hold).set_data(&lock.register(), (read.value + 1).to_string()).commit();
         // Some are abandoned on their way.
         let limit = if fastrand::u8(..4) == 0 { part(self.run.plan.ensemble.latency, 0.0, 4.0) } else { Duration::MAX };
         let write = match timeout(limit, commit).await {
