@@ -111,7 +111,7 @@ async fn a_hundred_thousand_locker_nodes_are_surveyed_and_pruned_in_batches() {
     println!("the survey took {:?} and {} requests", start.elapsed(), ops(&proxy).len());
     assert!(ops(&proxy).len() < 500);
     let start = Instant::now();
-    let mut unused = locker.find_unused("/locks", drop).await.unwrap();
+    let mut unused = locker.find_emptied("/locks", drop).await.unwrap();
     assert_eq!(locker.prune(&mut unused, drop).await, Ok(99_999));
     println!("pruning took {:?}", start.elapsed());
     // One for each ACL.

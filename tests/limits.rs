@@ -4,6 +4,7 @@
 mod support;
 
 use std::alloc::System;
+use std::cell::Cell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -77,7 +78,8 @@ async fn admit(world: &World<'_>, gate: &Semaphore) {
 }
 
 async fn unrecorded(world: &World<'_>) -> (Locker, Proxy) {
-    let (locker, proxy) = world.proxied(PATIENT).await;
+    // What a locker remembers in order to remove its locker nodes is counted in a test of its own.
+    let (locker, proxy) = world.proxied_with(Locker::builder().session_timeout(PATIENT).keep_locker_nodes(true)).await;
     proxy.record(false);
     (locker, proxy)
 }
@@ -172,6 +174,33 @@ async fn ten_thousand_waiters_on_one_lock_drain_in_order() {
         reconnect(locker, proxy).await;
     }
     until_memory("after a reconnect", before, AFTER_A_RECONNECT).await;
+}
+
+/// `ZKLOCK_TEST_KEYS` sets another number of keys.
+#[tokio::test(flavor = "multi_thread")]
+async fn keys_that_are_locked_once_pile_up_neither_on_the_server_nor_in_memory() {
+    const WORKERS: usize = 200;
+    let _alone = ALONE.lock().await;
+    let keys = std::env::var("ZKLOCK_TEST_KEYS").map_or(3 * MANY, |keys| keys.parse().unwrap());
+    let world = World::new().await;
+    let (locker, before) = (world.locker_with(Locker::builder().session_timeout(PATIENT)).await, live_bytes());
+    let (most_nodes, most_bytes) = (Cell::new(0), Cell::new(0));
+    let worker = async |first: usize| {
+        for index in (first..keys).step_by(WORKERS) {
+            use_once(&locker, [key(index)]).await;
+            if first == 0 {
+                let nodes = world.raw.check_stat("/keys").await.unwrap().unwrap().num_children as usize;
+                most_nodes.set(most_nodes.get().max(nodes));
+                most_bytes.set(most_bytes.get().max(live_bytes().saturating_sub(before)));
+            }
+        }
+    };
+    join_all((0..WORKERS).map(worker)).await;
+    println!("{keys} keys: at most {} locker nodes and {} bytes", most_nodes.get(), most_bytes.get());
+    // Each worker has a key in use, and takes a few more while the oldest are on their way out.
+    assert!(most_nodes.get() <= MANY + 4 * WORKERS && most_bytes.get() <= 512 * MANY + WORKERS * 4 * WHILE_IN_USE);
+    locker.close().await;
+    assert_eq!(world.raw.count_descendants_number("/keys").await, Ok(16));
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -200,7 +200,7 @@ async fn prune_shows_its_progress_and_asks() {
     let shell = Shell::open(&site).await;
     for (answer, said, code, left) in [("n", "nothing was deleted", 1, 12), ("y", "zklock: deleted 12 of 12\x1b", 0, 0)]
     {
-        shell.types("$Z prune /locks\n");
+        shell.types("$Z prune --unmarked /locks\n");
         let asked = shell.sees("Delete 12 nodes? [y/N]").await;
         assert!(["looked at 13 nodes", "emptied", "/locks/k0"].iter().all(|text| asked.contains(text)), "{asked:?}");
         shell.types(&format!("{answer}\n"));

@@ -8,14 +8,20 @@ use crate::harness::start;
 use crate::site::{Kind, Site, postgres_url};
 use crate::support::{NORMAL, granted, settle, soon, until_some};
 
-const PEER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/released/peer");
-
-/// We hold while it waits, and then it holds while we wait. `lock` waits if its argument is true.
+/// We hold while each release waits, and then it holds while we wait. `lock` waits if its argument is true.
 async fn take_turns<F: Future<Output = Result<Guard, Error>> + Send + 'static>(site: &Site, lock: impl Fn(bool) -> F) {
+    for release in crate::RELEASES {
+        take_turns_with(&release.program("peer"), site, &lock).await;
+    }
+}
+
+async fn take_turns_with<F>(peer: &str, site: &Site, lock: impl Fn(bool) -> F)
+where
+    F: Future<Output = Result<Guard, Error>> + Send + 'static,
+{
     let guard = soon(lock(true)).await.unwrap();
     let url = |addr: &_| if site.kind == Kind::Postgres { postgres_url(*addr, "postgres") } else { addr.to_string() };
-    assert!(std::path::Path::new(PEER).exists(), "{PEER} is missing; run `make compat`");
-    let mut command = Command::new(PEER);
+    let mut command = Command::new(peer);
     let peer = start(
         command.args([&format!("{:?}", site.kind), &site.path]).args(site.addrs.iter().map(url)).stdin(Stdio::piped()),
     );

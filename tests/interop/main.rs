@@ -20,3 +20,4 @@ mod kazoo;
 mod mismatches;
 mod operator;
 mod service;
+mod upkeep;

@@ -10,11 +10,11 @@ use crate::party::*;
 use crate::support::*;
 
 async fn prune(locker: &Locker) -> usize {
-    locker.prune(&mut locker.find_unused("/", drop).await.unwrap(), drop).await.unwrap()
+    locker.prune(&mut locker.find_emptied("/", drop).await.unwrap(), drop).await.unwrap()
 }
 
 #[tokio::test]
-async fn curator_makes_a_pruned_node_again_and_a_used_kazoo_lock_fails() {
+async fn after_an_unmarked_node_is_pruned_curator_makes_it_again_and_a_used_kazoo_lock_fails() {
     for client in [CURATOR, NEW_CURATOR, KAZOO, NEW_KAZOO] {
         let world = world().await;
         world.create(PATH, b"", Persistent).await;
@@ -22,6 +22,7 @@ async fn curator_makes_a_pruned_node_again_and_a_used_kazoo_lock_fails() {
         let holder = peer.acquire(Mutex).await;
         assert_eq!(prune(&locker).await, 0);
         holder.release().await;
+        assert_eq!(locker.find_unused("/", drop).await.unwrap().paths().len(), 0);
         assert_eq!(prune(&locker).await, 1);
         if let Client::Theirs(crate::peer::Library::Kazoo | crate::peer::Library::NewKazoo, _) = client {
             let error = peer.session().try_call(&format!("acquire {Mutex}")).await.unwrap_err();

@@ -6,6 +6,7 @@ use futures_util::future::join_all;
 use zklock::{Error, Locker, Owner};
 use zklock_testcontainers::{Cut, Op};
 
+use crate::support::child::{rerun, rerun_input};
 use crate::support::*;
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -94,4 +95,30 @@ async fn only_a_standing_hold_of_one_path_can_stamp() {
     assert_err!(locker.start_cooldown(&guard, HOUR).await, Error::Lost { .. });
     assert_eq!(locker.exists("/zklock").await, Ok(None));
     locker.start_cooldown(&locker.semaphore("/s", 2).unwrap().lock().await.unwrap(), HOUR).await.unwrap();
+}
+
+/// The server runs in a child of this test, whose clock libfaketime sets from a file.
+#[tokio::test]
+async fn a_run_while_the_servers_clock_is_a_year_ahead_holds_the_next_back_for_one_period() {
+    let Some(clock) = rerun_input() else {
+        let library = format!("/usr/lib/{}-linux-gnu/faketime/libfaketimeMT.so.1", std::env::consts::ARCH);
+        assert!(std::path::Path::new(&library).exists(), "{library} is missing; `make test` installs it");
+        let clock = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&clock, "+365d").unwrap();
+        let mut test = rerun(std::thread::current().name().unwrap(), clock.path().to_str().unwrap());
+        test.env("LD_PRELOAD", library)
+            .env("FAKETIME_TIMESTAMP_FILE", clock.path())
+            .env("FAKETIME_CACHE_DURATION", "1");
+        test.env("FAKETIME_DONT_FAKE_MONOTONIC", "1").env("FAKETIME_FORCE_MONOTONIC_FIX", "0");
+        let output = test.env("ZKLOCK_TEST_BACKEND", "local").env_remove("ZKLOCK_TEST_IMAGE").output().unwrap();
+        return assert!(output.status.success(), "{output:?}");
+    };
+    let world = World::new().await;
+    let (locker, period) = (world.locker().await, Duration::from_secs(2));
+    run(&locker, "/a", period).await.unwrap();
+    let ahead = world.raw.check_stat("/zklock/cooldowns/a").await.unwrap().unwrap().mtime;
+    std::fs::write(clock, "+0").unwrap();
+    until("the right time", async || world.raw.set_data("/", &[], None).await.unwrap().mtime < ahead - 1_000_000).await;
+    assert_err!(run(&locker, "/a", period).await, Error::CoolingDown { remaining, .. } if *remaining == period);
+    until("the next run", async || run(&locker, "/a", period).await.is_ok()).await;
 }

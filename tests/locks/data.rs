@@ -42,7 +42,11 @@ async fn data_that_would_confuse_another_client_is_refused() {
     let mutex = world.locker().await.mutex("/a").unwrap();
     mutex.with_data(vec![0; 65_536]).unwrap().try_lock().await.unwrap().unlock().await.unwrap();
     assert_err!(mutex.with_data(vec![0; 65_537]), Error::InvalidInput { .. });
-    assert_err!(mutex.with_data("__REVOKE__"), Error::InvalidInput { .. });
+    for revoked in ["__REVOKE__", "__REVOKE__:", "__REVOKE__:x"] {
+        assert_err!(mutex.with_data(revoked), Error::InvalidInput { .. });
+        assert_err!(Locker::builder().identity(revoked).connect_lazy("127.0.0.1:1"), Error::InvalidInput { .. });
+    }
+    assert!(mutex.with_data("__REVOKE__x").is_ok());
     let kazoo = world.locker_with(Locker::builder().dialect(Dialect::Kazoo)).await;
     assert_err!(kazoo.mutex("/a").unwrap().with_data(BINARY), Error::InvalidInput { .. });
     assert!(!format!("{:?}", mutex.with_data("hunter2")).contains("hunter2"));

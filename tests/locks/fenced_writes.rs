@@ -136,3 +136,30 @@ async fn racing_updates_are_all_applied_and_a_stale_version_is_refused() {
     assert_err!(lockers[0].compare_and_set("/deep/d", stat.version, "b").await, Error::BadVersion { .. });
     assert_err!(lockers[0].compare_and_set("/deep/d", -1, "b").await, Error::InvalidInput { .. });
 }
+
+#[tokio::test]
+async fn a_new_leader_takes_over_the_ephemeral_node_of_one_whose_process_lives() {
+    let world = World::new().await;
+    let (old, new) = (world.locker().await, world.locker().await);
+    let guard = lock(&old, "/lock").await;
+    old.transaction(&guard).replace_ephemeral("/leader", "old").create("/plan", "kept").commit().await.unwrap();
+    guard.unlock().await.unwrap();
+
+    let guard = lock(&new, "/lock").await;
+    let writes = || new.transaction(&guard);
+    assert_eq!(new.read("/leader").await.unwrap().1.ephemeral_owner, old.session_id());
+    assert_err!(writes().create_ephemeral("/leader", "new").commit().await, Error::NodeExists { .. });
+    let refusal = writes().create_or_set("/leader", "new").commit().await;
+    assert_err!(refusal, error if error.to_string().contains("replace_ephemeral"));
+    assert_err!(writes().replace_ephemeral("/plan", "").commit().await, Error::NodeExists { .. });
+    assert_eq!(new.read("/plan").await.map(|(data, stat)| (data, stat.ephemeral_owner)), Ok((b"kept".into(), None)));
+    for _ in 0..3 {
+        writes().replace_ephemeral("/leader", "new").commit().await.unwrap();
+    }
+    writes().create_or_set("/leader", "").replace_ephemeral("/leader", "newer").commit().await.unwrap();
+
+    old.close().await;
+    settle().await;
+    let (data, stat) = new.read("/leader").await.unwrap();
+    assert_eq!((data, stat.ephemeral_owner), (b"newer".into(), new.session_id()));
+}

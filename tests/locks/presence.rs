@@ -6,6 +6,7 @@ use zklock::{Error, Locker};
 use zklock_testcontainers::{Cut, Op};
 use zookeeper_client::CreateMode;
 
+use crate::locker_nodes::after_the_read_of;
 use crate::support::*;
 
 /// Waits until `path` has `data` and belongs to the locker's present session.
@@ -111,4 +112,35 @@ async fn what_can_never_work_is_refused_and_leaves_the_path_free() {
     locker.close().await;
     assert_err!(me.set("late").await, Error::Closed);
     assert_eq!(world.queue("/w").await, ["/w/fixed"]);
+}
+
+#[tokio::test]
+async fn a_node_that_takes_its_place_during_a_set_or_a_remove_is_not_hit() {
+    for (removes, by_a_presence) in [(true, false), (false, false), (true, true), (false, true)] {
+        let world = World::new().await;
+        let ((locker, proxy), rival) = (world.proxied(QUIET).await, world.locker().await);
+        let me = locker.presence("/me", "first").await.unwrap();
+        let mut next = by_a_presence.then(|| tokio::spawn(async move { rival.presence("/me", "theirs").await }));
+        settle().await;
+        let mut theirs = None;
+        let replace = async {
+            world.delete("/me").await;
+            match next.take() {
+                Some(next) => theirs = Some(soon(next).await.unwrap().unwrap()),
+                None => drop(world.create("/me", b"theirs", zookeeper_client::CreateMode::Ephemeral).await),
+            }
+            world.raw.get_data("/me").await.unwrap()
+        };
+        let (made, stayed) = (std::cell::Cell::new(None), std::cell::Cell::new(None));
+        let alter = async {
+            if removes {
+                return me.remove().await.unwrap();
+            }
+            let _ = tokio::time::timeout(SHORT, me.set("second")).await;
+            stayed.set(Some(me));
+        };
+        after_the_read_of((Op::Exists, "/me"), &proxy, alter, async { made.set(Some(replace.await)) }).await;
+        locker.exists("/").await.unwrap();
+        assert_eq!(world.raw.get_data("/me").await.ok(), made.take(), "{removes} {by_a_presence}");
+    }
 }

@@ -1,16 +1,15 @@
 //! Deleting unused locker nodes while things change. The command's tests cover which nodes count as unused.
 
 use std::cell::Cell;
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use zklock::{Error, Locker};
 use zklock_testcontainers::{Cut, Op};
+use zookeeper_client::CreateMode::{Persistent, PersistentSequential};
 
+use crate::locker_nodes::after_the_read_of;
 use crate::support::*;
-
-async fn use_once(locker: &Locker, paths: impl IntoIterator<Item: AsRef<str>>) {
-    join_all(paths.into_iter().map(async |path| lock(locker, path.as_ref()).await.unlock().await.unwrap())).await;
-}
 
 #[tokio::test]
 async fn a_node_that_has_changed_since_it_was_found_stays() {
@@ -34,6 +33,9 @@ async fn it_goes_on_after_a_lost_reply_and_past_a_parent_that_refuses() {
     let world = World::new().await;
     let (locker, proxy) = world.proxied(QUIET).await;
     use_once(&locker, (0..2000).map(|index| format!("/{}/{index}", ["closed", "open"][index % 2]))).await;
+    for parent in ["/closed", "/open"] {
+        locker.set(parent, "kept").await.unwrap();
+    }
     let mut unused = locker.find_unused("/", drop).await.unwrap();
     let no_delete = zookeeper_client::Permission::READ | zookeeper_client::Permission::CREATE;
     let entry = zookeeper_client::Acl::new(no_delete, zookeeper_client::AuthId::anyone());
@@ -64,7 +66,7 @@ async fn contenders_keep_exclusion_and_growing_tokens_while_their_locker_node_is
             locker.children("/").await.unwrap();
             last.set(Some(guard.token().get()));
             guard.unlock().await.unwrap();
-            tokio::time::sleep(std::time::Duration::from_millis(fastrand::u64(..100))).await;
+            tokio::time::sleep(Duration::from_millis(fastrand::u64(..100))).await;
         }
     };
     let prune = async {
@@ -74,4 +76,67 @@ async fn contenders_keep_exclusion_and_growing_tokens_while_their_locker_node_is
         }
     };
     tokio::join!(join_all((0..2).map(contend)), prune);
+}
+
+async fn prune(locker: &Locker, root: &str) -> Vec<String> {
+    let mut unused = locker.find_unused(root, drop).await.unwrap();
+    assert_eq!((locker.prune(&mut unused, drop).await, &unused.skipped), (Ok(unused.paths().len()), &Vec::new()));
+    unused.paths().map(String::from).collect()
+}
+
+#[tokio::test]
+async fn an_emptied_work_queue_stays_even_if_a_lock_has_made_its_node() {
+    let world = World::new().await;
+    let locker = world.locker().await;
+    use_once(&locker, ["/beside/lock", "/only/lock", "/under"]).await;
+    let mut firsts = Vec::new();
+    for queue in ["/beside", "/theirs"] {
+        firsts.push(world.create(&format!("{queue}/item-"), b"", PersistentSequential).await);
+    }
+    for queue in ["/ours", "/under"] {
+        firsts.push(locker.create_sequential(&format!("{queue}/item-"), "").await.unwrap());
+    }
+    join_all(firsts.iter().map(|first| world.delete(first))).await;
+    assert_eq!(prune(&locker, "/").await, ["/beside/lock", "/only", "/only/lock"]);
+    assert_eq!(prune(&locker, "/").await, [""; 0]);
+    let emptied = locker.find_emptied("/", drop).await.unwrap();
+    assert!(emptied.paths().eq(["/beside", "/ours", "/theirs", "/under"]));
+}
+
+#[tokio::test]
+async fn a_node_that_is_made_anew_between_the_read_and_the_delete_keeps_its_data() {
+    let world = World::new().await;
+    let (locker, proxy) = world.proxied(QUIET).await;
+    use_once(&locker, ["/a"]).await;
+    let mut unused = locker.find_unused("/", drop).await.unwrap();
+    let remake = async {
+        world.delete("/a").await;
+        world.create("/a", b"new", Persistent).await;
+    };
+    assert_eq!(after_the_read_of((Op::MultiRead, "/a"), &proxy, locker.prune(&mut unused, drop), remake).await, Ok(0));
+    assert_eq!((ops(&proxy), locker.read("/a").await.unwrap().0), (vec![Op::Multi], b"new".into()));
+}
+
+#[tokio::test]
+async fn stamps_go_once_they_have_run_out() {
+    let world = World::new().await;
+    let (locker, brief, hour) = (world.locker().await, Duration::from_millis(1), Duration::from_secs(3600));
+    let runs = [("/jobs/a/1", brief), ("/jobs/b", hour), ("/jobs/b/1", brief), ("/jobs/c/1", hour), ("/other", brief)];
+    for (path, period) in runs {
+        let guard = lock(&locker, path).await;
+        locker.start_cooldown(&guard, period).await.unwrap();
+        guard.unlock().await.unwrap();
+    }
+    world
+        .create("/zklock/cooldowns/jobs/old", br#"{"identity":"","run":"of a release with no period"}"#, Persistent)
+        .await;
+    settle().await;
+    let stamps = |paths: Vec<String>| {
+        Vec::from_iter(paths.iter().filter_map(|path| path.strip_prefix("/zklock/cooldowns")).map(String::from))
+    };
+    assert_eq!(stamps(prune(&locker, "/jobs").await), ["/jobs/a", "/jobs/a/1", "/jobs/b/1"]);
+    assert_eq!(stamps(prune(&locker, "/").await), ["/other"]);
+    for path in ["/jobs/b", "/jobs/c/1", "/jobs/old"] {
+        assert_err!(locker.start_cooldown(&*lock(&locker, path).await, hour).await, Error::CoolingDown { .. });
+    }
 }

@@ -95,6 +95,7 @@ async fn a_throttled_write_is_sent_again_but_only_while_its_hold_stands() {
     let world = World::new().await;
     let (locker, proxy) = world.proxied(QUIET).await;
     let guard = lock(&locker, "/a").await;
+    proxy.clear();
     proxy.refuse(Op::Multi, THROTTLED, 3);
     locker.transaction(&guard).create("/once", "").commit().await.unwrap();
     assert_eq!(count(&proxy, Op::Multi), 4);

@@ -5,6 +5,7 @@
 mod support;
 
 mod acl;
+mod inherit;
 #[cfg(all(feature = "cli", feature = "kerberos"))]
 mod kerberos;
 mod rig;

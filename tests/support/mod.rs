@@ -10,6 +10,7 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use futures_util::{Stream, StreamExt};
 use tokio::task::JoinHandle;
 use zklock::{Builder, Error, Guard, Locker, SessionEvent};
@@ -165,6 +166,17 @@ pub fn open(mode: zk::CreateMode) -> zk::CreateOptions<'static> {
 
 pub async fn lock(locker: &Locker, path: &str) -> Guard {
     soon(locker.mutex(path).unwrap().lock()).await.unwrap()
+}
+
+/// Takes and releases the mutexes at `paths`, side by side.
+pub async fn use_once(locker: &Locker, paths: impl IntoIterator<Item: AsRef<str>>) {
+    join_all(paths.into_iter().map(async |path| lock(locker, path.as_ref()).await.unlock().await.unwrap())).await;
+}
+
+/// Uses 16 locks under `/last` and closes the locker, which then removes the nodes of all its other locks.
+pub async fn close_after_others(locker: &Locker) {
+    use_once(locker, (0..16).map(|key| format!("/last/{key}"))).await;
+    locker.close().await;
 }
 
 /// The guard that a waiting task gets.

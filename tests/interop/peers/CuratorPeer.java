@@ -82,7 +82,7 @@ public final class CuratorPeer {
             case "version" -> {
                 return version();
             }
-            case "open" -> open(words.get(0), words.get(1), words.get(2));
+            case "open" -> open(words.get(0), words.get(1), words.get(2), words.subList(3, words.size()));
             case "acquire" -> recipe(words).acquire.run();
             case "try" -> {
                 return recipe(words).attempt.call();
@@ -131,9 +131,11 @@ public final class CuratorPeer {
         return versions.iterator().next();
     }
 
-    private void open(String servers, String root, String identity) throws Exception {
+    private void open(String servers, String root, String identity, List<String> logins) throws Exception {
         this.identity = identity;
-        client = CuratorFrameworkFactory.builder()
+        var builder = CuratorFrameworkFactory.builder();
+        for (String login : logins) builder.authorization("digest", login.getBytes(UTF_8));
+        client = builder
                 .connectString(servers)
                 .namespace(root.substring(1))
                 .ensembleTracker(false)
