@@ -131,6 +131,7 @@ async fn the_life_of_a_lock_is_logged_and_counted_without_its_path_in_any_label(
     assert_eq!(["granted", "busy"].map(|outcome| SERIES.lock()[&format!("zklock_wait_seconds {outcome}")]), [3.0, 2.0]);
     a_deadlock_is_counted_and_a_lack_of_rights_is_logged_once(&world).await;
     a_lazy_locker_warns_again_and_again_of_why_it_has_no_server(&world).await;
+    a_shortened_session_and_a_refused_clean_up_are_each_logged_once(&world).await;
     a_loss_is_logged_and_counted_once_while_nobody_looks(&world).await;
 }
 
@@ -222,4 +223,18 @@ async fn a_deadlock_is_counted_and_a_lack_of_rights_is_logged_once(world: &World
     let waiting = stuck.iter().all(|thread| !thread.is_finished());
     locker.close();
     assert!(waiting && warnings() == 1);
+}
+
+/// It shares the receivers of the test above.
+async fn a_shortened_session_and_a_refused_clean_up_are_each_logged_once(world: &World<'_>) {
+    use zookeeper_client::{Acl, Acls, AuthId, CreateMode, Permission};
+
+    let no_delete = [Acl::new(Permission::READ | Permission::CREATE, AuthId::anyone())];
+    world.raw.create("/kept", &[], &CreateMode::Persistent.with_acls(Acls::new(&no_delete))).await.unwrap();
+    let locker = world.locker_with(zklock::Locker::builder().session_timeout(QUIET * 2)).await;
+    use_once(&locker, ["/kept/a", "/kept/b"]).await;
+    close_after_others(&locker).await;
+    let count =
+        |texts: [&str; 2]| LOG.lock().iter().filter(|line| texts.iter().all(|text| line.contains(text))).count();
+    assert_eq!([count(["maxSessionTimeout", "asked=1200s granted=600s"]), count(["may pile up", "/kept/"])], [1, 1]);
 }

@@ -174,8 +174,8 @@ async fn each_respects_the_others_stamps_and_prune_keeps_one_that_has_no_period(
     FORMAT_2.call(&site, "run --cooldown 1h /old -- true").await.is(0, "");
     site.call("run --cooldown 1h /new -- true").await.is(0, "");
     site.call("prune --yes --unmarked /").await.is(0, "deleted 2 of 2");
-    site.call("run --cooldown 1h /old -- true").await.is(75, "");
-    FORMAT_2.call(&site, "run --cooldown 1h /new -- true").await.is(75, "");
+    site.call("run --try --cooldown 1h /old -- true").await.is(75, "");
+    FORMAT_2.call(&site, "run --try --cooldown 1h /new -- true").await.is(75, "");
 }
 
 #[tokio::test]

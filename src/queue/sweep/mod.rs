@@ -34,6 +34,8 @@ pub(super) struct Sweeper {
     removes: bool,
     /// It is cleared for good when a kazoo contender is seen, since a kazoo lock makes its node only once.
     marks: AtomicBool,
+    /// Whether it has logged a refused delete.
+    has_warned: AtomicBool,
     inboxes: Arc<Inboxes>,
     register: Mutex<Register>,
     /// The nodes that have to be unmarked.
@@ -76,8 +78,8 @@ impl Queues {
 
 impl Sweeper {
     pub(super) fn new(inboxes: Arc<Inboxes>, removes: bool) -> Self {
-        let (register, to_spare, spared_lately, news) = Default::default();
-        Self { removes, marks: removes.into(), inboxes, register, to_spare, spared_lately, news }
+        let (has_warned, register, to_spare, spared_lately, news) = Default::default();
+        Self { removes, marks: removes.into(), has_warned, inboxes, register, to_spare, spared_lately, news }
     }
 
     /// Whether a new locker node is to be marked.
@@ -190,7 +192,14 @@ impl Sweeper {
                 // It stays due, so it is read again.
                 Err(Fault::Unknown | Fault::Unwanted) => {}
                 Err(Fault::NotEmpty) => self.give_up(register.postpone(path, Moment::now()), path),
-                Err(_) => drop(register.finish(path)),
+                Err(Fault::NoNode | Fault::BadVersion) => drop(register.finish(path)),
+                Err(refusal) => {
+                    register.finish(path);
+                    drop(register);
+                    if !self.has_warned.swap(true, Relaxed) {
+                        log!(warn, error = %refusal.at("delete", path), "idle locker nodes stay, and may pile up");
+                    }
+                }
             }
         }
         let look_inside = async |path: &Arc<str>| {

@@ -3,6 +3,10 @@
 //! A marked node was created and written once in one multi, and has no data. Anything that someone then stores in it
 //! raises its version, and a node that someone makes in its place starts at 0. So a delete at version 1 hits neither.
 
+use std::iter::repeat_n;
+
+use futures_util::future::join_all;
+
 use super::Link;
 use super::suspects::Shape;
 use crate::error::Error;
@@ -51,22 +55,36 @@ impl Link {
     /// Creates a locker node or a parent, at an absolute `path`.
     pub(super) async fn create_parent(&self, path: &str, mode: Mode, marked: bool) -> Result<(), Fault> {
         let acl = self.acl_for(path, &self.config.parent_acl).await?;
-        if marked {
-            let path = self.relative(path);
-            let create = Op::Create { path: path.into(), data: Vec::new(), mode, acl: acl.to_vec() };
-            match self.multi(&[create, Op::SetData { path: path.into(), data: Vec::new(), version: None }]).await {
-                // Its own ACL forbids the write.
-                Err(MultiFault { step: Some(1), fault: Fault::NoAuth }) => {}
-                Err(MultiFault { fault, .. }) => return Err(fault),
-                Ok(_) => {
-                    let for_contenders = Acl::inherited_from(&acl).filter(|_| self.node_acl.is_empty());
-                    for_contenders.into_iter().for_each(|acl| self.inherited.note(path, acl.into()));
-                    return Ok(());
-                }
-            }
+        if !marked || self.create_at_version(self.relative(path), &[], mode, &acl, MARK as usize).await?.is_none() {
+            let shape = Shape::new(true, path.len());
+            self.write(shape, || true, |connection| connection.create(path, &[], mode, &acl)).await?;
         }
-        let shape = Shape::new(true, path.len());
-        self.write(shape, || true, |connection| connection.create(path, &[], mode, &acl)).await.map(drop)
+        // The contender that comes next need not read it back.
+        if self.node_acl.is_empty() && (marked || mode == Mode::Container) {
+            Acl::inherited_from(&acl).into_iter().for_each(|acl| self.inherited.note(self.relative(path), acl.into()));
+        }
+        Ok(())
+    }
+
+    /// Creates a node and writes it `version` times, in one multi, and returns its `czxid`. `None` if a plain
+    /// create has to do, since `version` is 0 or `acl` forbids writes.
+    pub(super) async fn create_at_version(
+        &self,
+        path: &str,
+        data: &[u8],
+        mode: Mode,
+        acl: &[Acl],
+        version: usize,
+    ) -> Result<Option<i64>, Fault> {
+        let Some(earlier) = version.checked_sub(1) else { return Ok(None) };
+        let write = |data: &[u8]| Op::SetData { path: path.into(), data: data.into(), version: None };
+        let mut ops = vec![Op::Create { path: path.into(), data: Vec::new(), mode, acl: acl.into() }];
+        ops.extend(repeat_n(write(&[]), earlier).chain([write(data)]));
+        match self.multi(&ops).await {
+            Ok(written) => written.stats.first().map(|stat| Some(stat.mzxid)).ok_or(Fault::Unknown),
+            Err(MultiFault { step: Some(1), fault: Fault::NoAuth }) => Ok(None),
+            Err(MultiFault { fault, .. }) => Err(fault),
+        }
     }
 
     /// Has the node at `path` stay for good, if it is marked and we may write it. False if it is missing.
@@ -93,7 +111,7 @@ impl Link {
         match delete(&ops).await {
             // One step has failed them all.
             Err(MultiFault { step: Some(_), .. }) if ops.len() > 1 => {
-                let outcomes = futures_util::future::join_all(ops.chunks(1).map(delete)).await;
+                let outcomes = join_all(ops.chunks(1).map(delete)).await;
                 outcomes.into_iter().map(|outcome| outcome.map_err(|failure| failure.fault)).collect()
             }
             outcome => vec![outcome.map_err(|failure| failure.fault); ops.len()],

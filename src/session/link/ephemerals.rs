@@ -7,11 +7,9 @@
 //! A write can name a node's version, but not its owner. So a node with an exact name starts at a version that one
 //! which has just been made in its place does not have.
 
-use std::iter::repeat_n;
-
 use super::Link;
 use super::books::{Booking, Space};
-use crate::session::{Acl, Change, Fault, Mode, MultiFault, Op, Stat, Until};
+use crate::session::{Change, Fault, Mode, MultiFault, Op, Stat, Until};
 use crate::time::local_sleep;
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -135,11 +133,11 @@ impl Link {
             }
         };
         let booking = self.book(path, space);
-        let created =
-            match self.create_at_version(path, data, &acl, if mode == Mode::Ephemeral { version } else { 0 }).await {
-                Some(created) => created.map(|czxid| (czxid, -1)),
-                None => self.create(path, data, mode, &acl, &booking.voucher()).await,
-            };
+        let version = if mode == Mode::Ephemeral { version } else { 0 };
+        let created = match self.create_at_version(path, data, mode, &acl, version).await.transpose() {
+            Some(created) => created.map(|czxid| (czxid, -1)),
+            None => self.create(path, data, mode, &acl, &booking.voucher()).await,
+        };
         let (path, czxid) = match (created, name) {
             (Ok((czxid, _)), Name::Exact(_)) => (path.clone(), czxid),
             (Ok((czxid, number)), Name::Prefix(_)) => (format!("{path}{number:010}"), czxid),
@@ -163,23 +161,5 @@ impl Link {
             }
         };
         Ok(Ephemeral::confirm(self, booking, path, czxid))
-    }
-
-    /// Creates a node and writes it `version` times, in one multi. Returns its `czxid`, or `None` if a plain create has to do.
-    async fn create_at_version(
-        &self,
-        path: &str,
-        data: &[u8],
-        acl: &[Acl],
-        version: usize,
-    ) -> Option<Result<i64, Fault>> {
-        let write = |data: &[u8]| Op::SetData { path: path.into(), data: data.into(), version: None };
-        let mut ops = vec![Op::Create { path: path.into(), data: Vec::new(), mode: Mode::Ephemeral, acl: acl.into() }];
-        ops.extend(repeat_n(write(&[]), version.checked_sub(1)?).chain([write(data)]));
-        match self.multi(&ops).await {
-            Ok(written) => Some(written.stats.first().map(|stat| stat.mzxid).ok_or(Fault::Unknown)),
-            Err(MultiFault { step: Some(1), fault: Fault::NoAuth }) => None,
-            Err(MultiFault { fault, .. }) => Some(Err(fault)),
-        }
     }
 }
