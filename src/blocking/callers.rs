@@ -1,13 +1,16 @@
 //! Who on a thread holds its reentrant locks: the thread itself, or a tokio task.
 //!
 //! Tasks take turns on a thread, so each counts its own entries. One that has called `acquire` can go
-//! on on another thread, and its first call there fetches its counts.
+//! on on another thread, and its first call there fetches its counts. It can even outlive the thread,
+//! as after a `block_in_place`. Nothing tells when a task ends, so what it has acquired lasts as long as its runtime.
 
 use std::collections::{BTreeMap, HashMap};
 use std::mem::take;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio::sync::oneshot;
 use tokio::task;
 
 use crate::guard::{Guard, WeakGuard};
@@ -31,6 +34,10 @@ struct Caller {
     owner: Owner,
     /// The guards of `acquire` calls.
     acquired: HashMap<Key, Vec<Guard>>,
+    /// The runtime of a task that has called `acquire`.
+    runtime: Option<Handle>,
+    /// Set while its thread has ended. Dropping it ends the task that keeps that thread's callers.
+    stranded: Option<oneshot::Sender<()>>,
 }
 
 impl Caller {
@@ -59,7 +66,7 @@ impl Callers {
         }
         let fetched = (task.is_some() && !is_forked()).then(|| Caller::fetch(task)).flatten();
         let mut caller = fetched.inspect(|caller| caller.note_whereabouts(self)).unwrap_or_default();
-        caller.task = task;
+        (caller.task, caller.stranded) = (task, None);
         let (output, mut callers) = (with(&mut caller), self.0.lock());
         callers.retain(|other| !other.owner.holds_nothing());
         callers.push(caller);
@@ -79,6 +86,7 @@ impl Callers {
     pub(super) fn keep(self: &Arc<Self>, key: Key, guard: Guard) {
         self.with_running(|caller| {
             caller.acquired.entry(key).or_default().push(guard);
+            caller.runtime = caller.task.and_then(|_| Handle::try_current().ok());
             caller.note_whereabouts(self);
         });
     }
@@ -95,18 +103,40 @@ impl Callers {
         })
     }
 
-    /// The guards of everyone's `acquire` calls.
-    pub(super) fn take_acquired(self: &Arc<Self>) -> Vec<Guard> {
-        let mut guards = Vec::new();
-        for caller in self.0.lock().iter_mut() {
-            guards.extend(take(&mut caller.acquired).into_values().flatten());
-            caller.note_whereabouts(self);
+    /// For a thread that ends. Returns the guards of its own `acquire` calls, and leaves its tasks' to their runtimes.
+    pub(super) fn disband(self: &Arc<Self>) -> Vec<Guard> {
+        let (mut guards, mut stranded) = (Vec::new(), Vec::new());
+        for caller in self.0.lock().iter_mut().filter(|caller| !caller.acquired.is_empty()) {
+            match caller.runtime.take().filter(|_| !is_forked()) {
+                Some(runtime) => {
+                    let (sender, fetched) = oneshot::channel();
+                    caller.stranded = Some(sender);
+                    stranded.push((runtime, caller.task, fetched));
+                }
+                None if caller.stranded.is_none() => guards.extend(take(&mut caller.acquired).into_values().flatten()),
+                None => {}
+            }
+        }
+        for (runtime, task, fetched) in stranded {
+            let callers = self.clone();
+            let release = scopeguard::guard((), move |()| callers.dismiss(task));
+            runtime.spawn(async move { drop((fetched.await, release)) });
         }
         guards
     }
 
+    /// Releases what `task` has acquired, unless it has moved on.
+    fn dismiss(self: &Arc<Self>, task: Option<task::Id>) {
+        let caller = self.0.lock().extract_if(.., |caller| caller.task == task).next();
+        if let Some(mut caller) = caller {
+            caller.acquired.clear();
+            caller.note_whereabouts(self);
+        }
+    }
+
+    /// Stranded tasks do not count.
     pub(super) fn hold_nothing(&self) -> bool {
-        self.0.lock().iter().all(|caller| caller.owner.holds_nothing())
+        self.0.lock().iter().all(|caller| caller.stranded.is_some() || caller.owner.holds_nothing())
     }
 }
 

@@ -158,7 +158,7 @@ macro_rules! per_thread {
         impl $recipe {
             /// As [`lock`](Self::lock) without a guard, for code ported line by line. Pair it with
             /// [`release`](Self::release). A thread that ends releases what it has acquired. Nothing tells
-            /// when a task ends, so what a task has acquired is released with the thread of its last call.
+            /// when a task ends, so what a task never releases stays taken at most until its runtime ends.
             ///
             /// # Errors
             ///

@@ -51,7 +51,7 @@ struct CleanUp;
 impl Drop for CleanUp {
     fn drop(&mut self) {
         let _ = RECORD.try_with(|record| {
-            let acquired = record.borrow().as_ref().map(|record| record.callers.take_acquired());
+            let acquired = record.borrow().as_ref().map(|record| record.callers.disband());
             block_on(Guard::unlock_all(acquired.unwrap_or_default()));
             record.borrow_mut().take_if(|record| record.callers.hold_nothing());
         });

@@ -377,3 +377,33 @@ fn a_job_does_not_inherit_what_an_earlier_one_left_on_its_thread() {
     drop(runtime);
     assert_eq!(kept.lost_blocking(DEADLINE), Some(LossReason::Released));
 }
+
+#[test]
+fn a_task_keeps_what_it_has_acquired_when_its_thread_ends_and_a_runtime_that_ends_releases_it() {
+    let outside = tokio::runtime::Runtime::new().unwrap();
+    let world = outside.block_on(World::new());
+    let locker = zklock::blocking::Locker::connect(&world.connect_string()).unwrap();
+    let [released, forgotten] = ["/released", "/forgotten"].map(|path| locker.reentrant_mutex(path).unwrap());
+    let (stopped, stops) = std::sync::mpsc::channel();
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    runtime.worker_threads(1).enable_all().thread_keep_alive(std::time::Duration::from_millis(50));
+    let runtime = runtime.on_thread_stop(move || _ = stopped.send(std::thread::current().id())).build().unwrap();
+    let task = runtime.spawn(async move {
+        let (thread, holds) = tokio::task::block_in_place(|| {
+            // Long enough for another thread to take the worker over.
+            std::thread::sleep(std::time::Duration::from_millis(300));
+            (std::thread::current().id(), [released.acquire().unwrap(), forgotten.acquire().unwrap()])
+        });
+        while stops.try_recv() != Ok(thread) {
+            settle().await;
+        }
+        settle().await;
+        assert!(holds.iter().all(|hold| hold.check().is_ok()));
+        released.release().unwrap();
+        tokio::task::block_in_place(|| forgotten.hold_count())
+    });
+    assert_eq!(runtime.block_on(soon(task)).unwrap(), 1);
+    assert_eq!(outside.block_on(world.queue("/forgotten")).len(), 1);
+    drop(runtime);
+    outside.block_on(world.queue_of("/forgotten", 0));
+}
