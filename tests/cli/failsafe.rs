@@ -103,3 +103,15 @@ async fn a_nested_runs_command_ends_with_the_outer_lock_and_the_inner_lock_is_re
     rival.end().await.is(0, "");
     site.queue_of("/b", 0).await;
 }
+
+#[tokio::test]
+async fn the_orphan_of_a_process_that_is_older_than_the_job_is_spared() {
+    let site = Site::new().await;
+    let helper = "timeout 60 sh -c 'echo >orphaned; until [ -e over ]; do sleep 0.05; done; echo >survived'";
+    let sidecar = format!("(until [ -e started ]; do sleep 0.05; done; ({helper} &); echo >left) >/dev/null 2>&1 &");
+    let job = "echo >started; until [ -e orphaned ] && [ -e left ]; do sleep 0.05; done";
+    let script = format!("{sidecar} exec {ZKLOCK} run /a -- sh -c '{job}'");
+    start(site.program("sh").args(["-c", &script])).end().await.is(0, "");
+    site.write("over", "");
+    site.line("survived").await;
+}

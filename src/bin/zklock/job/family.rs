@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use std::{fs, io, mem};
 
 use nix::sys::signal::Signal;
-use nix::unistd::{Pid, getpgid, getppid, getsid};
+use nix::unistd::{Pid, getpgid, getpid, getppid, getsid};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::agent::AGENT_NAME;
 use super::failsafe::{Deadline, Tripwire};
@@ -23,6 +24,8 @@ pub(super) struct Family {
     front: Pid,
     /// The groups of the front and its other children, which are older than the command.
     spared: Vec<Pid>,
+    /// Whether every orphan that falls to the front is the command's. It is not so if the front has older children.
+    adopts: bool,
     looked: Instant,
     deadline: Deadline,
     /// How long after the command's time is up the kernel steps in.
@@ -39,12 +42,16 @@ impl Family {
     /// The `command` must not have started yet.
     pub(super) fn new(command: Group, margin: Duration) -> io::Result<Self> {
         let front = getppid();
-        let older = children(front).into_iter().chain([front]).filter(|pid| *pid != command.0);
+        let older = Vec::from_iter(children(front).into_iter().filter(|pid| ![command.0, getpid()].contains(pid)));
+        // Each group's tripwire takes two descriptors.
+        let files = getrlimit(Resource::Nofile);
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
         Ok(Self {
             groups: [(command, Branch { nested: false, _tripwire: Some(Tripwire::new(command)?) })].into(),
             processes: [(command.0, false)].into(),
             front,
-            spared: older.filter_map(|pid| getpgid(Some(pid)).ok()).collect(),
+            spared: older.iter().chain(&[front, getpid()]).filter_map(|pid| getpgid(Some(*pid)).ok()).collect(),
+            adopts: older.is_empty(),
             looked: Instant::now(),
             deadline: Deadline::new()?,
             margin,
@@ -91,7 +98,7 @@ impl Family {
 
     fn look(&mut self) {
         // Orphans fall to the front. Those that we know are on top of the stack, and so keep their mark.
-        let orphans = if getppid() == self.front { children(self.front) } else { Vec::new() };
+        let orphans = if self.adopts && getppid() == self.front { children(self.front) } else { Vec::new() };
         let mut stack = Vec::from_iter(orphans.into_iter().map(|pid| (pid, false)));
         stack.extend(mem::take(&mut self.processes));
         while let Some((pid, nested)) = stack.pop() {
