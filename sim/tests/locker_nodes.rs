@@ -41,7 +41,7 @@ fn more_than_sixteen_locks_in_steady_use_keep_their_nodes() {
 fn a_node_that_a_client_of_another_kind_holds_for_minutes_goes_afterwards() {
     play(async |scene| {
         let (client, other) =
-            (scene.client().await, scene.client_with(zklock_sim::Locker::builder().keep_locker_nodes(true)).await);
+            (scene.client().await, scene.client_with(zklock_sim::Locker::builder().container_parents(true)).await);
         use_keys(&client, "/held", 1).await;
         use_keys(&client, "/last", 16).await;
         let guard = other.mutex("/held/0").unwrap().lock().await.unwrap();
@@ -65,5 +65,22 @@ fn nodes_that_come_due_during_an_outage_go_in_the_next_session() {
         client.cut(false);
         scene.wait(20).await;
         assert_eq!(client.children("/").await.unwrap(), ["last"]);
+    });
+}
+
+#[test]
+fn a_keys_parent_waits_for_a_lock_under_it_that_is_held_for_long() {
+    play(async |scene| {
+        let (client, mut sessions) = (scene.client().await, Vec::new());
+        for user in 0..20 {
+            sessions.push(client.mutex(&format!("/users/{user}/session")).unwrap().lock().await.unwrap());
+            use_keys(&client, &format!("/users/{user}"), 1).await;
+        }
+        scene.wait(700).await;
+        drop(sessions);
+        scene.settle().await;
+        use_keys(&client, "/last", 16).await;
+        scene.wait(65).await;
+        assert_eq!(scene.queue("/users"), [""; 0]);
     });
 }

@@ -55,17 +55,13 @@ pub(super) struct Steps {
 /// An operation, and the faults of it that only mean that a node has come or gone since it was planned.
 pub(super) type Planned = (Op, &'static [Fault]);
 
-fn ancestors(path: &str) -> impl Iterator<Item = &str> {
-    std::iter::successors(path::parent(path), |path| path::parent(path))
-}
-
 impl Steps {
     /// The paths of which [`plan`](Self::plan) has to know what is there.
     pub(super) fn questions(&self) -> Vec<String> {
         let mut paths = BTreeSet::new();
         for Step { op, if_exists } in self.list.iter().filter(|step| matches!(step.op, Op::Create { .. })) {
             paths.extend((*if_exists != IfExists::Fail).then(|| op.path()));
-            paths.extend(ancestors(op.path()).filter(|_| self.parents));
+            paths.extend(path::ancestors(op.path()).filter(|_| self.parents));
         }
         paths.into_iter().map(String::from).collect()
     }
@@ -111,7 +107,7 @@ impl Steps {
                 }
                 _ => {}
             }
-            for parent in Vec::from_iter(ancestors(path).filter(|_| self.parents)).into_iter().rev() {
+            for parent in Vec::from_iter(path::ancestors(path).filter(|_| self.parents)).into_iter().rev() {
                 if nodes.insert(parent, Found::Lasting) == Some(Found::Missing) {
                     let (data, acl) = (Vec::new(), config.parent_acl.clone());
                     let create = Op::Create { path: parent.into(), data, mode: Mode::Persistent, acl };

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::Locker;
 use crate::error::Error;
-use crate::queue::{Detector, Dialect, Queues, revocation_in};
+use crate::queue::{Detector, Dialect, Queues, Upkeep, revocation_in};
 use crate::session::connection::Network;
 use crate::session::{Acl, Config, Digest, Servers, Session, Tcp, path};
 
@@ -119,7 +119,7 @@ impl Builder {
         self
     }
 
-    /// Has every locker node that this locker makes stay for good, as kazoo's locks need. Default: off.
+    /// Has every locker node that this locker uses stay for good, as kazoo's locks need. Default: off.
     ///
     /// By default a locker leaves the nodes of the 16 locks that it used last. It removes those of other locks when they have
     /// been idle for a minute, when it has used more than 10,000, and when it closes. It never removes a node that another kind
@@ -221,7 +221,11 @@ impl Builder {
         let inherits = self.config.has_credentials();
         self.config.node_acl = self.acl.unwrap_or_else(|| if inherits { Vec::new() } else { vec![Acl::open()] });
         self.config.parent_acl = self.parent_acl.unwrap_or_else(|| self.config.node_acl.clone());
-        let sweeps = !self.keep_locker_nodes && !self.config.container_parents && self.dialect != Dialect::Kazoo;
+        let upkeep = match (self.config.container_parents, self.keep_locker_nodes || self.dialect == Dialect::Kazoo) {
+            (true, _) => Upkeep::LeaveToServer,
+            (false, true) => Upkeep::Keep,
+            (false, false) => Upkeep::Remove,
+        };
         let servers = Servers::parse(servers)?;
         self.bookkeeping.iter().try_for_each(|path| path::validate(&servers.chroot, path)).map_err(
             |error| match error {
@@ -232,6 +236,6 @@ impl Builder {
         let bookkeeping = self.bookkeeping.unwrap_or_else(|| "/zklock".into());
         let detector = self.detect_deadlocks.then(|| Detector::new(self.enclosing));
         let session = Session::start(self.config, servers, network)?;
-        Ok(Locker { queues: Queues::new(session, bookkeeping, detector, sweeps), dialect: self.dialect })
+        Ok(Locker { queues: Queues::new(session, bookkeeping, detector, upkeep), dialect: self.dialect })
     }
 }

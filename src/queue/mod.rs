@@ -40,6 +40,7 @@ use parking_lot::Mutex;
 pub use participants::{Participant, ParticipantKind};
 pub(crate) use participants::{describe, everyone};
 use sweep::Sweeper;
+pub(crate) use sweep::Upkeep;
 use ticket::{Held, Kept, Ticket};
 pub(crate) use ticket::{Joined, confirm};
 use tokio::sync::oneshot;
@@ -77,11 +78,10 @@ pub(crate) struct Queues {
 }
 
 impl Queues {
-    /// `sweeps` says whether it removes the locker nodes that it no longer uses.
-    pub(crate) fn new(session: Session, bookkeeping: String, detector: Option<Detector>, sweeps: bool) -> Arc<Self> {
+    pub(crate) fn new(session: Session, bookkeeping: String, detector: Option<Detector>, upkeep: Upkeep) -> Arc<Self> {
         let (client, inboxes) = (ClientId::unique(), Arc::<Inboxes>::default());
         let (caches, next_id, presences) = Default::default();
-        let sweeper = Arc::new(Sweeper::new(inboxes.clone(), sweeps));
+        let sweeper = Arc::new(Sweeper::new(inboxes.clone(), upkeep));
         let task = sweeper.clone();
         session.spawn(|links| task.run(links));
         Arc::new(Self { session, client, inboxes, sweeper, caches, next_id, presences, bookkeeping, detector })

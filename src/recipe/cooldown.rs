@@ -24,15 +24,20 @@ pub(crate) async fn start_cooldown(queues: &Arc<Queues>, hold: &Hold, period: Du
     let (session, stamps) = (&queues.session, Stamps::new(queues));
     let stamp = stamps.path_of(hold.path());
     path::validate(&session.servers.chroot, &stamp)?;
-    // After a lost reply, the run's UUID shows whether the stamp is this call's.
-    let (run, millis) = (uuid().to_string(), u64::try_from(period.as_nanos().div_ceil(1_000_000)).unwrap_or(u64::MAX));
-    let ours = json!({ "identity": session.config.identity, "run": run, "period_ms": millis }).to_string();
+    // After a lost reply, this shows whether the stamp is this call's.
+    let run = uuid().to_string();
+    // A run that is let through early must not shorten the time for which `prune` keeps the stamp.
+    let ours = |last: &[u8]| {
+        let millis = u64::try_from(period.as_nanos().div_ceil(1_000_000)).unwrap_or(u64::MAX);
+        let longest = Some(millis).filter(|millis| *millis > 0).max(parse(last)["period_ms"].as_u64());
+        json!({ "identity": session.config.identity, "run": run, "period_ms": longest }).to_string().into_bytes()
+    };
     loop {
         hold.check()?;
         let (theirs, write, mut runs) = (stamp.clone(), Transaction::new(queues.clone(), hold), true);
         let write = match session.ask(&stamp, move |link| read(link, theirs.clone())).await? {
-            None => write.create(&stamp, &*ours).with_parents(),
-            Some((data, _)) if data == ours.as_bytes() => return Ok(()),
+            None => write.create(&stamp, ours(&[])).with_parents(),
+            Some((data, _)) if parse(&data)["run"] == run => return Ok(()),
             Some((data, stat)) => {
                 // Without data, it is only the parent of other paths' stamps.
                 if !data.is_empty() {
@@ -44,7 +49,7 @@ pub(crate) async fn start_cooldown(queues: &Arc<Queues>, hold: &Hold, period: Du
                     }
                 }
                 // A stamp from the future was written by a wrong clock. Writing it again has its period start now.
-                let data = if runs { ours.as_bytes() } else { &data };
+                let data = if runs { ours(&data) } else { data };
                 // Readers, or the holders of permits, can get here together.
                 write.check_version(&stamp, stat.version).set_data(&stamp, data)
             }
@@ -86,8 +91,7 @@ impl<'a> Stamps<'a> {
         };
         let spent = |(path, node): (&String, Result<Option<Contents>, Fault>)| {
             let (data, stat) = node.ok()??;
-            let period =
-                || serde_json::from_slice::<Value>(&data).ok()?["period_ms"].as_u64().map(Duration::from_millis);
+            let period = || parse(&data)["period_ms"].as_u64().map(Duration::from_millis);
             (data.is_empty() || period()? <= span(stat.mtime, now)).then(|| (path.clone(), stat.mzxid))
         };
         Ok(paths.iter().zip(self.session.ask(&self.root, read).await?).filter_map(spent).collect())
@@ -97,6 +101,11 @@ impl<'a> Stamps<'a> {
         let root = self.root.clone();
         self.session.ask(&self.root, move |link| servers_time(link, root.clone())).await
     }
+}
+
+/// Null for anything but JSON.
+fn parse(stamp: &[u8]) -> Value {
+    serde_json::from_slice(stamp).unwrap_or_default()
 }
 
 /// The time between two readings of the servers' clock, or zero.

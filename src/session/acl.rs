@@ -75,17 +75,27 @@ impl Acl {
         (!above.is_empty() && !above.iter().any(Self::is_masked)).then(|| acl.collect())
     }
 
+    /// Whether `below` is `above` and nothing else but logins with all rights, as lockers add them for themselves.
+    pub(crate) fn is_heir(below: &[Self], above: &[Self]) -> bool {
+        let added = |entry: &Self| entry.needs_login() && entry.allows(Permissions::ALL);
+        above.iter().all(|entry| below.contains(entry))
+            && below.iter().all(|entry| above.contains(entry) || added(entry))
+    }
+
+    /// Whether both can have come from one ACL, to which different lockers have added themselves.
+    pub(crate) fn are_kin(one: &[Self], other: &[Self]) -> bool {
+        let common = Vec::from_iter(one.iter().filter(|entry| other.contains(entry)).cloned());
+        common.iter().any(|entry| entry.allows(Permissions::CREATE))
+            && Self::is_heir(one, &common)
+            && Self::is_heir(other, &common)
+    }
+
     fn allows(&self, rights: Permissions) -> bool {
         self.0.permission().has(rights.0)
     }
 
     fn needs_login(&self) -> bool {
         !matches!(self.0.scheme(), "world" | "ip")
-    }
-
-    /// Whether it is what a server makes of an entry that allows the creator everything.
-    pub(crate) fn is_full_login(&self) -> bool {
-        self.needs_login() && self.allows(Permissions::ALL)
     }
 
     pub(crate) fn lets_create_without_login(&self) -> bool {

@@ -182,9 +182,11 @@ impl Keeper {
         let link = state.open.take().inspect(|link| link.end(LossReason::Closed));
         drop((tasks, inbox));
         let until = Moment::now() + self.config.connect_timeout;
-        let confirmed = if let Some(link) = link { link.close(&mut dialer).await } else { false };
+        if let Some(link) = link {
+            link.close(&mut dialer).await;
+        }
         self.announce(SessionEvent::Closed, None);
-        if let Some(chore) = state.notice.after_close.take().filter(|_| confirmed).and_then(|find_chore| find_chore()) {
+        if let Some(chore) = state.notice.after_close.take().and_then(|find_chore| find_chore()) {
             self.do_chore(chore, &mut dialer, until).await;
         }
     }

@@ -77,6 +77,11 @@ pub(crate) fn parent_or_root(path: &str) -> &str {
     parent(path).unwrap_or("/")
 }
 
+/// Nearest first, without the root.
+pub(crate) fn ancestors(path: &str) -> impl Iterator<Item = &str> {
+    std::iter::successors(parent(path), |path| parent(path))
+}
+
 /// How many names it has.
 pub(crate) fn depth(path: &str) -> usize {
     path.matches('/').count()

@@ -243,3 +243,36 @@ async fn a_refused_delete_is_not_repeated_and_fails_no_call() {
     assert_err!(locker.exists("/keys").await, Error::Closed);
     assert_eq!(world.queue("/keys").await.len(), 20);
 }
+
+#[tokio::test]
+async fn a_keys_parent_goes_although_another_locker_has_a_lock_under_it_but_a_fixed_lock_beside_ours_stays() {
+    let world = World::new().await;
+    let (payer, shipper) = (world.locker().await, world.locker().await);
+    use_once(&payer, (0..50).map(|order| format!("/app/orders/{order}/pay")).chain(["/app/fixed/a".into()])).await;
+    use_once(&shipper, (0..50).map(|order| format!("/app/orders/{order}/ship")).chain(["/app/fixed/b".into()])).await;
+    let guard = lock(&shipper, "/app/orders/7/ship").await;
+    close_after_others(&payer).await;
+    assert_eq!(world.queue("/app/orders").await, ["/app/orders/7"]);
+    assert_eq!((world.queue("/app/fixed").await, guard.check()), (vec!["/app/fixed/b".into()], Ok(())));
+}
+
+#[tokio::test]
+async fn a_close_between_two_sessions_removes_nodes_too() {
+    let world = World::new().await;
+    let (locker, proxy) = world.proxied(QUIET).await;
+    use_once(&locker, (0..40).map(|key| format!("/keys/{key}"))).await;
+    while_cut_off(&locker, &proxy, true, async {}).await;
+    locker.close().await;
+    assert_eq!(world.queue("/keys").await.len(), 16);
+}
+
+#[tokio::test]
+async fn a_locker_that_keeps_its_nodes_also_keeps_those_that_another_has_made() {
+    let world = World::new().await;
+    let (maker, keeper) = (world.locker().await, world.locker_with(Locker::builder().keep_locker_nodes(true)).await);
+    use_once(&maker, ["/kept", "/other"]).await;
+    use_once(&keeper, ["/kept"]).await;
+    keeper.close().await;
+    close_after_others(&maker).await;
+    assert_eq!(left(&world).await, ["kept"]);
+}

@@ -122,7 +122,8 @@ async fn stamps_go_once_they_have_run_out() {
     let world = World::new().await;
     let (locker, brief, hour) = (world.locker().await, Duration::from_millis(1), Duration::from_secs(3600));
     let runs = [("/jobs/a/1", brief), ("/jobs/b", hour), ("/jobs/b/1", brief), ("/jobs/c/1", hour), ("/other", brief)];
-    for (path, period) in runs {
+    let by_hand = [("/jobs/b", Duration::ZERO), ("/jobs/d", Duration::ZERO)];
+    for (path, period) in runs.into_iter().chain(by_hand) {
         let guard = lock(&locker, path).await;
         locker.start_cooldown(&guard, period).await.unwrap();
         guard.unlock().await.unwrap();
@@ -136,7 +137,7 @@ async fn stamps_go_once_they_have_run_out() {
     };
     assert_eq!(stamps(prune(&locker, "/jobs").await), ["/jobs/a", "/jobs/a/1", "/jobs/b/1"]);
     assert_eq!(stamps(prune(&locker, "/").await), ["/other"]);
-    for path in ["/jobs/b", "/jobs/c/1", "/jobs/old"] {
+    for path in ["/jobs/b", "/jobs/c/1", "/jobs/d", "/jobs/old"] {
         assert_err!(locker.start_cooldown(&*lock(&locker, path).await, hour).await, Error::CoolingDown { .. });
     }
 }

@@ -106,6 +106,28 @@ async fn whoever_may_use_a_tree_can_queue_with_us_and_its_idle_nodes_still_go() 
 }
 
 #[tokio::test]
+async fn one_digest_does_not_shut_another_out_of_a_tree_that_anyone_may_use() {
+    let use_it = Permissions::READ | Permissions::CREATE | Permissions::DELETE;
+    for (name, rights) in [("/commons", use_it), ("/writable-commons", use_it | Permissions::WRITE)] {
+        let servers = SERVER.connect_string() + name;
+        make_chroot(&ann(), &servers, [Acl::anyone(rights)]).await;
+        let (ann, eve) = (
+            ann().connect(&servers).await.unwrap(),
+            patient().digest("eve", "letmein").connect(&servers).await.unwrap(),
+        );
+        let guard = lock(&ann, "/locks/a").await;
+        assert_err!(eve.mutex("/locks/a").unwrap().try_lock().await, Error::Busy { .. });
+        use_once(&eve, ["/locks/b"]).await;
+        eve.create("/locks/data", "").await.unwrap();
+        eve.set("/locks/data", "eve's").await.unwrap();
+        assert_eq!(ann.set("/locks/data", "ann's").await.is_ok(), rights != use_it);
+        guard.unlock().await.unwrap();
+        close_after_others(&eve).await;
+        assert_eq!(ann.children("/locks").await.unwrap(), ["data"]);
+    }
+}
+
+#[tokio::test]
 async fn an_acl_that_the_server_masks_is_never_copied() {
     let (servers, no_admin) =
         (SERVER.connect_string() + "/masked", Permissions::READ | Permissions::CREATE | Permissions::DELETE);

@@ -21,20 +21,31 @@ use scopeguard::ScopeGuard;
 use tokio::sync::Notify;
 
 use super::inbox::Inboxes;
-use super::{Listing, Queues};
+use super::{Listing, PERMITS, Queues, TURNSTILE};
+use crate::error::Error;
 use crate::session::{Acls, Fault, Link, Links, MARK, Stat, digest, is_marked, path};
 use crate::time::{Moment, local_sleep};
 use crate::user_code::log;
 
 /// How many paths it remembers to have unmarked.
 const MOST_SPARED: usize = 32_768;
+/// A parent with at most this many children, among more than this many siblings, is taken to be that of one key.
+const FEW: i32 = 8;
+
+/// What becomes of a locker's idle locker nodes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Upkeep {
+    Remove,
+    Keep,
+    /// They are containers.
+    LeaveToServer,
+}
 
 pub(super) struct Sweeper {
-    /// False if the locker is to keep its locker nodes, or has the server remove them.
-    removes: bool,
+    upkeep: Upkeep,
     /// It is cleared for good when a kazoo contender is seen, since a kazoo lock makes its node only once.
     marks: AtomicBool,
-    /// Whether it has logged a refused delete.
+    /// Whether it has logged that nodes stay.
     has_warned: AtomicBool,
     inboxes: Arc<Inboxes>,
     register: Mutex<Register>,
@@ -53,6 +64,8 @@ enum Verdict {
     Occupied,
     /// It is a marked parent that has had other children than the nodes which we removed.
     Shared,
+    /// It is marked, but its ACL would be lost.
+    Guarded,
     NotOurs,
 }
 
@@ -77,9 +90,18 @@ impl Queues {
 }
 
 impl Sweeper {
-    pub(super) fn new(inboxes: Arc<Inboxes>, removes: bool) -> Self {
+    pub(super) fn new(inboxes: Arc<Inboxes>, upkeep: Upkeep) -> Self {
         let (has_warned, register, to_spare, spared_lately, news) = Default::default();
-        Self { removes, marks: removes.into(), has_warned, inboxes, register, to_spare, spared_lately, news }
+        Self {
+            upkeep,
+            marks: (upkeep == Upkeep::Remove).into(),
+            has_warned,
+            inboxes,
+            register,
+            to_spare,
+            spared_lately,
+            news,
+        }
     }
 
     /// Whether a new locker node is to be marked.
@@ -89,18 +111,18 @@ impl Sweeper {
 
     /// Notes that the locker's last contender has left the lock at `path`.
     pub(super) fn remember(&self, path: Arc<str>, role: Role) {
-        if self.removes && self.register.lock().remember(path, role, Moment::now()) {
+        if self.upkeep == Upkeep::Remove && self.register.lock().remember(path, role, Moment::now()) {
             self.news.notify_one();
         }
     }
 
-    /// Has the node at `path` unmarked, if its `listing` shows someone who relies on that very node.
+    /// Has the node at `path` unmarked, if this locker or someone in its `listing` relies on that very node.
     pub(super) fn inspect(&self, path: &Arc<str>, listing: &Listing) {
         let kazoo = listing.nodes.iter().any(|node| node.kind.is_kazoo());
         if kazoo && self.marks.swap(false, Relaxed) {
             log!(info, path = &**path, "met a kazoo contender, so new locker nodes will stay");
         }
-        if kazoo || listing.has_other_sequence {
+        if kazoo || listing.has_other_sequence || self.upkeep == Upkeep::Keep {
             // A listing that has shared its request does not show the mark.
             let is_new = || {
                 let mut lately = self.spared_lately.lock();
@@ -165,7 +187,7 @@ impl Sweeper {
     async fn remove(&self, link: &Link, paths: &[Arc<str>]) {
         let since = link.disconnects();
         let nodes = link.acls(paths.iter().flat_map(|path| [path, path::parent_or_root(path)]).collect()).await;
-        let (mut doomed, mut occupied) = (Vec::new(), Vec::new());
+        let (mut doomed, mut occupied, mut of_keys, mut obstacle) = (Vec::new(), Vec::new(), Vec::new(), None);
         for path in paths {
             let mut register = self.register.lock();
             let Some(entry) = register.due_mut(path) else { continue };
@@ -179,8 +201,13 @@ impl Sweeper {
                     self.gone(link, &mut register, path, stat_of_parent(&nodes, path).filter(|_| ours));
                 }
                 Verdict::Occupied if entry.role != Role::Parent => occupied.push(path),
+                Verdict::Occupied if is_of_one_key(&nodes, path) => of_keys.push(path),
                 Verdict::Occupied => self.give_up(register.postpone(path, Moment::now()), path),
                 Verdict::Shared => self.give_up(register.finish(path), path),
+                Verdict::Guarded => {
+                    register.finish(path);
+                    obstacle = Some(Error::other(path, "remove", "its ACL is not its parent's, and would be lost"));
+                }
                 Verdict::NotOurs => drop(register.finish(path)),
             }
         }
@@ -195,18 +222,39 @@ impl Sweeper {
                 Err(Fault::NoNode | Fault::BadVersion) => drop(register.finish(path)),
                 Err(refusal) => {
                     register.finish(path);
-                    drop(register);
-                    if !self.has_warned.swap(true, Relaxed) {
-                        log!(warn, error = %refusal.at("delete", path), "idle locker nodes stay, and may pile up");
-                    }
+                    obstacle = Some(refusal.at("delete", path));
                 }
             }
+        }
+        if let Some(error) = obstacle.filter(|_| !self.has_warned.swap(true, Relaxed)) {
+            log!(warn, %error, "idle locker nodes stay, and may pile up");
         }
         let look_inside = async |path: &Arc<str>| {
             Listing::read(link, path).await.iter().for_each(|listing| self.inspect(path, listing));
             self.register.lock().postpone(path, Moment::now());
         };
-        join_all(occupied.into_iter().map(look_inside)).await;
+        let adoptions = join_all(of_keys.into_iter().map(|path| self.adopt_children(link, path)));
+        join(join_all(occupied.into_iter().map(look_inside)), adoptions).await;
+    }
+
+    /// For a key's `parent` that still has children. It can go only if one locker removes them all, so we take on
+    /// those that other lockers have used.
+    async fn adopt_children(&self, link: &Link, parent: &str) {
+        let names = link.children(parent).await.ok().flatten().into_iter().flat_map(|(names, _)| names);
+        let children = Vec::from_iter(names.map(|name| path::join(parent, &name)));
+        let mut register = self.register.lock();
+        if children.iter().any(|child| register.knows(child) || self.is_in_use(child)) {
+            self.give_up(register.await_children(parent, Moment::now()), parent);
+        } else if !register.adopt(parent, &children) {
+            self.give_up(register.postpone(parent, Moment::now()), parent);
+        }
+    }
+
+    /// Whether the locker has a contender at the lock at `path`.
+    fn is_in_use(&self, path: &str) -> bool {
+        [path.into(), path::join(path, TURNSTILE), path::join(path, PERMITS)]
+            .iter()
+            .any(|queue: &String| self.inboxes.get(queue).is_some())
     }
 
     /// The node at `path` has gone, so its parent may go too. If we removed it, `parent` is that parent's `Stat`.
@@ -214,7 +262,7 @@ impl Sweeper {
         link.forget_acl(path);
         register.finish(path);
         // A lock's own node comes due when that lock is idle.
-        if let Some(above) = path::parent(path).filter(|above| self.inboxes.get(above).is_none()) {
+        if let Some(above) = path::parent(path).filter(|above| !self.is_in_use(above)) {
             register.note_parent(above, parent.map(|stat| stat.czxid));
         }
     }
@@ -227,17 +275,30 @@ impl Sweeper {
     }
 }
 
+fn stat_of<'a>(nodes: &'a Acls, path: &str) -> Option<&'a Stat> {
+    nodes[path].as_ref().ok()?.as_ref().map(|(_, stat)| stat)
+}
+
 fn stat_of_parent<'a>(nodes: &'a Acls, path: &str) -> Option<&'a Stat> {
-    nodes[path::parent_or_root(path)].as_ref().ok()?.as_ref().map(|(_, stat)| stat)
+    stat_of(nodes, path::parent_or_root(path))
+}
+
+fn is_of_one_key(nodes: &Acls, path: &str) -> bool {
+    let stats = stat_of(nodes, path).zip(stat_of_parent(nodes, path));
+    // Its siblings may be on their way out too.
+    stats.is_some_and(|(own, above)| {
+        own.num_children <= FEW && i64::from(above.num_children) + rules::children_gone(above) > FEW.into()
+    })
 }
 
 fn judge(nodes: &Acls, path: &str, entry: &Entry) -> Verdict {
     match (&nodes[path], &nodes[path::parent_or_root(path)]) {
         (Ok(None), _) | (_, Ok(None)) => Verdict::Missing,
-        (Ok(Some((acl, stat))), Ok(Some((above, _))))
-            if is_marked(stat) && rules::would_lose_no_acl(acl, stat, above) =>
-        {
-            if entry.role == Role::Parent && rules::children_gone(stat) > entry.removed_under(stat.czxid) {
+        (Ok(Some((acl, stat))), Ok(Some((above, _)))) if is_marked(stat) => {
+            if !rules::would_lose_no_acl(acl, stat, above) {
+                // One parent or one node that an operator has guarded is no pile.
+                if entry.role == Role::Parent || stat.aversion > 0 { Verdict::NotOurs } else { Verdict::Guarded }
+            } else if entry.role == Role::Parent && rules::children_gone(stat) > entry.removed_under(stat.czxid) {
                 Verdict::Shared
             } else if stat.num_children > 0 {
                 Verdict::Occupied

@@ -19,6 +19,8 @@ const HEADROOM: usize = 256;
 const SLACK: Duration = Duration::from_secs(1);
 /// A node that has children at this many looks is forgotten. A zklock contender there has a register of its own.
 const MOST_LOOKS: u8 = 8;
+/// How long a parent waits for a child that the locker is still using.
+const PATIENCE: Duration = Duration::from_secs(24 * 3600);
 /// How many nodes are worked on at a time.
 const ROUND: usize = 2048;
 
@@ -41,11 +43,13 @@ pub(super) struct Entry {
     pub(super) removed: Option<(i64, i64)>,
     /// Whether a delete of ours may have taken effect.
     pub(super) in_doubt: bool,
+    /// For a parent: whether we have taken on its other children. We do that only once.
+    has_adopted: bool,
 }
 
 impl Entry {
     fn new(role: Role, since: Moment) -> Self {
-        Self { role, since, looks: 0, removed: None, in_doubt: false }
+        Self { role, since, looks: 0, removed: None, in_doubt: false, has_adopted: false }
     }
 
     pub(super) fn removed_under(&self, czxid: i64) -> i64 {
@@ -136,12 +140,32 @@ impl Register {
 
     /// Makes `path` due in this `role`, unless it has its own time as a lock.
     fn promote(&mut self, path: &str, role: Role) -> Option<&mut Entry> {
-        let is_recent = self.recent.iter().any(|(recent, _)| **recent == *path);
-        if is_recent || self.older.get(path).is_some_and(|entry| entry.role != Role::Parent) {
+        if self.is_recent(path) || self.older.get(path).is_some_and(|entry| entry.role != Role::Parent) {
             return None;
         }
         let known = self.take(path).unwrap_or(Entry::new(role, Moment::default()));
         Some(self.due.entry(key(path)).or_insert(Entry { role: known.role.max(role), ..known }))
+    }
+
+    fn is_recent(&self, path: &str) -> bool {
+        self.recent.iter().any(|(recent, _)| **recent == *path)
+    }
+
+    /// Whether the node at `path` will come due by itself, or is kept.
+    pub(super) fn knows(&self, path: &str) -> bool {
+        self.is_recent(path) || self.older.contains_key(path)
+    }
+
+    /// Makes the `children` of a due `parent` due too. False if that has been done before.
+    pub(super) fn adopt(&mut self, parent: &str, children: &[String]) -> bool {
+        let is_first = self.due_mut(parent).is_some_and(|entry| !std::mem::replace(&mut entry.has_adopted, true));
+        children.iter().filter(|_| is_first).for_each(|child| _ = self.promote(child, Role::Lock));
+        is_first
+    }
+
+    /// As [`postpone`](Self::postpone), for a parent that comes due again when a child of ours goes.
+    pub(super) fn await_children(&mut self, parent: &str, now: Moment) -> Option<Entry> {
+        self.postpone(parent, now + PATIENCE)
     }
 
     /// A child of `path` has gone. If we removed it, `czxid` is that of the node at `path`.

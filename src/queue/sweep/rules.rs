@@ -4,11 +4,11 @@ use crate::session::{self, Acl, STEP_BYTES, Stat};
 
 /// Whether the next contender can make the node again as it was, given its `own` ACL and that of the node `above`.
 pub(crate) fn would_lose_no_acl(own: &[Acl], stat: &Stat, above: &[Acl]) -> bool {
-    let within = |part: &[Acl], whole: &[Acl]| part.iter().all(|entry| whole.contains(entry));
+    let same = own.iter().all(|entry| above.contains(entry)) && above.iter().all(|entry| own.contains(entry));
     // A locker with credentials adds itself to what it inherits, and one without makes an open node.
-    let inherited = within(above, own) && own.iter().all(|entry| above.contains(entry) || entry.is_full_login());
+    let inherited = Acl::is_heir(own, above) || Acl::are_kin(own, above);
     let open = own == [Acl::open()] && above.iter().any(Acl::lets_create_without_login);
-    within(above, own) && within(own, above) || stat.aversion == 0 && (inherited || open)
+    same || stat.aversion == 0 && (inherited || open)
 }
 
 /// How many children the node has had that it no longer has. Its `cversion` counts those twice, and the others once.

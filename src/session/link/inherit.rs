@@ -87,8 +87,8 @@ impl Link {
             parents.extend(Some(path::parent_or_root(op.path())).filter(|parent| !created.contains(parent)));
             created.insert(op.path());
         }
-        let found = Box::pin(self.acls(parents)).await;
-        let mut bequests = BTreeMap::from_iter(found.into_iter().map(|(path, node)| (path, bequest_of(node))));
+        let found = self.bequests(&Vec::from_iter(parents.iter().map(|path| self.absolute(path)))).await;
+        let mut bequests = BTreeMap::from_iter(parents.into_iter().zip(found));
         let (mut whole, mut size) = (Vec::new(), 0);
         for (step, op) in ops.iter().enumerate() {
             let (mut complete, failure) = (op.clone(), |fault| MultiFault { step: Some(step), fault });
@@ -121,12 +121,28 @@ impl Link {
 
     /// What a child of the node at the absolute `path` inherits.
     async fn bequest(&self, path: &str) -> Result<Rc<[Acl]>, Fault> {
-        bequest_of(Box::pin(self.acls_at(&[path.into()])).await.remove(0)).map(Rc::from)
+        self.bequests(&[path.into()]).await.remove(0).map(Rc::from)
     }
-}
 
-fn bequest_of(node: Result<Option<(Vec<Acl>, Stat)>, Fault>) -> Result<Vec<Acl>, Fault> {
-    Acl::inherited_from(&node?.ok_or(Fault::NoNode)?.0).ok_or(Fault::CannotInherit)
+    async fn bequests(&self, absolute: &[String]) -> Vec<Result<Vec<Acl>, Fault>> {
+        let bequest = async |(path, node): (&String, Result<Option<(Vec<Acl>, Stat)>, Fault>)| {
+            let (acl, stat) = node?.ok_or(Fault::NoNode)?;
+            match Acl::inherited_from(&acl) {
+                None if stat.aversion == 0 => self.bequest_of_ancestor(path, &acl).await,
+                bequest => bequest,
+            }
+            .ok_or(Fault::CannotInherit)
+        };
+        Box::pin(async { join_all(absolute.iter().zip(self.acls_at(absolute).await).map(bequest)).await }).await
+    }
+
+    /// For a node whose `acl` has masked digests. If other lockers have only added those for themselves, an
+    /// ancestor has the rest of that ACL. So one login does not shut the others out of a tree that they may all use.
+    async fn bequest_of_ancestor(&self, path: &str, acl: &[Acl]) -> Option<Vec<Acl>> {
+        let ancestors = Vec::from_iter(path::ancestors(path).chain(["/"]).map(String::from));
+        let mut above = self.acls_at(&ancestors).await.into_iter().map_while(|node| node.ok().flatten());
+        above.find_map(|(above, _)| Acl::inherited_from(&above).filter(|_| Acl::is_heir(acl, &above)))
+    }
 }
 
 /// A locker may have the right to create under a node that it may not read.

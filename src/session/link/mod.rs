@@ -306,16 +306,15 @@ impl Link {
         drop(self.spawned.take());
     }
 
-    /// Has the servers end the session, on a new connection if need be. Returns whether they confirmed it.
-    pub(super) async fn close(&self, dialer: &mut Dialer<'_>) -> bool {
+    /// Has the servers end the session, on a new connection if need be.
+    pub(super) async fn close(&self, dialer: &mut Dialer<'_>) {
         let attachment = self.attachment.borrow().clone();
         let until = Moment::now() + self.timeout() * 7 / 5;
         let mut closed = self.close_on(&*attachment.connection).await;
         while !closed && Moment::now() < until {
-            let Some(handshake) = dialer.attach(self.resume()).await else { break };
+            let Some(handshake) = dialer.attach(self.resume()).await else { return };
             closed = self.close_on(&*handshake.connection).await;
         }
-        closed
     }
 
     async fn close_on(&self, connection: &dyn Connection) -> bool {
