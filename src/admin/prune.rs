@@ -50,9 +50,9 @@ async fn unmark(session: &Session, parents: Vec<String>) -> Result<(), Error> {
     let Some(first) = parents.first().cloned() else { return Ok(()) };
     let unmark = move |link: Rc<Link>| {
         let parents = parents.clone();
-        async move { Ok(drop(join_all(parents.iter().map(|path| link.unmark(path))).await)) }
+        async move { Ok(join_all(parents.iter().map(|path| link.unmark(path))).await) }
     };
-    session.ask(&first, unmark).await
+    session.ask(&first, unmark).await.map(drop)
 }
 
 /// Returns how many it has deleted, and why others were refused. One that is in use again just stays.

@@ -6,10 +6,10 @@ use std::rc::Rc;
 
 use super::walk::{Walk, skip};
 use crate::error::Error;
-use crate::queue::Queues;
 use crate::queue::sweep::rules::{children_gone, would_lose_no_acl};
+use crate::queue::{PERMITS, Queues, TURNSTILE};
 use crate::recipe::Stamps;
-use crate::session::{Acl, Fault, Link, Session, Stat, is_marked, path};
+use crate::session::{Acl, AclOf, Link, Session, Stat, is_marked, path};
 
 /// What [`Locker::find_unused`](crate::Locker::find_unused) has found.
 #[derive(Clone)]
@@ -52,13 +52,16 @@ pub(crate) async fn find_unused(
     }
     let mut unused = Unused { nodes: Vec::new(), protected: 0, with_own_acl: Vec::new(), skipped: Vec::new() };
     // How many children each parent has that are not known to be unused.
-    let (mut in_use, mut seen) = (HashMap::new(), 0);
+    let (mut in_use, mut semaphores, mut seen) = (HashMap::new(), Vec::new(), 0);
     while let Some(batch) = walk.next().await? {
         seen += batch.len();
         // Each with how many children it has. They are all unused.
         let mut candidates = BTreeMap::new();
         for (path, names) in batch {
             walk.descend(&path, &names);
+            if names.len() == 2 && names.iter().all(|name| name == TURNSTILE || name == PERMITS) {
+                semaphores.push(path.clone());
+            }
             match names.len() {
                 _ if path == root || path == stamps_root => {}
                 0 => drop(candidates.insert(path, 0)),
@@ -103,15 +106,21 @@ pub(crate) async fn find_unused(
         }
         progress(seen);
     }
+    // A semaphore in use keeps its idle turnstile, so that all its nodes can go together later.
+    semaphores.retain(|path| in_use.get(path).is_some_and(|(busy, _)| *busy > 0));
+    let busy = BTreeSet::from_iter(semaphores.iter().map(String::as_str));
+    unused.nodes.retain(|(path, _)| !busy.contains(path::parent_or_root(path)));
     unused.nodes.sort_by(|(a, _), (b, _)| a.cmp(b));
     unused.with_own_acl.sort();
     Ok(Unused { skipped: walk.skipped, ..unused })
 }
 
-type Acls = BTreeMap<String, Result<Option<(Vec<Acl>, Stat)>, Fault>>;
-
 /// Those of `paths` and of their parents.
-async fn acls(session: &Session, root: &str, paths: impl Iterator<Item = &String>) -> Result<Acls, Error> {
+async fn acls(
+    session: &Session,
+    root: &str,
+    paths: impl Iterator<Item = &String>,
+) -> Result<BTreeMap<String, AclOf>, Error> {
     let paths = BTreeSet::from_iter(paths.flat_map(|path| [path, path::parent_or_root(path)]).map(String::from));
     let read = move |link: Rc<Link>| {
         let paths = paths.clone();

@@ -42,8 +42,8 @@ use health::Health;
 pub(crate) use keeper::Links;
 use keeper::{Keeper, Status, Task};
 pub(crate) use link::{
-    Acls, Booking, ChildrenVersion, Demand, Ephemeral, Interest, Link, Listed, MARK, MultiFault, Name, News, Space,
-    Until, WatchState, batches, is_marked,
+    AclOf, Acls, Booking, ChildrenVersion, Demand, Ephemeral, Interest, Link, Listed, MARK, MultiFault, Name, News,
+    Space, Until, WatchState, batches, is_marked,
 };
 use parking_lot::Mutex;
 use room::Room;

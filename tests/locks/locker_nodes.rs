@@ -187,7 +187,9 @@ async fn a_close_frees_the_locks_before_it_removes_anything_and_keeps_its_time_l
 async fn no_sequential_queue_starts_again_beside_a_lock_or_under_its_node() {
     let world = World::new().await;
     let (locker, producer) = (world.locker().await, world.locker().await);
-    let queues = ["/beside", "/ours", "/presence", "/seen", "/waiting"];
+    let queues = ["/beside", "/ours", "/presence", "/seen", "/waiting", "/pool"];
+    let take_a_permit = async || locker.semaphore("/pool", 1).unwrap().lock().await.unwrap().unlock().await.unwrap();
+    take_a_permit().await;
     use_once(&locker, ["/beside/lock", "/ours", "/presence", "/seen", "/waiting"]).await;
     let item = async |queue: &str| world.create(&format!("{queue}/item-"), b"", PersistentSequential).await;
     let presence = producer.presence_sequential("/presence/item-", "").await.unwrap();
@@ -197,10 +199,12 @@ async fn no_sequential_queue_starts_again_beside_a_lock_or_under_its_node() {
         presence.path(),
         item("/seen").await,
         item("/waiting").await,
+        item("/pool").await,
     ];
     use_once(&locker, ["/seen"]).await;
+    take_a_permit().await;
     presence.remove().await.unwrap();
-    for first in [&firsts[0], &firsts[1], &firsts[3]] {
+    for first in [&firsts[0], &firsts[1], &firsts[3], &firsts[5]] {
         world.delete(first).await;
     }
     close_after_others(&locker).await;

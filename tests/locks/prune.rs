@@ -141,3 +141,14 @@ async fn stamps_go_once_they_have_run_out() {
         assert_err!(locker.start_cooldown(&*lock(&locker, path).await, hour).await, Error::CoolingDown { .. });
     }
 }
+
+#[tokio::test]
+async fn a_semaphore_goes_whole_or_not_at_all() {
+    let world = World::new().await;
+    let locker = world.locker().await;
+    let permit = locker.semaphore("/pool", 2).unwrap().lock().await.unwrap();
+    world.queue_of("/pool/locks", 0).await;
+    assert_eq!(prune(&locker, "/").await, [""; 0]);
+    permit.unlock().await.unwrap();
+    assert_eq!(prune(&locker, "/").await, ["/pool", "/pool/leases", "/pool/locks"]);
+}

@@ -49,9 +49,13 @@ impl Listing {
         Ok(Self::contenders(link, path, listed, strangers).await.vet(link, path).await)
     }
 
-    /// The first contender directly under `path`.
+    /// The first contender directly under a semaphore's `path`. No line lists that node, so this keeps it for
+    /// whoever else takes sequence numbers there.
     pub(crate) async fn first(link: &Link, path: &str) -> Result<Option<Node>, Error> {
         let listing = Self::contenders(link, path, list(link, path).await?, &Strangers::default()).await;
+        if listing.has_other_sequence && listing.marked == Some(true) {
+            Box::pin(link.unmark(path)).await;
+        }
         Ok(listing.nodes.into_iter().next())
     }
 

@@ -22,8 +22,9 @@ const FRESH: Duration = Duration::from_secs(10);
 const USABLE: Duration = Duration::from_secs(60);
 const MOST_PATHS: usize = 32_768;
 
-/// What each of some nodes has for an ACL. `None` for one that is missing.
-pub(crate) type Acls<'a> = BTreeMap<&'a str, Result<Option<(Vec<Acl>, Stat)>, Fault>>;
+/// A node's ACL and `Stat`, or `None` if it is missing.
+pub(crate) type AclOf = Result<Option<(Vec<Acl>, Stat)>, Fault>;
+pub(crate) type Acls<'a> = BTreeMap<&'a str, AclOf>;
 
 /// What contenders inherit, by the path of their locker node.
 #[derive(Default)]
@@ -113,7 +114,7 @@ impl Link {
         paths.into_iter().zip(found).collect()
     }
 
-    async fn acls_at(&self, absolute: &[String]) -> Vec<Result<Option<(Vec<Acl>, Stat)>, Fault>> {
+    async fn acls_at(&self, absolute: &[String]) -> Vec<AclOf> {
         let read = async || Ok(join_all(absolute.iter().map(|path| self.acl_at(path))).await);
         let unsynced = |error: crate::Error| vec![Err(Fault::Other(error.to_string())); absolute.len()];
         self.synced("/", read).await.unwrap_or_else(unsynced)
@@ -125,7 +126,7 @@ impl Link {
     }
 
     async fn bequests(&self, absolute: &[String]) -> Vec<Result<Vec<Acl>, Fault>> {
-        let bequest = async |(path, node): (&String, Result<Option<(Vec<Acl>, Stat)>, Fault>)| {
+        let bequest = async |(path, node): (&String, AclOf)| {
             let (acl, stat) = node?.ok_or(Fault::NoNode)?;
             match Acl::inherited_from(&acl) {
                 None if stat.aversion == 0 => self.bequest_of_ancestor(path, &acl).await,
