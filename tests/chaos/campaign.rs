@@ -262,11 +262,23 @@ impl Campaign {
     fn stalled(&self, stall: String, locks: impl IntoIterator<Item = Lock>) {
         println!("stalled: {stall}");
         self.history.lock().stalls.push(stall);
-        let locker = self.locker();
-        for queue in locks.into_iter().flat_map(numbers::queues) {
-            let mut nodes = locker.children(&queue).unwrap_or_default();
-            nodes.sort_by(|a, b| a[a.len() - 10..].cmp(&b[b.len() - 10..]));
-            println!("  {queue} has {} nodes, first {:?}", nodes.len(), &nodes[..nodes.len().min(3)]);
+        let (queues, sessions) = (Vec::from_iter(locks.into_iter().flat_map(numbers::queues)), self.sessions());
+        // Each member is asked by itself, since servers that disagree also stall a queue.
+        for member in 0..self.ensemble.size() {
+            let Ok(locker) = Locker::connect(&format!("{}{CHROOT}", self.ensemble.addr(member).unwrap())) else {
+                continue;
+            };
+            for queue in &queues {
+                let mut nodes = locker.children(queue).unwrap_or_default();
+                nodes.sort_by(|a, b| a[a.len() - 10..].cmp(&b[b.len() - 10..]));
+                println!("  on member {member}, {queue} has {} nodes", nodes.len());
+                for name in nodes.iter().take(3) {
+                    let owner =
+                        locker.exists(&format!("{queue}/{name}")).ok().flatten().and_then(|stat| stat.ephemeral_owner);
+                    let client = sessions.iter().position(|theirs| owner.is_some_and(|owner| theirs.contains(&owner)));
+                    println!("    {name} of session {owner:x?}, client {client:?}");
+                }
+            }
         }
     }
 
