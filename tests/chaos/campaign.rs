@@ -100,6 +100,9 @@ impl Campaign {
         let builder = ZooKeeper::builder().backend(Backend::Local).controlled_disk().tick_time(settings.tick);
         let builder = if settings.last_numbers { numbers::preset(builder, settings.seed) } else { builder };
         let builder = builder.config("maxSessionTimeout", (settings.session_timeout * STEADY_FACTOR).as_millis());
+        // ZooKeeper 3.8.0 seems to leave a gap in the log of a member that catches up. A snapshot soon covers that
+        // gap, which would otherwise bring deleted nodes back at the next restore.
+        let builder = builder.config("snapCount", 1000);
         let ensemble = builder.config("syncLimit", sync_limit).start_ensemble(settings.members);
         let ensemble = ensemble.unwrap_or_else(|error| panic!("{error}"));
         let struck = Kind::all().map(|kind| (kind, 0)).collect();
