@@ -85,7 +85,7 @@ impl<'a> Znode<'a> {
     pub(crate) async fn create_sequential(&self, data: Vec<u8>) -> Result<String, Error> {
         let name = self.create_as(Mode::PersistentSequential, data).await?.names.pop();
         let name = name.ok_or_else(|| Fault::Unknown.at("write", self.path))?;
-        Ok(path::join(path::parent(self.path).unwrap_or("/"), &name))
+        Ok(path::join(path::parent_or_root(self.path), &name))
     }
 
     async fn create_as(&self, mode: Mode, data: Vec<u8>) -> Result<Written, Error> {

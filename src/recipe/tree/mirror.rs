@@ -83,7 +83,7 @@ impl Mirror {
         while let Some(batch) = reader.next().await? {
             for (path, node) in batch {
                 // A node whose parent we lack was made after `paths` were named, and so comes up again.
-                let attached = *path == *self.root || new.nodes.contains_key(path::parent(path).unwrap_or("/"));
+                let attached = *path == *self.root || new.nodes.contains_key(path::parent_or_root(path));
                 match node {
                     Some(node) if attached => {
                         let old = new.take(path);

@@ -52,7 +52,7 @@ impl Link {
         if !self.usable().await.unlisted.get() {
             return Ok(self.books.unowned_at(stem).pop());
         }
-        let parent = path::parent(stem).unwrap_or("/");
+        let parent = path::parent_or_root(stem);
         let names = self.children(parent).await?.into_iter().flat_map(|(names, _)| names);
         Ok(names.map(|name| path::join(parent, &name)).find(|path| path.starts_with(stem)))
     }

@@ -49,7 +49,7 @@ pub(super) struct List {
 
 impl Create {
     fn parent(&self) -> &str {
-        path::parent(&self.stem).unwrap_or("/")
+        path::parent_or_root(&self.stem)
     }
 }
 

@@ -70,7 +70,7 @@ impl Link {
         voucher: Voucher,
         alone: bool,
     ) -> Result<(i64, i64), Fault> {
-        let alone = alone || self.parents.is_doubtful(path::parent(&stem).unwrap_or("/"));
+        let alone = alone || self.parents.is_doubtful(path::parent_or_root(&stem));
         self.post(|unsent, reply| unsent.creates.push(Create { stem, data, acl, voucher, alone, reply })).await
     }
 

@@ -90,7 +90,7 @@ impl Subscriber {
             (Interest::Tree, _) => true,
             (Interest::Node, Happened::ChildCameOrWent) | (Interest::Children, Happened::Rewritten) => false,
             (Interest::Node, _) => path == root,
-            (Interest::Children, _) => path == root || path::parent(path).unwrap_or("/") == root,
+            (Interest::Children, _) => path == root || path::parent_or_root(path) == root,
         };
         if wanted && let News::At(paths) = self.news.borrow_mut().get_or_insert(News::At(BTreeSet::new())) {
             paths.insert(path.into());
