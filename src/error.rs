@@ -12,14 +12,15 @@ use std::time::Duration;
 #[allow(missing_docs, reason = "each variant's text explains its fields")]
 pub enum Error {
     /// Someone else had the lock at `path` for as long as the call was allowed to wait. For a
-    /// multi-lock, `path` is its first path and how many more it has.
-    #[error("lock {path:?} is busy")]
+    /// multi-lock, `path` is its first path and how many more it has. There is a `cause` if a
+    /// [store](crate::store) cannot tell whether the last holder has stopped, and is waiting that out.
+    #[error("lock {path:?} is busy{}", cause.as_ref().map_or(String::new(), |cause| format!(": {cause}")))]
     #[non_exhaustive]
-    Busy { path: String },
+    Busy { path: String, cause: Option<Box<str>> },
 
     /// The call got no result from `servers` within `waited`. `answering` says whether they were slow
-    /// or overloaded, as opposed to silent. If a locker had no connection, `cause` says what its last
-    /// attempt at each server met. This says nothing about who has the lock.
+    /// or overloaded, as opposed to silent. If a locker or a store could not use them, `cause` says what its
+    /// last attempts met. This says nothing about who has the lock.
     #[error(fmt = unreachable)]
     #[non_exhaustive]
     Unreachable { path: String, servers: String, waited: Duration, answering: bool, cause: Option<Box<str>> },
@@ -139,7 +140,7 @@ pub enum Error {
 impl Error {
     /// An [`Error::Busy`].
     pub fn busy(path: &str) -> Self {
-        Self::Busy { path: path.into() }
+        Self::Busy { path: path.into(), cause: None }
     }
 
     /// An [`Error::Unreachable`], for servers that were silent.

@@ -35,9 +35,8 @@ pub(crate) trait Release: Send + Sync {
 
 /// Owns a granted lock, and derefs to its [`Hold`].
 ///
-/// Dropping it, on any thread, ends the hold at once and releases the lock in the background. On ZooKeeper, an
-/// exit of the process waits up to a second for that. On [other stores](crate::store), await [`unlock`](Self::unlock) before
-/// the program exits, or the next contender may have to wait for the TTL.
+/// Dropping it, on any thread, ends the hold at once and releases the lock in the background. An exit of the
+/// process waits up to a second for that.
 ///
 /// A guard that is not kept would release the lock at once, so the compiler objects:
 ///

@@ -2,6 +2,7 @@
 //!
 //! Leases, retries, deadlines and cancellation are the same for all kinds, and are in `contender.rs`.
 
+use std::fmt;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -14,6 +15,8 @@ pub(super) trait Backend: 'static {
     const CONTENDERS: usize = 1;
     /// How many attempts are under way at a time. Renewals pass the others.
     const ATTEMPTS: usize = 256;
+    /// Whether the servers keep a lock whose session has ended until its holder gives it back.
+    const OUTLASTS_SESSION: bool = false;
 
     /// Does no I/O, so that there is something to call `release` on before anything is sent.
     fn acquisition(self: Rc<Self>, path: &str) -> impl Acquisition;
@@ -31,8 +34,8 @@ pub(super) trait Acquisition {
     /// Has the servers keep the lock for another TTL.
     async fn renew(&mut self) -> Result<Renewal, Fault>;
 
-    /// Returns if the store learns, between renewals, that the lock is gone.
-    async fn lost(&mut self) -> LossReason {
+    /// Returns if the store learns, between renewals, that the lock is gone. Fails if it would no longer learn that.
+    async fn lost(&mut self) -> Result<LossReason, Fault> {
         std::future::pending().await
     }
 
@@ -45,8 +48,39 @@ pub(super) enum Answer {
     Granted(Grant),
     /// Someone else is ahead.
     Taken,
-    /// The holder seems to have crashed. A wait of at most this long shows whether it has.
-    Doubtful(Duration),
+    /// Nobody is seen to hold it, but its last holder may not have heard yet. The servers count the delay.
+    Delayed(Delay),
+    /// The holder seems to have crashed. Only this store counts the delay, so even a try waits for it.
+    Doubtful(Delay),
+}
+
+/// A wait for a hold to run out, where a store cannot know whether it has ended.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Delay {
+    pub(super) until: Moment,
+    /// What has happened, as a clause.
+    pub(super) cause: &'static str,
+    /// What decides how long the delay is.
+    pub(super) setting: &'static str,
+}
+
+impl Delay {
+    /// The setting of a delay that its last holder's lease decides.
+    pub(super) const HOLDERS_TTL: &str = "the holder's `ttl`";
+
+    pub(super) fn left(&self) -> Duration {
+        self.until.since(Moment::now())
+    }
+}
+
+impl fmt::Display for Delay {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (Self { cause, setting, .. }, seconds) = (self, self.left().as_millis().div_ceil(1000).max(1));
+        write!(
+            f,
+            "{cause}, so the lock is withheld for another {seconds}s in case it is still in use; {setting} sets that wait"
+        )
+    }
 }
 
 pub(super) struct Grant {
@@ -69,8 +103,10 @@ const TIMED_OUT: &str = "timed out";
 pub(super) enum Fault {
     /// No server could serve it. Trying again may help.
     Down(String),
-    /// The servers are up, but have not been for long enough to be trusted.
-    Starting(String),
+    /// As `Down`, but the request is sure not to have arrived.
+    Unsent(String),
+    /// The servers answer, but cannot be relied on yet.
+    NotYet(String),
     Login(String),
     /// What we may not do, as for [`Error::PermissionDenied`](crate::Error::PermissionDenied).
     Denied(&'static str),
@@ -86,10 +122,25 @@ impl Fault {
         matches!(self, Self::Down(cause) if cause == TIMED_OUT)
     }
 
+    /// Whether trying again may help.
+    pub(super) fn may_pass(&self) -> bool {
+        matches!(self, Self::Down(_) | Self::Unsent(_) | Self::NotYet(_))
+    }
+
+    /// For a failure that came before the request was sent.
+    pub(super) fn unsent(self) -> Self {
+        if let Self::Down(cause) = self { Self::Unsent(cause) } else { self }
+    }
+
     /// For a failure below the store's own protocol. No retry helps against a refused certificate.
     pub(super) fn of_transport(cause: String) -> Self {
-        let refused = cause.contains("invalid peer certificate") || cause.contains("received fatal alert");
-        if refused { Self::Login(format!("the TLS handshake failed: {cause}")) } else { Self::Down(cause) }
+        if cause.contains("invalid peer certificate") || cause.contains("received fatal alert") {
+            Self::Login(format!("the TLS handshake failed: {cause}"))
+        } else if cause.contains("refused (os error") {
+            Self::Unsent(cause)
+        } else {
+            Self::Down(cause)
+        }
     }
 }
 

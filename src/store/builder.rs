@@ -63,7 +63,7 @@ impl Default for Builder {
 impl Builder {
     /// How long the store keeps the lock of a holder that has gone silent: from 1 s to 24 hours, and
     /// 20 s by default. A hold is renewed after each third of it, and lost after seven eighths of it
-    /// with no renewal.
+    /// with no renewal. On Consul, a TTL of over 60 s counts as 60 s.
     pub fn ttl(mut self, ttl: Duration) -> Self {
         self.timing.ttl = ttl;
         self
@@ -119,9 +119,9 @@ impl Builder {
         self
     }
 
-    /// How long a Redis server must have been up before it may grant a lock, so that the holds which
-    /// it forgot in a restart have run out. By default it is the TTL for Redlock, and zero for Redis.
-    /// To be safe it must be at least the longest TTL of any client.
+    /// How long a Redis server grants no lock after it has started or has been promoted, so that the holds
+    /// which it does not know of have run out. It is the TTL by default, and must be at least the longest TTL
+    /// of any client. Zero suits a server that is started for a test.
     ///
     /// Needs the feature `redis`.
     #[cfg(feature = "redis")]
@@ -165,7 +165,7 @@ impl Builder {
     /// [`Error::InvalidInput`] for a bad URL, and those of [`local`](Self::local).
     #[cfg(feature = "redis")]
     pub fn redis(self, url: &str) -> Result<Store, Error> {
-        self.on_redis(&[url], Duration::ZERO)
+        self.on_redis(&[url])
     }
 
     /// Three or more independent Redis servers, of which a majority grants each lock. Every client
@@ -183,14 +183,13 @@ impl Builder {
         if urls.len() < 3 {
             return Err(Error::invalid("Redlock servers", "it takes at least three for one to be able to fail"));
         }
-        let ttl = self.timing.ttl;
-        self.on_redis(&urls, ttl)
+        self.on_redis(&urls)
     }
 
     #[cfg(feature = "redis")]
-    fn on_redis(self, urls: &[impl AsRef<str>], default_delay: Duration) -> Result<Store, Error> {
+    fn on_redis(self, urls: &[impl AsRef<str>]) -> Result<Store, Error> {
         let (servers, names) = super::redis::parse(urls, self.credentials.as_ref(), &self.security)?;
-        let (timing, delay) = (self.timing, self.restart_delay.unwrap_or(default_delay));
+        let (timing, delay) = (self.timing, self.restart_delay.unwrap_or(self.timing.ttl));
         self.start(names, move || super::redis::Redis::new(servers, delay, timing))
     }
 
@@ -236,7 +235,8 @@ impl Builder {
     ///
     /// [`Error::InvalidInput`] for a bad address or token or for `credentials`, and those of [`local`](Self::local).
     #[cfg(feature = "consul")]
-    pub fn consul(self, agents: &str) -> Result<Store, Error> {
+    pub fn consul(mut self, agents: &str) -> Result<Store, Error> {
+        self.timing.ttl = self.timing.ttl.min(super::consul::LONGEST_LOCK_DELAY);
         self.forbid_credentials("Consul takes an ACL token")?;
         let endpoints = super::address::Endpoints::parse("Consul", agents, 8500, &self.security)?;
         let (names, timing, identity) = (endpoints.addresses.join(","), self.timing, self.holder_name()?);

@@ -81,7 +81,7 @@ impl<C: Clone> SharedConnection<C> {
         connect: impl AsyncFnOnce(usize) -> Result<C, Fault>,
         request: impl AsyncFnOnce(C) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
-        let mut used = None;
+        let (mut used, mut sent) = (None, false);
         let exchange = async {
             let _slot = self.under_way.acquire().await;
             let mut current = self.current.lock().await;
@@ -92,16 +92,29 @@ impl<C: Clone> SharedConnection<C> {
             };
             *current = Some((number, connection.clone()));
             drop(current);
+            sent = true;
             request(connection).await
         };
         let outcome = self.patience.wait(exchange).await;
         // A new connection also reads renewed certificates, and logs in again.
-        if matches!(outcome, Err(Fault::Down(_) | Fault::Login(_))) && used == Some(self.failures.get()) {
+        if matches!(outcome, Err(Fault::Down(_) | Fault::Unsent(_) | Fault::Login(_)))
+            && used == Some(self.failures.get())
+        {
             self.failures.set(self.failures.get() + 1);
         }
-        outcome
+        outcome.map_err(|fault| if sent { fault } else { fault.unsent() })
+    }
+
+    /// Has the next request connect anew if the present connection is `spent`.
+    pub(super) fn discard_if(&self, spent: impl FnOnce(&C) -> bool) {
+        if let Ok(mut current) = self.current.try_lock() {
+            current.take_if(|(_, connection)| spent(connection));
+        }
     }
 }
+
+/// A holder starts to watch its lock after this long, so a lock that is released at once is never watched.
+pub(super) const BEFORE_WATCHING: Duration = Duration::from_millis(50);
 
 /// Paces the waiters that ask again and again, because a store has no connection left for them to wait on.
 #[derive(Default)]
@@ -147,15 +160,10 @@ impl Watches {
         timeout(limit, wait).await.unwrap_or(Ok(()))
     }
 
-    /// Runs a holder's `watch` once there is room. If that fails, it is left to the next renewal to find a loss.
-    pub(super) async fn guard<T>(&self, watch: impl Future<Output = Result<T, Fault>>) -> T {
-        // A lock that is released at once is never watched.
-        sleep(Duration::from_millis(50)).await;
-        let slot = self.for_holders.acquire().await;
-        if let Ok(loss) = watch.await {
-            return loss;
-        }
-        drop(slot);
-        std::future::pending().await
+    /// Runs a holder's `watch` once there is room.
+    pub(super) async fn guard<T>(&self, watch: impl Future<Output = T>) -> T {
+        sleep(BEFORE_WATCHING).await;
+        let _slot = self.for_holders.acquire().await;
+        watch.await
     }
 }

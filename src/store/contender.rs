@@ -3,12 +3,12 @@
 //! It runs on the store's thread, so it can still release the lock after the caller has dropped its
 //! future or its guard.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::future::pending;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use backon::ExponentialBackoff;
@@ -16,9 +16,11 @@ use tokio::sync::{Semaphore, oneshot, watch};
 use tokio::time::{sleep, timeout};
 
 use super::backend::{Acquisition, Answer, Backend, Fault, Grant, Renewal};
+use super::connection::BEFORE_WATCHING;
 use super::context::Context;
 use super::status::Status;
 use crate::error::{Error, LossReason};
+use crate::exit::Unfinished;
 use crate::guard::{BRIEFLY, Confirmation, FencingToken, Guard, Hold, Lease, Release};
 use crate::id::LockId;
 use crate::lock::Wait;
@@ -33,7 +35,11 @@ pub(super) struct Request {
     /// When the call was made. Its deadline counts from here.
     pub(super) start: Moment,
     pub(super) reply: Reply,
+    pub(super) leaving: Leaving,
 }
+
+/// Filled when the caller drops its call or its guard, so that an exit of the process waits for the contender.
+pub(super) type Leaving = Arc<OnceLock<Unfinished>>;
 
 /// What all of a store's contenders share.
 pub(super) struct Shared {
@@ -55,10 +61,11 @@ struct PathState {
 }
 
 pub(super) async fn contend<B: Backend>(backend: Rc<B>, context: Arc<Context>, shared: Rc<Shared>, request: Request) {
-    let Request { id, wait, start, reply } = request;
+    let Request { id, wait, start, reply, leaving } = request;
     let new = || Rc::new(PathState { turns: Semaphore::new(B::CONTENDERS), status: watch::Sender::default() });
     let state = shared.paths.borrow_mut().entry(id.path.clone()).or_insert_with(new).clone();
-    Contender { context: &context, attempts: &shared.attempts, state: &state, id: &id, wait, start }
+    let (attempts, outlasts_session, in_doubt) = (&shared.attempts, B::OUTLASTS_SESSION, Cell::new(false));
+    Contender { context: &context, attempts, state: &state, id: &id, wait, start, leaving, outlasts_session, in_doubt }
         .run(backend.acquisition(id.path()), reply)
         .await;
     // Only the map and this contender refer to it, so nobody else here wants the path.
@@ -74,6 +81,10 @@ struct Contender<'a> {
     id: &'a LockId,
     wait: Wait,
     start: Moment,
+    leaving: Leaving,
+    outlasts_session: bool,
+    /// Whether a hold's connection has failed since its last renewal.
+    in_doubt: Cell<bool>,
 }
 
 impl Contender<'_> {
@@ -93,7 +104,7 @@ impl Contender<'_> {
             Ok(grant) => Box::pin(self.hold(&mut acquisition, grant, reply)).await,
             Err(error) if turn.is_none() => drop(reply.send(Err(error))),
             Err(error) => {
-                let mut leaving = Box::pin(self.leave(&mut acquisition));
+                let mut leaving = Box::pin(self.leave(&mut acquisition, false));
                 // What a failed `try_lock` put in the queue must not make the next one fail.
                 let leave_first = self.wait == Wait::Never && matches!(error, Error::Busy { .. });
                 let left = leave_first && timeout(BRIEFLY, &mut leaving).await.is_ok();
@@ -111,19 +122,21 @@ impl Contender<'_> {
             let slot = self.attempts.acquire().await;
             let answer = acquisition.attempt().await;
             drop(slot);
-            if answer.is_ok() {
+            if let Ok(answer) = &answer {
+                let delay =
+                    if let Answer::Delayed(delay) | Answer::Doubtful(delay) = answer { Some(*delay) } else { None };
                 self.context.reached.store(true, Relaxed);
-                self.note(|status| status.down = None);
+                self.note(|status| (status.down, status.delay) = (None, delay));
             }
             let step = match answer {
                 Ok(Answer::Granted(grant)) if self.lease_end(grant.since) > Moment::now() => return Ok(grant),
                 // The answer took so long that the lease is used up.
                 Ok(Answer::Granted(_)) => Err(Fault::timed_out()),
-                Ok(Answer::Doubtful(left)) if self.wait == Wait::Never => {
-                    self.note(|status| status.doubt_until = Moment::now() + left);
+                Ok(Answer::Doubtful(delay)) if self.wait == Wait::Never => {
+                    self.note(|status| status.doubt_until = delay.until);
                     acquisition.wait().await
                 }
-                Ok(_) if self.wait == Wait::Never => return Err(Error::busy(self.id.path())),
+                Ok(_) if self.wait == Wait::Never => return Err(self.state.status.borrow().busy_error(self.id.path())),
                 Ok(_) => {
                     _behind = Some(Status::behind(&self.state.status));
                     acquisition.wait().await
@@ -155,8 +168,8 @@ impl Contender<'_> {
             _ => {}
         }
         match &*status.borrow() {
-            Status { down: None, doubt_until, .. } if busy || Moment::now() < *doubt_until => {
-                Error::busy(self.id.path())
+            status @ Status { down: None, .. } if busy || Moment::now() < status.doubt_until => {
+                status.busy_error(self.id.path())
             }
             Status { down, .. } => self.context.unreachable(self.id.path(), limit, down.as_deref()),
         }
@@ -176,7 +189,8 @@ impl Contender<'_> {
         let (confirm, confirmed) = oneshot::channel();
         let (alive, dropped) = oneshot::channel();
         let unanswered = self.context.unreachable(self.id.path(), timing.connect_timeout, None);
-        let unlock = Unlock { _alive: alive, confirmed, limit: timing.connect_timeout, unanswered };
+        let (leaving, limit) = (self.leaving.clone(), timing.connect_timeout);
+        let unlock = Unlock { _alive: alive, leaving, confirmed, limit, unanswered };
         let _ = reply.send(Ok(Guard::new(hold.clone(), unlock)));
 
         let reason = hold.end(tokio::select! {
@@ -190,10 +204,12 @@ impl Contender<'_> {
         holds.lock().extend(successor);
         if reason == LossReason::LeaseExpired {
             self.note(|status| status.down = Some("a lease ran out".into()));
+        }
+        if reason == LossReason::LeaseExpired || reason == LossReason::SessionExpired && self.outlasts_session {
             // Even if the servers are back, the holder gets the margin to stop its work and drop the guard.
             let _ = timeout(timing.margin(), dropped).await;
         }
-        let _ = confirm.send(match self.leave(acquisition).await {
+        let _ = confirm.send(match self.leave(acquisition, reason == LossReason::Released).await {
             Ok(Renewal::Gone(found)) if reason == LossReason::Released => {
                 log!(warn, path = self.id.path(), token = grant.token, reason = %found, "lost");
                 crate::telemetry::count_loss(found);
@@ -206,36 +222,65 @@ impl Contender<'_> {
     /// Returns only if the servers say that the lock is gone.
     async fn renew(&self, acquisition: &mut impl Acquisition, lease: &Lease, since: Moment) -> LossReason {
         let mut due = since + self.context.timing.renewal_interval();
-        let mut pauses = None;
+        let (mut pauses, mut failed_watches) = (None, None);
         loop {
-            if let Ok(reason) = timeout(due.since(Moment::now()), acquisition.lost()).await {
-                return reason;
+            match timeout(due.since(Moment::now()), acquisition.lost()).await {
+                Ok(Ok(reason)) => return reason,
+                // The lock may have gone unseen, so the renewal comes early, unless the watch fails again and again.
+                Ok(Err(fault)) => {
+                    self.in_doubt.set(fault.may_pass());
+                    let pauses =
+                        failed_watches.get_or_insert_with(|| back_off(BEFORE_WATCHING, self.context.timing.ttl));
+                    let pause = pauses.next().filter(|_| fault.may_pass()).unwrap_or(Duration::MAX);
+                    sleep(pause.min(due.since(Moment::now()))).await;
+                }
+                Err(_) => failed_watches = None,
             }
             let sent = Moment::now();
             due = match acquisition.renew().await {
                 Ok(Renewal::Gone(reason)) => return reason,
                 Ok(Renewal::Kept) => {
                     lease.extend(self.lease_end(sent));
+                    self.in_doubt.set(false);
                     pauses = None;
                     sent + self.context.timing.renewal_interval()
                 }
-                Err(fault) => Moment::now() + self.back_off(&fault, &mut pauses),
+                Err(fault) => {
+                    self.in_doubt.set(true);
+                    Moment::now() + self.back_off(&fault, &mut pauses)
+                }
             };
         }
     }
 
     /// Releases, and keeps trying until the servers would have dropped the lock or the waiter anyway.
-    async fn leave(&self, acquisition: &mut impl Acquisition) -> Result<Renewal, Error> {
+    /// If the caller awaits a `verdict`, the result says whether the lock still stood.
+    async fn leave(&self, acquisition: &mut impl Acquisition, verdict: bool) -> Result<Renewal, Error> {
         let release = async {
-            let mut pauses = None;
+            // The verdict is settled once the lock is found gone, or a try may have released it.
+            let (mut pauses, mut settled) = (None, (!verdict).then_some(Renewal::Kept));
             loop {
+                // A release on a connection that has failed could not be told from one that arrived.
+                if settled.is_none() && self.in_doubt.get() {
+                    match acquisition.renew().await {
+                        Ok(Renewal::Gone(reason)) => settled = Some(Renewal::Gone(reason)),
+                        Err(fault @ (Fault::Down(_) | Fault::Unsent(_))) => {
+                            self.recover(fault, &mut pauses).await?;
+                            continue;
+                        }
+                        _ => {}
+                    }
+                }
                 match acquisition.release().await {
                     Ok(stood) => {
                         self.note(|status| status.down = None);
-                        // If the lock is gone after a failed try, that try may have released it.
-                        return Ok(if pauses.is_some() { Renewal::Kept } else { stood });
+                        return Ok(settled.unwrap_or(stood));
                     }
-                    Err(fault) => self.recover(fault, &mut pauses).await?,
+                    Err(fault) => {
+                        self.in_doubt.set(true);
+                        settled = settled.or(matches!(fault, Fault::Down(_)).then_some(Renewal::Kept));
+                        self.recover(fault, &mut pauses).await?;
+                    }
                 }
             }
         };
@@ -250,8 +295,8 @@ impl Contender<'_> {
             Fault::Login(cause) => return Err(Error::AuthFailed { servers: self.context.servers.clone(), cause }),
             Fault::Denied(action) => return Err(Error::PermissionDenied { path, action }),
             Fault::Refused(cause) => return Err(Error::Other { path, action: "use", cause }),
-            Fault::Down(cause) => cause,
-            Fault::Starting(cause) => {
+            Fault::Down(cause) | Fault::Unsent(cause) => cause,
+            Fault::NotYet(cause) => {
                 self.context.reached.store(true, Relaxed);
                 cause
             }
@@ -280,6 +325,7 @@ impl Contender<'_> {
 struct Unlock {
     /// Dropping it tells the contender that the guard is gone.
     _alive: oneshot::Sender<()>,
+    leaving: Leaving,
     confirmed: oneshot::Receiver<Result<(), Error>>,
     limit: Duration,
     unanswered: Error,
@@ -287,7 +333,8 @@ struct Unlock {
 
 impl Release for Unlock {
     fn release(self: Box<Self>) -> Confirmation {
-        let Self { confirmed, limit, unanswered, .. } = *self;
+        let Self { leaving, confirmed, limit, unanswered, .. } = *self;
+        leaving.get_or_init(Unfinished::new);
         Box::pin(async move {
             crate::time::timeout(limit, contain_waker(confirmed)).await.and_then(Result::ok).unwrap_or(Err(unanswered))
         })

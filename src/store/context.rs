@@ -24,8 +24,8 @@ pub(super) struct Context {
 
 impl Context {
     pub(super) fn unreachable(&self, path: &str, waited: Duration, cause: Option<&str>) -> Error {
-        let servers = cause.map_or_else(|| self.servers.clone(), |cause| format!("{} ({cause})", self.servers));
-        Error::unreachable(path, &servers, waited)
+        let (path, servers) = (path.into(), self.servers.clone());
+        Error::Unreachable { path, servers, waited, answering: false, cause: cause.map(Box::from) }
     }
 
     pub(super) async fn until_closed(&self) {

@@ -1,6 +1,7 @@
 //! The public handle of a store. The functions that make one are in `builder.rs`.
 
 use std::fmt;
+use std::time::Duration;
 
 use super::mutex::Mutex;
 use super::worker::Worker;
@@ -42,6 +43,11 @@ impl Store {
     /// As [`mutex`](Self::mutex).
     pub fn election(&self, path: &str) -> Result<Candidate, Error> {
         self.mutex(path).map(Candidate::new)
+    }
+
+    /// The [TTL](super::Builder::ttl) in force.
+    pub fn ttl(&self) -> Duration {
+        self.0.ttl()
     }
 
     /// For tests: ends this store's hold on `path` with

@@ -2,6 +2,8 @@
 
 use tokio::sync::watch;
 
+use super::backend::Delay;
+use crate::error::Error;
 use crate::guard::Hold;
 use crate::time::Moment;
 
@@ -15,11 +17,17 @@ pub(super) struct Status {
     pub(super) down: Option<String>,
     /// Until when a contender is finding out whether the holder has crashed.
     pub(super) doubt_until: Moment,
+    /// What the last answer was waiting out, if anything.
+    pub(super) delay: Option<Delay>,
 }
 
 impl Status {
     pub(super) fn is_busy(&self) -> bool {
         self.down.is_none() && (self.behind > 0 || self.hold.as_ref().is_some_and(|hold| hold.check().is_ok()))
+    }
+
+    pub(super) fn busy_error(&self, path: &str) -> Error {
+        Error::Busy { path: path.into(), cause: self.delay.map(|delay| delay.to_string().into()) }
     }
 
     /// Applies `change`, and wakes the contenders only if that makes the path busy. There can be thousands.

@@ -5,16 +5,19 @@ use std::panic::AssertUnwindSafe;
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
+use scopeguard::ScopeGuard;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::LocalSet;
 
 use super::backend::{Backend, Timing};
-use super::contender::{Request, Shared, contend};
+use super::contender::{Leaving, Request, Shared, contend};
 use super::context::Context;
 use crate::error::{Error, LossReason};
+use crate::exit::Unfinished;
 use crate::guard::Guard;
 use crate::id::{ClientId, LockId};
 use crate::lock::Wait;
@@ -49,6 +52,10 @@ impl Worker {
         Ok(Self { client: ClientId::unique(), context, requests })
     }
 
+    pub(super) fn ttl(&self) -> Duration {
+        self.context.timing.ttl
+    }
+
     pub(super) fn lock_id(&self, path: &str) -> LockId {
         self.client.lock(path)
     }
@@ -59,8 +66,11 @@ impl Worker {
         let start = Moment::now();
         loop {
             let (reply, outcome) = oneshot::channel();
-            self.requests.send(Request { id: id.clone(), wait, start, reply }).map_err(|_| Error::Closed)?;
+            let ours = scopeguard::guard(Leaving::default(), |leaving| _ = leaving.get_or_init(Unfinished::new));
+            let request = Request { id: id.clone(), wait, start, reply, leaving: Arc::clone(&ours) };
+            self.requests.send(request).map_err(|_| Error::Closed)?;
             let guard = contain_waker(outcome).await.map_err(|_| Error::Closed)??;
+            ScopeGuard::into_inner(ours);
             // The hold may have ended while this task was waiting to run.
             if guard.check().is_ok() {
                 return Ok(guard);

@@ -151,7 +151,7 @@ async fn a_wrong_password_or_address_is_named() {
     }
     let closed = Port::reserve();
     let store = Store::builder().connect_timeout(Duration::from_secs(1)).etcd(&closed.addr.to_string());
-    assert_err!(refusal(store).await, Error::Unreachable { servers, .. } if servers.contains("refused"));
+    assert_err!(refusal(store).await, Error::Unreachable { cause: Some(cause), .. } if cause.contains("refused"));
 }
 
 #[tokio::test]

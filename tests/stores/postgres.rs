@@ -105,7 +105,7 @@ async fn a_wrong_password_or_address_is_named() {
     let closed = Port::reserve();
     let url = format!("postgres://me:hunter2@{}", closed.addr);
     let store = Store::builder().connect_timeout(Duration::from_secs(1)).postgres(&url);
-    assert_err!(refusal(store).await, Error::Unreachable { servers, .. } if servers.contains("refused"));
+    assert_err!(refusal(store).await, Error::Unreachable { cause: Some(cause), .. } if cause.contains("refused"));
 }
 
 #[tokio::test]
@@ -180,7 +180,7 @@ async fn a_commit_that_waits_for_a_standby_is_an_error_and_leaves_no_lock() {
                 .await
                 .inspect_err(|error| {
                     assert!(
-                        matches!(error, Error::Unreachable { servers, .. } if servers.contains("standby")),
+                        matches!(error, Error::Unreachable { cause: Some(cause), .. } if cause.contains("standby")),
                         "{error}"
                     );
                 })

@@ -91,7 +91,7 @@ impl Site {
         let store = match self.kind {
             Kind::ZooKeeper => panic!("ZooKeeper is not a `Store`"),
             Kind::Etcd => builder.etcd(&addrs[0].to_string()),
-            Kind::Redis => builder.redis(&redis_url(addrs[0])),
+            Kind::Redis => builder.restart_delay(Duration::ZERO).redis(&redis_url(addrs[0])),
             Kind::Redlock => builder.restart_delay(Duration::ZERO).redlock(addrs.iter().copied().map(redis_url)),
             Kind::Postgres => builder.postgres(&postgres_url(addrs[0], "postgres")),
             Kind::Kubernetes => builder.kubeconfig(kubeconfig(addrs[0], "admin")).kubernetes("default"),

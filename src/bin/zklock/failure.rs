@@ -67,6 +67,12 @@ impl From<Error> for Failure {
             let left = span(remaining.saturating_add(Duration::from_millis(999)));
             return Self::new(code, format!("lock {path:?} is cooling down from its last run, for another {left}"));
         }
+        if error.to_string().contains("`ttl`") {
+            return Self::new(
+                code,
+                error.to_string().replace("`restart_delay` or ", "").replace("`ttl`", "--session-timeout"),
+            );
+        }
         if code == DENIED {
             return Self::new(code, format!("{error}{}", SUSPICIONS.lock()));
         }

@@ -17,6 +17,8 @@ use crate::time::Moment;
 
 /// The flags by which `consul lock` knows a key for a lock's.
 const FLAGS: u64 = 0x2ddc_cbc0_58a5_0c18;
+/// Consul shortens any longer lock-delay to this, so no lease may be longer.
+pub(super) const LONGEST_LOCK_DELAY: Duration = Duration::from_secs(60);
 /// Between attempts while a crashed holder's lock-delay lasts. Its end changes no key.
 const DELAY_PAUSE: Duration = Duration::from_millis(500);
 
@@ -177,7 +179,7 @@ impl Acquisition for ConsulAcquisition {
         Ok(if self.holds(&entry) { Renewal::Kept } else { Renewal::Gone(LossReason::NodeDeleted) })
     }
 
-    async fn lost(&mut self) -> LossReason {
+    async fn lost(&mut self) -> Result<LossReason, Fault> {
         let consul = self.consul.clone();
         let watch = async {
             loop {

@@ -21,7 +21,7 @@ use kube::api::{PostParams, WatchEvent, WatchParams};
 use kube::{Api, ResourceExt};
 use tokio::task::{JoinHandle, spawn_local};
 
-use super::backend::{Acquisition, Answer, Backend, Fault, Grant, Renewal, Timing};
+use super::backend::{Acquisition, Answer, Backend, Delay, Fault, Grant, Renewal, Timing};
 use super::connection::{SharedConnection, Watches};
 use crate::error::LossReason;
 use crate::time::Moment;
@@ -227,7 +227,9 @@ impl Acquisition for LeaseAcquisition {
                 let version = version(&lease)?;
                 let renewed =
                     self.rival.replace((version, Moment::now() + left)).is_some_and(|rival| rival.0 != version);
-                return Ok(if looks_old(&lease) && !renewed { Answer::Doubtful(left) } else { Answer::Taken });
+                let cause = "the holder of its Lease seems to have stopped renewing it";
+                let delay = Delay { until: Moment::now() + left, cause, setting: Delay::HOLDERS_TTL };
+                return Ok(if looks_old(&lease) && !renewed { Answer::Doubtful(delay) } else { Answer::Taken });
             }
             lease.metadata.name = Some(self.name.clone());
             let since = Moment::now();
@@ -249,7 +251,7 @@ impl Acquisition for LeaseAcquisition {
         self.rewrite(Some(self.identity.clone())).await
     }
 
-    async fn lost(&mut self) -> LossReason {
+    async fn lost(&mut self) -> Result<LossReason, Fault> {
         let watch = async {
             let mut seen = self.ours.as_deref().map_or(Ok(0), version)?;
             loop {

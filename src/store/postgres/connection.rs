@@ -7,13 +7,12 @@ use futures_util::FutureExt;
 use futures_util::future::Shared;
 use tokio::sync::oneshot;
 use tokio::task::{JoinHandle, spawn_local};
-use tokio_postgres::config::SslMode;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Type;
-use tokio_postgres::{Client, Config, SimpleQueryMessage};
+use tokio_postgres::{Client, SimpleQueryMessage};
 
-use super::settings::Tls;
-use crate::error::root_cause;
+use super::dial::{dial, fault};
+use super::settings::{Settings, Tls};
 use crate::store::backend::{Fault, Timing};
 use crate::time::Moment;
 
@@ -41,15 +40,8 @@ impl Drop for Connection {
 }
 
 impl Connection {
-    pub(super) async fn open(config: &Config, tls: Tls) -> Result<Self, Fault> {
-        let (client, driver) = match config.connect(tls.clone()).await {
-            // A server whose TLS is too old for rustls may still allow plain text.
-            Err(error) if config.get_ssl_mode() == SslMode::Prefer && error.to_string().contains("TLS") => {
-                config.clone().ssl_mode(SslMode::Disable).connect(tls.clone()).await
-            }
-            outcome => outcome,
-        }
-        .map_err(fault)?;
+    pub(super) async fn open(settings: &Settings, host: usize) -> Result<Self, Fault> {
+        let (client, driver, tls) = dial(settings, host).await?;
         let (alive, ended) = oneshot::channel();
         let driver = spawn_local(driver.map(|_| drop(alive)));
         let mark = uuid::Uuid::new_v4().simple().to_string();
@@ -166,28 +158,5 @@ impl Connection {
             SimpleQueryMessage::Row(row) => row.try_get(0).ok()?.map(String::from),
             _ => None,
         }))
-    }
-}
-
-fn fault(error: tokio_postgres::Error) -> Fault {
-    let Some(refusal) = error.as_db_error() else {
-        return match root_cause(&error) {
-            cause if cause.contains("password missing") || cause.contains("does not support TLS") => {
-                Fault::Login(cause)
-            }
-            cause => Fault::of_transport(cause),
-        };
-    };
-    let (code, cause) = (refusal.code(), refusal.message().to_owned());
-    match code.code().get(..2) {
-        _ if *code == SqlState::DIVISION_BY_ZERO => Fault::Refused(POOLED.into()),
-        _ if cause.contains("out of shared memory") => {
-            Fault::Refused(format!("{cause}; raise max_locks_per_transaction"))
-        }
-        Some("28") => Fault::Login(cause),
-        // Connection, read-only, conflict, resources, lock timeout, shutdown, system error.
-        Some("08" | "25" | "40" | "53" | "55" | "57" | "58") => Fault::Down(cause),
-        _ if cause.contains("idle_session_timeout") => Fault::Refused("it takes PostgreSQL 14 or later".into()),
-        _ => Fault::Refused(cause),
     }
 }

@@ -7,6 +7,7 @@
 //! and commits its token with the statement that takes it. Further locks share one connection, and poll.
 
 mod connection;
+mod dial;
 mod pool;
 mod settings;
 #[cfg(feature = "tls")]
@@ -262,11 +263,11 @@ impl Acquisition for PostgresAcquisition {
         }
     }
 
-    async fn lost(&mut self) -> LossReason {
+    async fn lost(&mut self) -> Result<LossReason, Fault> {
         if let Some(connection) = self.connection() {
             connection.ended().await;
         }
-        LossReason::SessionExpired
+        Ok(LossReason::SessionExpired)
     }
 
     async fn release(&mut self) -> Result<Renewal, Fault> {

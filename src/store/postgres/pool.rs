@@ -111,7 +111,7 @@ impl Pool {
     }
 
     async fn open(&self, turn: usize) -> Result<Connection, Fault> {
-        Connection::open(&self.settings.hosts[turn % self.settings.hosts.len()], self.settings.tls()?).await
+        Connection::open(&self.settings, turn % self.settings.hosts.len()).await
     }
 
     /// A pooler in transaction mode gives two connections the same server process, or one connection several.

@@ -110,8 +110,7 @@ struct Votes {
 impl Votes {
     /// A refusal ends the call only if so many servers refuse that no majority is left.
     fn fault(self, spare: usize) -> Fault {
-        let (temporary, permanent): (Vec<_>, Vec<_>) =
-            self.faults.into_iter().partition(|fault| matches!(fault, Fault::Down(_) | Fault::Starting(_)));
+        let (temporary, permanent): (Vec<_>, Vec<_>) = self.faults.into_iter().partition(|fault| fault.may_pass());
         let faults = if permanent.len() > spare { permanent } else { temporary };
         faults.into_iter().next().unwrap_or_else(|| Fault::Down("no majority".into()))
     }
@@ -180,7 +179,7 @@ impl RedisAcquisition {
             match reply {
                 Ok((1, token)) => votes.yes.push(token),
                 Ok((0, left)) => votes.no.push(left),
-                Ok(_) => votes.faults.push(Fault::Starting(format!("up for less than {:?}", self.redis.restart_delay))),
+                Ok(_) => votes.faults.push(Fault::NotYet(format!("up for less than {:?}", self.redis.restart_delay))),
                 Err(fault) => votes.faults.push(fault),
             }
         }

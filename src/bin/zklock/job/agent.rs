@@ -46,7 +46,7 @@ pub(crate) async fn serve(connection: &Connection, job: &Job) -> Result<(), Fail
 
 /// Cron mails whatever a job prints, and for a try a busy lock is the normal case.
 pub(super) fn not_granted(error: Error, wait_limit: Duration) -> Failure {
-    let busy = matches!(error, Error::Busy { .. } | Error::CoolingDown { .. });
+    let busy = matches!(error, Error::Busy { cause: None, .. } | Error::CoolingDown { .. });
     if busy && wait_limit.is_zero() && !io::stderr().is_terminal() { Failure::silent(BUSY) } else { error.into() }
 }
 

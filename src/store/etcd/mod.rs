@@ -2,76 +2,23 @@
 //!
 //! The keys are those of `etcdctl lock` and Go's `concurrency.Mutex`: `<path>/<etcd lease id in hex>`.
 
+mod members;
+
 use std::rc::Rc;
 
 use etcd_client::{
-    Client, ConnectOptions, Error as EtcdError, GetOptions, GetResponse, KeyValue, LeaseGrantOptions, PutOptions,
-    SortOrder, SortTarget, Txn, TxnOp, TxnOpResponse, WatchStream,
+    Client, Error as EtcdError, EventType, GetOptions, GetResponse, KeyValue, LeaseGrantOptions, PutOptions, SortOrder,
+    SortTarget, Txn, TxnOp, TxnOpResponse, WatchOptions, WatchStream,
 };
+pub(super) use members::Etcd;
 
-use super::address::Endpoints;
-use super::backend::{Acquisition, Answer, Backend, Fault, Grant, Renewal, Timing};
-use super::connection::SharedConnection;
-use super::security::Security;
-use crate::error::{LossReason, root_cause};
+use super::backend::{Acquisition, Answer, Backend, Fault, Grant, Renewal};
+use super::connection::BEFORE_WATCHING;
+use crate::error::LossReason;
 use crate::time::Moment;
 
 /// How many keys to read at first. More than two, to see past a few locks on longer paths.
 const PAGE: i64 = 8;
-
-pub(super) struct Etcd {
-    endpoints: Endpoints,
-    options: ConnectOptions,
-    #[cfg_attr(not(feature = "tls"), allow(dead_code))]
-    security: Security,
-    client: SharedConnection<Client>,
-    timing: Timing,
-}
-
-impl Etcd {
-    pub(super) fn new(
-        mut endpoints: Endpoints,
-        credentials: Option<(String, String)>,
-        security: Security,
-        timing: Timing,
-    ) -> Self {
-        fastrand::shuffle(&mut endpoints.addresses);
-        let mut options = ConnectOptions::new().with_require_leader(true).with_auto_token_refresh(true);
-        if let Some((user, password)) = credentials {
-            options = options.with_user(user, password);
-        }
-        let client = SharedConnection::new(timing, endpoints.addresses.len(), 1024);
-        Self { endpoints, options, security, client, timing }
-    }
-
-    async fn connect(&self, member: usize) -> Result<Client, Fault> {
-        let options = self.options.clone();
-        #[cfg(feature = "tls")]
-        let options = if self.endpoints.secure { options.with_tls(self.tls()?) } else { options };
-        Client::connect([self.endpoints.url(member)], Some(options)).await.map_err(fault)
-    }
-
-    #[cfg(feature = "tls")]
-    fn tls(&self) -> Result<etcd_client::TlsOptions, Fault> {
-        let tls = etcd_client::TlsOptions::new();
-        let Some(material) = self.security.read()? else { return Ok(tls.with_native_roots()) };
-        let tls = tls.ca_certificate(etcd_client::Certificate::from_pem(material.ca.text));
-        Ok(match material.client {
-            Some((certificate, key)) => tls.identity(etcd_client::Identity::from_pem(certificate.text, key.text)),
-            None => tls,
-        })
-    }
-
-    /// Talks to one member at a time, since the client's balancer keeps sending requests to a silent
-    /// one. `None` means that the request's etcd lease is gone.
-    async fn ask<T>(&self, request: impl AsyncFnOnce(Client) -> Result<T, EtcdError>) -> Result<Option<T>, Fault> {
-        let request = async |client| match request(client).await {
-            Err(error) if error.to_string().contains("lease not found") => Ok(None),
-            outcome => outcome.map(Some).map_err(fault),
-        };
-        self.client.ask(async |member| self.connect(member).await, request).await
-    }
-}
 
 impl Backend for Etcd {
     /// Each costs the cluster an etcd lease to renew. Up to this many keep their order with other stores' waiters.
@@ -86,6 +33,8 @@ impl Backend for Etcd {
             revision: 0,
             ahead: Vec::new(),
             granted: false,
+            seen: 0,
+            own_watch: None,
         }
     }
 }
@@ -102,6 +51,10 @@ struct EtcdAcquisition {
     /// The key just before ours, which `wait` watches.
     ahead: Vec<u8>,
     granted: bool,
+    /// The latest revision at which our key is known to have stood.
+    seen: i64,
+    /// A holder's watch on its key, from `seen` on. It lasts from one renewal to the next.
+    own_watch: Option<Box<WatchStream>>,
 }
 
 impl EtcdAcquisition {
@@ -183,7 +136,7 @@ impl Acquisition for EtcdAcquisition {
                 self.renewed = None;
                 continue;
             };
-            self.revision = revision;
+            (self.revision, self.seen) = (revision, queue.header().map_or(0, |header| header.revision()).max(revision));
             // The prefix of `/a` also covers plain data, and the contenders for `/a/b`.
             let contends =
                 |other: &&KeyValue| other.lease() != 0 && other.key() == self.key_of(other.lease()).as_bytes();
@@ -233,12 +186,30 @@ impl Acquisition for EtcdAcquisition {
         if term.is_none() || term != own.header().map(|header| header.raft_term()) {
             return Err(Fault::Down("the leader changed".into()));
         }
-        self.renewed = Some(sent);
+        (self.renewed, self.seen) = (Some(sent), own.header().map_or(self.seen, |header| header.revision()));
         Ok(Renewal::Kept)
+    }
+
+    async fn lost(&mut self) -> Result<LossReason, Fault> {
+        if self.own_watch.is_none() {
+            tokio::time::sleep(BEFORE_WATCHING).await;
+            let (key, options) = (self.key(), WatchOptions::new().with_start_revision(self.seen + 1));
+            self.own_watch = Some(self.etcd.watch(key, options).await?.into());
+        }
+        while let Some(events) = &mut self.own_watch
+            && let Some(reply) = events.message().await.ok().flatten().filter(|reply| !reply.canceled())
+        {
+            if reply.events().iter().any(|event| event.event_type() == EventType::Delete) {
+                return Ok(LossReason::NodeDeleted);
+            }
+        }
+        self.own_watch = None;
+        Err(Fault::Down("the watch on the holder's key has ended".into()))
     }
 
     /// Revoking the etcd lease deletes the key, and makes a put that is still on its way fail.
     async fn release(&mut self) -> Result<Renewal, Fault> {
+        self.own_watch = None;
         let (etcd, etcd_lease) = (self.etcd.clone(), self.etcd_lease);
         let revoke = async move { etcd.ask(async |mut client| client.lease_revoke(etcd_lease).await).await };
         if self.granted {
@@ -252,30 +223,5 @@ impl Acquisition for EtcdAcquisition {
             revoke.await?;
         }
         Ok(Renewal::Kept)
-    }
-}
-
-fn fault(error: EtcdError) -> Fault {
-    // gRPC status codes. The client does not export their type.
-    const INVALID_ARGUMENT: i32 = 3;
-    const PERMISSION_DENIED: i32 = 7;
-    const FAILED_PRECONDITION: i32 = 9;
-    const UNIMPLEMENTED: i32 = 12;
-    const UNAUTHENTICATED: i32 = 16;
-    match error {
-        EtcdError::GRpcStatus(status) => {
-            let cause = std::error::Error::source(&status).map_or_else(|| status.message().into(), root_cause);
-            match status.code().into() {
-                // Any change to users or roles outdates a JWT. The next connection logs in again.
-                _ if cause.contains("revision") && cause.contains("old") => Fault::Down(cause),
-                UNAUTHENTICATED => Fault::Login(cause),
-                INVALID_ARGUMENT if cause.contains("authentication") || cause.contains("user") => Fault::Login(cause),
-                INVALID_ARGUMENT | PERMISSION_DENIED | FAILED_PRECONDITION | UNIMPLEMENTED => Fault::Refused(cause),
-                _ if cause.contains("space exceeded") => Fault::Refused(cause),
-                _ => Fault::of_transport(cause),
-            }
-        }
-        EtcdError::InvalidArgs(_) | EtcdError::InvalidUri(_) => Fault::Refused(error.to_string()),
-        _ => Fault::of_transport(root_cause(&error)),
     }
 }
