@@ -8,16 +8,13 @@ use futures_util::future::Shared;
 use tokio::sync::oneshot;
 use tokio::task::{JoinHandle, spawn_local};
 use tokio_postgres::error::SqlState;
-use tokio_postgres::types::Type;
 use tokio_postgres::{Client, SimpleQueryMessage};
 
 use super::dial::{dial, fault};
+use super::mark::{Mark, Marking};
 use super::settings::{Settings, Tls};
 use crate::store::backend::{Fault, Timing};
 use crate::time::Moment;
-
-/// The schema is named because advisory locks span the database, whatever a role's search path is.
-const CREATE: &str = "CREATE TABLE IF NOT EXISTS public.zklock_tokens (path text PRIMARY KEY, token bigint NOT NULL)";
 
 pub(super) const POOLED: &str = "its connections go through a pooler in transaction mode, such as PgBouncer's, where \
                                  advisory locks exclude nobody; connect directly, or use session mode";
@@ -29,7 +26,7 @@ pub(super) struct Connection {
     ended: Shared<oneshot::Receiver<()>>,
     tls: Tls,
     /// What the setting `zklock.session` is in this connection's session, and in no other.
-    mark: String,
+    session: String,
     answered: Cell<Moment>,
 }
 
@@ -44,18 +41,18 @@ impl Connection {
         let (client, driver, tls) = dial(settings, host).await?;
         let (alive, ended) = oneshot::channel();
         let driver = spawn_local(driver.map(|_| drop(alive)));
-        let mark = uuid::Uuid::new_v4().simple().to_string();
-        Ok(Self { client, driver, ended: ended.shared(), tls, mark, answered: Moment::now().into() })
+        let session = uuid::Uuid::new_v4().simple().to_string();
+        Ok(Self { client, driver, ended: ended.shared(), tls, session, answered: Moment::now().into() })
     }
 
     /// Nothing that the server or the role has set may end the session sooner, or lose a token.
     pub(super) async fn prepare(&self, timing: Timing) -> Result<(), Fault> {
         let settings = format!(
-            "SELECT 1 / (coalesce(current_setting('zklock.session', true), '') = '')::int; SET zklock.session = '{mark}';
+            "SELECT 1 / (coalesce(current_setting('zklock.session', true), '') = '')::int; SET zklock.session = '{session}';
              SET idle_session_timeout = {ttl}; SET tcp_user_timeout = {ttl}; SET tcp_keepalives_idle = {seconds};
              SET lock_timeout = {interval}; SET statement_timeout = 0; SET synchronous_commit = on;
              SET default_transaction_isolation = 'read committed'",
-            mark = self.mark,
+            session = self.session,
             ttl = timing.ttl.as_millis() + 1,
             seconds = (timing.ttl.as_secs() + 1).min(32767),
             interval = timing.renewal_interval().as_millis(),
@@ -94,9 +91,11 @@ impl Connection {
         self.call("abs", 0).await.map(drop).map_err(fault)
     }
 
-    /// A session's locks stack, so each success needs an [`unlock`](Self::unlock).
-    pub(super) async fn try_lock(&self, key: i64) -> Result<bool, Fault> {
-        self.call("pg_try_advisory_lock", key).await.map_err(fault)
+    /// Returns the server process that now has the lock. A session's locks stack, so each success needs an
+    /// [`unlock`](Self::unlock).
+    pub(super) async fn try_lock(&self, key: i64) -> Result<Option<i32>, Fault> {
+        let statement = format!("SELECT pg_backend_pid() WHERE pg_try_advisory_lock({})", self.in_own_session(key));
+        Ok(self.run(&statement).await.map_err(fault)?.map(|process| process.parse().unwrap_or_default()))
     }
 
     /// Waits for the lock, for at most the time between renewals.
@@ -113,35 +112,31 @@ impl Connection {
     }
 
     pub(super) async fn unlock_all(&self) -> Result<(), Fault> {
-        self.run(&format!("SELECT pg_advisory_unlock_all(), {}", self.in_own_session(0))).await.map(drop).map_err(fault)
+        self.run(&format!("SELECT {}", self.unlocking())).await.map(drop).map_err(fault)
     }
 
-    /// Commits the next token of `path`. With a `key`, it first takes that lock, or else returns `None`.
-    pub(super) async fn next_token(&self, path: &str, key: Option<i64>) -> Result<Option<i64>, Fault> {
-        let condition = key.map_or("true".into(), |key| format!("pg_try_advisory_lock({})", self.in_own_session(key)));
-        let statement = format!(
-            "INSERT INTO public.zklock_tokens AS last SELECT $1, 1 WHERE {condition}
-             ON CONFLICT (path) DO UPDATE SET token = last.token + 1 RETURNING token"
-        );
-        let insert = async || self.client.query_typed_opt(&statement, &[(&path, Type::TEXT)]).await;
-        let row = match insert().await {
-            Err(error) if error.code() == Some(&SqlState::UNDEFINED_TABLE) => {
-                // Of two clients that make the table at once, one fails, and then finds it.
-                let made = self.run(CREATE).await;
-                insert().await.map_err(|error| made.err().unwrap_or(error))
-            }
-            row => row,
-        };
-        let token = row.and_then(|row| row.map(|row| row.try_get(0)).transpose()).map_err(fault)?;
+    /// Without a `keeper`, it first takes the advisory lock.
+    pub(super) async fn set_mark(&self, mark: &Mark, keeper: Option<i32>) -> Result<Marking, Fault> {
+        let take = || format!("pg_try_advisory_lock({})", self.in_own_session(mark.key));
+        let marking = mark.set(&self.client, &keeper.map_or_else(take, |_| "true".into()), keeper).await?;
         self.answered.set(Moment::now());
-        Ok(token)
+        Ok(marking)
+    }
+
+    /// It also gives up whatever advisory locks the session has.
+    pub(super) async fn clear_mark(&self, mark: &Mark) -> Result<(), Fault> {
+        mark.clear(&self.client, &self.unlocking()).await.map(|()| self.answered.set(Moment::now()))
+    }
+
+    fn unlocking(&self) -> String {
+        format!("pg_advisory_unlock_all(), {}", self.in_own_session(0))
     }
 
     /// An expression for `number` that fails if a pooler has given the statement to another session.
     fn in_own_session(&self, number: i64) -> String {
         format!(
             "'{number}'::bigint / (current_setting('zklock.session', true) IS NOT DISTINCT FROM '{}')::int",
-            self.mark
+            self.session
         )
     }
 

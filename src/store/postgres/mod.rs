@@ -1,13 +1,15 @@
-//! PostgreSQL: an advisory lock that a connection holds, and a token from a table.
+//! PostgreSQL: an advisory lock that a connection holds, and a [`mark`] and a token in a table.
 //!
 //! The server ends a session that has been idle for the TTL. That frees the locks of a silent
-//! holder, so any statement renews them.
+//! holder, so any statement renews them. A session can also end with no word to its holder, so
+//! whoever gets the advisory lock and finds a mark waits for that holder's TTL.
 //!
 //! While the [`pool`] has one to spare, a lock has a connection to itself. There it waits in the server's queue,
 //! and commits its token with the statement that takes it. Further locks share one connection, and poll.
 
 mod connection;
 mod dial;
+mod mark;
 mod pool;
 mod settings;
 #[cfg(feature = "tls")]
@@ -16,20 +18,24 @@ mod unverified;
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;
+use std::time::Duration;
 
 use connection::Connection;
+use mark::{Mark, Marking};
 use pool::{Pool, Slot};
 pub(super) use settings::Settings;
 use sha2::{Digest, Sha256};
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::{sleep, timeout};
 
-use super::backend::{Acquisition, Answer, Backend, Fault, Grant, Renewal, Timing};
+use super::backend::{Acquisition, Answer, Backend, CleanUps, Delay, Fault, Grant, Renewal, Timing};
 use super::connection::{Patience, Polling};
 use crate::error::LossReason;
-use crate::time::Moment;
+use crate::time::{Moment, back_off};
 
 const SLOW_COMMIT: &str = "timed out; the server may be waiting for a synchronous standby";
+/// Between attempts while a mark is waited out. Its holder may come back and clear it, which wakes nobody.
+const DELAY_PAUSE: Duration = Duration::from_millis(500);
 
 pub(super) struct Postgres {
     pool: Rc<Pool>,
@@ -40,6 +46,7 @@ pub(super) struct Postgres {
     /// gets a lock that it holds again, so two paths with one key have to be kept apart here.
     keys: RefCell<HashMap<i64, bool>>,
     polling: Polling,
+    clean_ups: CleanUps,
 }
 
 impl Postgres {
@@ -52,7 +59,8 @@ impl Postgres {
                 theirs.close_unused();
             }
         });
-        Self { pool, closer, patience: Patience::new(timing, 1), keys: RefCell::default(), polling: Polling::default() }
+        let (keys, polling, clean_ups) = Default::default();
+        Self { pool, closer, patience: Patience::new(timing, 1), keys, polling, clean_ups }
     }
 
     /// Sends a request on the connection that holds the shared locks. After a silence, that is closed only
@@ -71,15 +79,32 @@ impl Postgres {
         outcome
     }
 
-    async fn shared_token(&self, path: &str) -> Result<Option<i64>, Fault> {
-        let connection = self.pool.shared(&self.pool.tokens).await?;
-        let token = self.pool.tokens.patience.wait(connection.next_token(path, None)).await;
-        if token.as_ref().is_err_and(Fault::is_time_out) && !connection.is_closed() {
+    /// Sends a request that may wait for a row or a standby, on the connection that is shared for those.
+    async fn ask_for_mark<T>(&self, request: impl AsyncFnOnce(&Connection) -> Result<T, Fault>) -> Result<T, Fault> {
+        let connection = self.pool.shared(&self.pool.marks).await?;
+        let outcome = self.pool.marks.patience.wait(request(&connection)).await;
+        if outcome.as_ref().is_err_and(Fault::is_time_out) && !connection.is_closed() {
             // First, so that no commit counts whose wait for a standby is cancelled.
             connection.hang_up();
             let _ = self.patience.wait(connection.cancel()).await;
         }
-        token.map_err(explain)
+        outcome.map_err(explain)
+    }
+
+    async fn clear_mark(&self, mark: &Mark) -> Result<(), Fault> {
+        let cleared = self.ask_for_mark(async |connection| connection.clear_mark(mark).await).await;
+        self.clean_ups.forgive("its mark, so the next holder waits for a TTL", cleared)
+    }
+
+    /// Tries for a TTL. The mark has run out by then if anyone is waiting.
+    async fn clear_mark_later(self: Rc<Self>, mark: Mark) {
+        let mut pauses = back_off(Duration::from_millis(50), DELAY_PAUSE);
+        let tries = async {
+            while self.clear_mark(&mark).await.is_err() {
+                sleep(pauses.next().unwrap_or_default()).await;
+            }
+        };
+        let _ = timeout(mark.ttl, tries).await;
     }
 }
 
@@ -95,23 +120,29 @@ fn explain(fault: Fault) -> Fault {
 
 impl Backend for Postgres {
     const ATTEMPTS: usize = 32;
+    const OUTLASTS_SESSION: bool = true;
 
     fn acquisition(self: Rc<Self>, path: &str) -> impl Acquisition {
         let key = Sha256::digest(path).iter().take(8).fold(0, |key, byte| key << 8 | i64::from(*byte));
-        PostgresAcquisition { postgres: self, path: path.into(), key, slot: None, on: None, running: false }
+        let holder = uuid::Uuid::new_v4().simple().to_string();
+        let mark = Mark { path: path.into(), key, holder, ttl: self.pool.timing.ttl };
+        let (slot, on, running, marked, delay) = Default::default();
+        PostgresAcquisition { postgres: self, mark, slot, on, running, marked, delay }
     }
 }
 
 struct PostgresAcquisition {
     postgres: Rc<Postgres>,
-    path: String,
-    /// The advisory lock: the first 64 bits of the path's SHA-256.
-    key: i64,
+    mark: Mark,
     slot: Option<Slot>,
     /// The connection that may hold the lock.
     on: Option<On>,
     /// Whether a statement on its own connection may be waiting in the server.
     running: bool,
+    /// Whether the path's row may have our mark.
+    marked: bool,
+    /// What the last attempt found to wait out.
+    delay: Option<Delay>,
 }
 
 enum On {
@@ -148,33 +179,38 @@ impl PostgresAcquisition {
     }
 
     /// The lock is reentrant for its session, so this also succeeds after a `wait` that got it.
-    async fn take_on_own(&mut self) -> Result<Option<(i64, Moment)>, Fault> {
+    async fn take_on_own(&mut self) -> Result<(Marking, Moment), Fault> {
         self.connect_own().await?;
-        let Some(On::Own(connection)) = &self.on else { return Ok(None) };
         let since = Moment::now();
+        let Some(On::Own(connection)) = &self.on else { return Ok((Marking::Taken, since)) };
         self.running = true;
-        let token = self.postgres.patience.wait(connection.next_token(&self.path, Some(self.key))).await;
-        self.running = token.as_ref().is_err_and(Fault::is_time_out);
-        Ok(token.map_err(explain)?.map(|token| (token, since)))
+        let marked = std::mem::replace(&mut self.marked, true);
+        let marking = self.postgres.patience.wait(connection.set_mark(&self.mark, None)).await;
+        self.marked = marked || may_have_marked(&marking);
+        self.running = marking.as_ref().is_err_and(Fault::is_time_out);
+        Ok((marking.map_err(explain)?, since))
     }
 
     /// The commit could wait, so it goes by another connection. Its token counts only if the lock has outlasted it.
-    async fn take_on_shared(&mut self) -> Result<Option<(i64, Moment)>, Fault> {
-        let (postgres, key) = (self.postgres.clone(), self.key);
+    async fn take_on_shared(&mut self) -> Result<(Marking, Moment), Fault> {
+        let (postgres, key) = (self.postgres.clone(), self.mark.key);
         let connection = postgres.pool.shared(&postgres.pool.locks).await?;
         if postgres.keys.borrow().contains_key(&key) {
-            return Ok(None);
+            return Ok((Marking::Taken, Moment::now()));
         }
         postgres.keys.borrow_mut().insert(key, false);
         self.on = Some(On::Shared(SharedKey { postgres: postgres.clone(), connection: connection.clone(), key }));
-        if !postgres.ask_shared(&connection, connection.try_lock(key)).await? {
+        let Some(keeper) = postgres.ask_shared(&connection, connection.try_lock(key)).await? else {
             self.on = None;
-            return Ok(None);
-        }
-        let (token, since) = (postgres.shared_token(&self.path).await?, Moment::now());
+            return Ok((Marking::Taken, Moment::now()));
+        };
+        let marked = std::mem::replace(&mut self.marked, true);
+        let marking = postgres.ask_for_mark(async |marks| marks.set_mark(&self.mark, Some(keeper)).await).await;
+        self.marked = marked || may_have_marked(&marking);
+        let (marking, since) = (marking?, Moment::now());
         postgres.ask_shared(&connection, connection.renew()).await?;
         postgres.keys.borrow_mut().insert(key, true);
-        Ok(token.map(|token| (token, since)))
+        Ok((marking, since))
     }
 
     /// After a failure nobody knows what the session holds, so all of that is given up.
@@ -187,7 +223,7 @@ impl PostgresAcquisition {
         outcome
     }
 
-    /// Returns whether the session still had the lock, as far as is known.
+    /// Gives up the advisory lock. Returns whether the session still had it, as far as is known.
     async fn unlock(&mut self) -> Result<bool, Fault> {
         let Some(connection) = self.connection() else { return Ok(true) };
         let postgres = &self.postgres;
@@ -196,7 +232,9 @@ impl PostgresAcquisition {
             return Ok(false);
         }
         if let Some(On::Shared(_)) = self.on {
-            let held = postgres.ask_shared(connection, connection.unlock(self.key)).await?;
+            let held = postgres.ask_shared(connection, connection.unlock(self.mark.key)).await;
+            // A statement that fails has unlocked nothing, or else its session has ended.
+            let held = held.map_err(|fault| if fault.is_time_out() { fault } else { fault.unsent() })?;
             self.on = None;
             return Ok(held);
         }
@@ -206,7 +244,7 @@ impl PostgresAcquisition {
             let cancel = async {
                 loop {
                     connection.cancel().await?;
-                    sleep(postgres.pool.timing.request_timeout().min(std::time::Duration::from_millis(200))).await;
+                    sleep(postgres.pool.timing.request_timeout().min(Duration::from_millis(200))).await;
                 }
             };
             tokio::select! {
@@ -216,30 +254,57 @@ impl PostgresAcquisition {
             }
         };
         let unlocked = postgres.patience.wait(unlock).await?;
-        let stood = unlocked || !connection.is_closed();
         // A late cancellation would hit its next user.
-        if let Some(On::Own(connection)) = self.on.take().filter(|_| unlocked && !self.running) {
+        self.let_go(unlocked && !self.running);
+        Ok(unlocked)
+    }
+
+    /// Parts with its own connection, which has no lock if it is `reusable`.
+    fn let_go(&mut self, reusable: bool) {
+        if let Some(On::Own(connection)) = self.on.take().filter(|_| reusable) {
             self.postgres.pool.put_back(*connection);
         }
         self.running = false;
-        Ok(stood)
     }
+
+    /// Clears the mark by the shared connection, and goes on in the background if that takes more than one try.
+    async fn clear_mark_elsewhere(&mut self) {
+        if std::mem::take(&mut self.marked) && self.postgres.clear_mark(&self.mark).await.is_err() {
+            spawn_local(self.postgres.clone().clear_mark_later(self.mark.clone()));
+        }
+    }
+}
+
+fn may_have_marked(marking: &Result<Marking, Fault>) -> bool {
+    matches!(marking, Ok(Marking::Done(_)) | Err(Fault::Down(_)))
 }
 
 impl Acquisition for PostgresAcquisition {
     async fn attempt(&mut self) -> Result<Answer, Fault> {
+        self.delay = None;
         // Locks stack, so what an earlier attempt may have taken on the shared connection has to go first.
         if let Some(On::Shared(_)) = self.on {
             self.unlock().await?;
         }
         self.slot = self.slot.take().or_else(|| self.postgres.pool.slot(false));
         let outcome = if self.slot.is_some() { self.take_on_own().await } else { self.take_on_shared().await };
-        let granted = |(token, since)| Answer::Granted(Grant { token, node: self.path.clone(), since });
-        let outcome = outcome.map(|taken| taken.map_or(Answer::Taken, granted));
-        self.undo_on_fault(outcome).await
+        Ok(match self.undo_on_fault(outcome).await? {
+            (Marking::Done(token), since) => Answer::Granted(Grant { token, node: self.mark.path.clone(), since }),
+            (Marking::Taken, _) => Answer::Taken,
+            (Marking::Delayed(delay), _) => {
+                // Every other contender is to learn of the delay too, which takes the advisory lock.
+                let unlocked = self.unlock().await;
+                self.undo_on_fault(unlocked).await?;
+                Answer::Delayed(*self.delay.insert(delay))
+            }
+        })
     }
 
     async fn wait(&mut self) -> Result<(), Fault> {
+        if let Some(delay) = self.delay {
+            sleep(delay.left().min(DELAY_PAUSE)).await;
+            return Ok(());
+        }
         self.slot = self.slot.take().or_else(|| self.postgres.pool.slot(true));
         self.connect_own().await?;
         let Some(On::Own(connection)) = &self.on else {
@@ -248,7 +313,7 @@ impl Acquisition for PostgresAcquisition {
         };
         self.running = true;
         let limit = self.postgres.pool.timing.renewal_interval() + self.postgres.patience.limit();
-        let outcome = timeout(limit, connection.lock(self.key)).await;
+        let outcome = timeout(limit, connection.lock(self.mark.key)).await;
         self.running = false;
         // The server has ended that wait by now, so there is nothing to cancel.
         let outcome = outcome.inspect_err(|_| self.on = None).unwrap_or_else(|_| Err(Fault::timed_out()));
@@ -270,7 +335,24 @@ impl Acquisition for PostgresAcquisition {
         Ok(LossReason::SessionExpired)
     }
 
+    /// The mark goes first if it can, so that the next holder does not meet it.
     async fn release(&mut self) -> Result<Renewal, Fault> {
-        Ok(if self.unlock().await? { Renewal::Kept } else { Renewal::Gone(LossReason::SessionExpired) })
+        match &self.on {
+            Some(On::Own(connection)) if self.marked && !self.running => {
+                match self.postgres.patience.wait(connection.clear_mark(&self.mark)).await {
+                    Ok(()) => {
+                        self.marked = false;
+                        self.let_go(true);
+                    }
+                    Err(fault) if fault.is_time_out() => return Err(fault),
+                    Err(_) => {}
+                }
+            }
+            Some(On::Shared(_)) => self.clear_mark_elsewhere().await,
+            _ => {}
+        }
+        let stood = self.unlock().await?;
+        self.clear_mark_elsewhere().await;
+        Ok(if stood { Renewal::Kept } else { Renewal::Gone(LossReason::SessionExpired) })
     }
 }

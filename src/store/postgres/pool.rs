@@ -29,8 +29,8 @@ pub(super) struct Pool {
     idle: RefCell<Vec<Connection>>,
     /// It holds the other locks, so nothing on it may ever wait.
     pub(super) locks: Shared,
-    /// It commits their tokens.
-    pub(super) tokens: Shared,
+    /// It sets and clears their marks.
+    pub(super) marks: Shared,
 }
 
 /// The right to one of the [`OWN`] connections.
@@ -51,7 +51,7 @@ impl Pool {
         let longer = |span: Duration| span.saturating_add(span / 2);
         let opening = Timing { ttl: longer(timing.ttl), connect_timeout: longer(timing.connect_timeout) };
         let (connecting, slots) = (Patience::new(opening, settings.hosts.len()), Arc::new(Semaphore::new(OWN)));
-        Self { settings, timing, failures, connecting, vetted, slots, idle, locks: shared(), tokens: shared() }
+        Self { settings, timing, failures, connecting, vetted, slots, idle, locks: shared(), marks: shared() }
     }
 
     pub(super) fn slot(&self, for_waiter: bool) -> Option<Slot> {
@@ -87,7 +87,7 @@ impl Pool {
     pub(super) fn close_unused(&self) {
         let stale = |connection: &Connection| connection.silence() > self.timing.renewal_interval();
         self.idle.borrow_mut().retain(|connection| !stale(connection));
-        for mut current in [&self.locks, &self.tokens].into_iter().filter_map(|shared| shared.current.try_lock().ok()) {
+        for mut current in [&self.locks, &self.marks].into_iter().filter_map(|shared| shared.current.try_lock().ok()) {
             current.take_if(|connection| Rc::strong_count(connection) == 1 && stale(connection));
         }
     }

@@ -1,0 +1,109 @@
+//! The row that says who holds a path. It outlasts the holder's session, which the advisory lock does not.
+
+use std::time::Duration;
+
+use tokio_postgres::Client;
+use tokio_postgres::error::SqlState;
+use tokio_postgres::types::Type;
+
+use super::dial::fault;
+use crate::store::backend::{Delay, Fault};
+use crate::time::Moment;
+
+const SCHEMA: &str = include_str!("schema.sql");
+
+/// What one acquisition writes in its path's row.
+#[derive(Clone)]
+pub(super) struct Mark {
+    pub(super) path: String,
+    /// The advisory lock: the first 64 bits of the path's SHA-256.
+    pub(super) key: i64,
+    /// A random id.
+    pub(super) holder: String,
+    pub(super) ttl: Duration,
+}
+
+pub(super) enum Marking {
+    /// The mark is committed, with this token.
+    Done(i64),
+    /// Someone else has the advisory lock.
+    Taken,
+    Delayed(Delay),
+}
+
+impl Mark {
+    /// Commits the mark and the next token, if the SQL `condition` holds and no earlier hold has to be waited out.
+    /// `keeper` is the server process that has the advisory lock, unless that is the client's own.
+    pub(super) async fn set(&self, client: &Client, condition: &str, keeper: Option<i32>) -> Result<Marking, Fault> {
+        let statement = format!(
+            "WITH asked AS MATERIALIZED (
+                 SELECT public.zklock_delay($1, $2, $3 * interval '1 s', $4, $5) AS delay WHERE {condition}
+             ), marked AS (
+                 INSERT INTO public.zklock_tokens AS last (path, token, holder, ttl)
+                 SELECT $1, extract(epoch FROM clock_timestamp()) * 1000000, $2, $3 * interval '1 s'
+                 FROM asked WHERE (delay).seconds = 0
+                 ON CONFLICT (path) DO UPDATE
+                 SET token = greatest(last.token + 1, excluded.token), holder = $2, ttl = excluded.ttl, doubted = NULL
+                 WHERE coalesce(last.holder, $2) = $2 OR last.doubted IS NOT NULL
+                 RETURNING token
+             ) SELECT (TABLE marked), (delay).seconds, (delay).promoted FROM asked"
+        );
+        let (ttl, Self { path, holder, key, .. }) = (self.ttl.as_secs_f64(), self);
+        let ask = async || {
+            let (text, number) = (Type::TEXT, Type::FLOAT8);
+            let values = [(path as _, text.clone()), (holder as _, text), (&ttl as _, number)];
+            let values = Vec::from_iter(values.into_iter().chain([(&keeper as _, Type::INT4), (key as _, Type::INT8)]));
+            client.query_typed_opt(&statement, &values).await
+        };
+        let outdated = [SqlState::UNDEFINED_TABLE, SqlState::UNDEFINED_COLUMN, SqlState::UNDEFINED_FUNCTION];
+        let row = match ask().await {
+            Err(error) if error.code().is_some_and(|code| outdated.contains(code)) => {
+                // If an earlier release makes the table at the same time, this fails, and the next try finds it.
+                client.batch_execute(SCHEMA).await.map_err(explain_schema)?;
+                ask().await
+            }
+            row => row,
+        };
+        let Some(row) = row.map_err(fault)? else { return Ok(Marking::Taken) };
+        if let Some(token) = row.try_get(0).map_err(fault)? {
+            return Ok(Marking::Done(token));
+        }
+        let left = Duration::try_from_secs_f64(row.try_get(1).map_err(fault)?).unwrap_or(self.ttl);
+        let (cause, setting) = match row.try_get(2).map_err(fault)? {
+            true => ("PostgreSQL has been promoted from a standby", "`ttl`"),
+            false => ("its last holder's session ended without a release", Delay::HOLDERS_TTL),
+        };
+        Ok(Marking::Delayed(Delay { until: Moment::now() + left, cause, setting }))
+    }
+
+    /// Removes the mark if it is there, and then evaluates the SQL expressions `then`.
+    ///
+    /// It waits for no disk or standby, since a mark that comes back only costs a wait. It locks the row even if
+    /// that shows no mark of ours, which a commit that is still under way may be about to set.
+    pub(super) async fn clear(&self, client: &Client, then: &str) -> Result<(), Fault> {
+        let statement = format!(
+            "WITH cleared AS (UPDATE public.zklock_tokens SET holder = nullif(holder, $2) WHERE path = $1 RETURNING 1)
+             SELECT set_config('synchronous_commit', 'off', true), {then} FROM (SELECT count(*) FROM cleared) AS done"
+        );
+        let values = [(&self.path as _, Type::TEXT), (&self.holder as _, Type::TEXT)];
+        client.query_typed(&statement, &values).await.map(drop).map_err(fault)
+    }
+}
+
+fn explain_schema(error: tokio_postgres::Error) -> Fault {
+    match error.as_db_error() {
+        Some(refusal) if *refusal.code() == SqlState::INSUFFICIENT_PRIVILEGE => {
+            let lines = SCHEMA.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with("--"));
+            Fault::Refused(format!(
+                "this role may not make or alter the table public.zklock_tokens ({}). It needs only SELECT, INSERT and \
+                 UPDATE there, once the table's owner or a superuser has run: {}",
+                refusal.message(),
+                Vec::from_iter(lines).join(" ")
+            ))
+        }
+        Some(refusal) if [SqlState::UNIQUE_VIOLATION, SqlState::DUPLICATE_TABLE].contains(refusal.code()) => {
+            Fault::Down(refusal.message().into())
+        }
+        _ => fault(error),
+    }
+}
