@@ -2,12 +2,14 @@
 //!
 //! Leases, retries, deadlines and cancellation are the same for all kinds, and are in `contender.rs`.
 
+use std::cell::Cell;
 use std::fmt;
 use std::rc::Rc;
 use std::time::Duration;
 
 use crate::error::LossReason;
 use crate::time::Moment;
+use crate::user_code::log;
 
 /// A store's connections. It lives on the store's thread.
 pub(super) trait Backend: 'static {
@@ -141,6 +143,26 @@ impl Fault {
         } else {
             Self::Down(cause)
         }
+    }
+}
+
+/// What a store leaves behind when a clean-up is refused harms no lock, so that is only worth one warning.
+#[derive(Default)]
+pub(super) struct CleanUps {
+    warned: Cell<bool>,
+}
+
+impl CleanUps {
+    /// Fails only if another try at removing `what` may help.
+    pub(super) fn forgive<T>(&self, what: &str, outcome: Result<T, Fault>) -> Result<(), Fault> {
+        match outcome {
+            Err(fault) if fault.may_pass() => return Err(fault),
+            Err(fault) if !self.warned.replace(true) => {
+                log!(warn, ?fault, "a release was not allowed to remove {what}")
+            }
+            _ => {}
+        }
+        Ok(())
     }
 }
 

@@ -10,7 +10,7 @@ use agents::Reply;
 use serde_json::{Value, json};
 use tokio::task::spawn_local;
 
-use super::backend::{Acquisition, Answer, Backend, Fault, Grant, Renewal, Timing};
+use super::backend::{Acquisition, Answer, Backend, CleanUps, Delay, Fault, Grant, Renewal, Timing};
 use super::connection::Watches;
 use crate::error::LossReason;
 use crate::time::Moment;
@@ -25,20 +25,21 @@ const DELAY_PAUSE: Duration = Duration::from_millis(500);
 pub(super) struct Consul {
     agents: Agents,
     watches: Watches,
+    clean_ups: CleanUps,
     identity: String,
     timing: Timing,
 }
 
 impl Consul {
     pub(super) fn new(agents: Agents, identity: String, timing: Timing) -> Self {
-        Self { agents, watches: Watches::default(), identity, timing }
+        Self { agents, watches: Watches::default(), clean_ups: CleanUps::default(), identity, timing }
     }
 
-    /// A health check could end the session with no warning to the holder. A holder hears of its TTL first,
-    /// so it needs no lock-delay.
+    /// A health check would end the session for nothing. It still ends with no warning to the holder when its
+    /// agent leaves, so the lock-delay covers what may be left of the holder's lease.
     async fn create_session(&self) -> Result<String, Fault> {
         let ttl = format!("{}ms", self.timing.ttl.as_nanos().div_ceil(1_000_000));
-        let session = json!({ "Name": self.identity, "TTL": ttl, "LockDelay": "0s", "Checks": [], "NodeChecks": [] });
+        let session = json!({ "Name": self.identity, "TTL": ttl, "LockDelay": ttl, "Checks": [], "NodeChecks": [] });
         let reply = self.agents.put("create a session for", "session/create", &session).await?;
         reply.body["ID"].as_str().map(String::from).ok_or_else(not_consul)
     }
@@ -53,9 +54,10 @@ impl Consul {
             .is_success())
     }
 
-    /// That frees its key, and makes a lock that is still on its way fail.
-    async fn destroy_session(self: Rc<Self>, id: String) -> Result<Reply, Fault> {
-        self.agents.put("destroy a session for", &format!("session/destroy/{id}"), &Value::Null).await
+    /// That makes a lock that is still on its way fail. A session that may not be destroyed runs out by itself.
+    async fn destroy_session(self: Rc<Self>, id: String) -> Result<(), Fault> {
+        let destroyed = self.agents.put("destroy a session for", &format!("session/destroy/{id}"), &Value::Null).await;
+        self.clean_ups.forgive("a session", destroyed)
     }
 
     async fn transaction(&self, steps: [Value; 2]) -> Result<Reply, Fault> {
@@ -84,7 +86,8 @@ impl Backend for Consul {
     const ATTEMPTS: usize = 12;
 
     fn acquisition(self: Rc<Self>, path: &str) -> impl Acquisition {
-        ConsulAcquisition { consul: self, key: key_of(path), session: None, index: 0, delayed: false, granted: false }
+        let (session, index, delayed, locking) = Default::default();
+        ConsulAcquisition { consul: self, key: key_of(path), session, index, delayed, locking }
     }
 }
 
@@ -95,8 +98,10 @@ struct ConsulAcquisition {
     session: Option<(String, Moment)>,
     /// Of the last read or write of the key.
     index: u64,
-    delayed: bool,
-    granted: bool,
+    /// When the present lock-delay was first met.
+    delayed: Option<Moment>,
+    /// Whether the session may have the key.
+    locking: bool,
 }
 
 impl ConsulAcquisition {
@@ -125,12 +130,12 @@ impl ConsulAcquisition {
 
 impl Acquisition for ConsulAcquisition {
     async fn attempt(&mut self) -> Result<Answer, Fault> {
-        (self.granted, self.delayed) = (false, false);
         loop {
             let entry = self.read().await?;
             if !entry.is_null() && entry["Flags"] != FLAGS {
                 return Err(Fault::Refused(format!("the key {:?} is a semaphore's, or other data", self.key)));
             } else if entry["Session"].as_str().is_some_and(|id| !id.is_empty()) && !self.holds(&entry) {
+                self.delayed = None;
                 return Ok(Answer::Taken);
             }
             let (session, since) = self.fresh_session().await?;
@@ -139,18 +144,24 @@ impl Acquisition for ConsulAcquisition {
                 None => json!({ "Verb": "check-not-exists", "Key": self.key }),
             };
             let lock = json!({ "Verb": "lock", "Key": self.key, "Flags": FLAGS, "Session": session });
-            let reply = self.consul.transaction([unchanged, lock]).await?;
+            let locking = std::mem::replace(&mut self.locking, true);
+            let reply = self.consul.transaction([unchanged, lock]).await.inspect_err(|fault| {
+                self.locking = locking || matches!(fault, Fault::Down(_));
+            })?;
             if reply.status.is_success() {
                 let locked = reply.body["Results"].as_array().and_then(|results| results.last());
                 let token = locked.and_then(|result| result["KV"]["ModifyIndex"].as_i64()).ok_or_else(not_consul)?;
-                (self.granted, self.index) = (true, token.cast_unsigned());
+                self.index = token.cast_unsigned();
                 return Ok(Answer::Granted(Grant { token, node: self.key.clone(), since }));
             }
+            self.locking = locking;
             let error = &reply.body["Errors"][0];
             match error["What"].as_str().ok_or_else(not_consul)? {
                 what if what.contains("lock delay") => {
-                    self.delayed = true;
-                    return Ok(Answer::Taken);
+                    // Consul does not say when the delay ends, so the holder is taken to have had our TTL.
+                    let until = *self.delayed.get_or_insert_with(Moment::now) + self.consul.timing.ttl;
+                    let cause = "its last holder's session ended without a release, and Consul has a lock-delay on it";
+                    return Ok(Answer::Delayed(Delay { until, cause, setting: Delay::HOLDERS_TTL }));
                 }
                 // Someone else was first.
                 _ if error["OpIndex"] == 0 => {}
@@ -164,7 +175,7 @@ impl Acquisition for ConsulAcquisition {
 
     async fn wait(&mut self) -> Result<(), Fault> {
         let Consul { agents, watches, timing, .. } = &*self.consul;
-        let limit = if self.delayed { DELAY_PAUSE } else { timing.renewal_interval() };
+        let limit = if self.delayed.is_some() { DELAY_PAUSE } else { timing.renewal_interval() };
         watches.wait(limit, agents.watch(&self.key, self.index, limit)).await
     }
 
@@ -193,11 +204,12 @@ impl Acquisition for ConsulAcquisition {
         consul.watches.guard(watch).await
     }
 
+    /// The key goes first, since a session that is destroyed with it starts a lock-delay.
     async fn release(&mut self) -> Result<Renewal, Fault> {
         let Some((id, _)) = self.session.clone() else { return Ok(Renewal::Kept) };
         let destroy = self.consul.clone().destroy_session(id.clone());
-        if !self.granted {
-            return destroy.await.map(|_| Renewal::Kept);
+        if !self.locking {
+            return destroy.await.map(|()| Renewal::Kept);
         }
         let ours = json!({ "Verb": "check-session", "Key": self.key, "Session": id });
         let reply = self.consul.transaction([ours, json!({ "Verb": "delete", "Key": self.key })]).await?;

@@ -1,102 +1,93 @@
 //! Redis and Redlock: a key with a random value on a majority of the servers, of which there may be one.
 
+mod link;
 mod server;
 
-use std::collections::HashMap;
+use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::stream::FuturesUnordered;
 use futures_util::{Stream, StreamExt};
-use redis::aio::MultiplexedConnection;
-use redis::{AsyncConnectionConfig, Msg, PushInfo, PushKind};
+use link::{Link, Step, Waiters};
+use server::Server;
 pub(super) use server::parse;
-use server::{Server, fault};
 use tokio::sync::Notify;
+use tokio::task::yield_now;
 use tokio::time::timeout;
 
-use super::backend::{Acquisition, Answer, Backend, Fault, Grant, Renewal, Timing};
+use super::backend::{Acquisition, Answer, Backend, CleanUps, Delay, Fault, Grant, Renewal, Timing};
 use super::connection::SharedConnection;
 use crate::error::LossReason;
 use crate::time::Moment;
 
 /// Sent whole each time. With `EVALSHA`, a step that had to load it first could be overtaken.
 const SCRIPT: &str = include_str!("steps.lua");
-const COUNTER: &str = "zklock-token";
+/// The last token, the ends of the holds, and when a promotion was first seen.
+const SHARED_KEYS: [&str; 3] = ["zklock-token", "zklock-deadlines", "zklock-promotion"];
 /// How long a release that a majority has confirmed waits for the others, to learn whether the lock still stood.
 const STRAGGLERS: Duration = Duration::from_millis(250);
 
-/// Whom to wake, by key.
-type Waiters = Arc<parking_lot::Mutex<HashMap<String, Arc<Notify>>>>;
+/// The script's verdicts.
+const NO: i64 = 0;
+const YES: i64 = 1;
+const EVICTED: i64 = 2;
+const STARTED: i64 = 3;
+
+/// The script's verdict and its number.
+type Reply = Result<(i64, i64), Fault>;
 
 pub(super) struct Redis {
-    servers: Vec<(Server, SharedConnection<MultiplexedConnection>)>,
-    config: AsyncConnectionConfig,
+    servers: Vec<(Server, SharedConnection<Rc<Link>>)>,
     waiters: Waiters,
+    clean_ups: CleanUps,
     restart_delay: Duration,
     timing: Timing,
 }
 
 impl Redis {
     pub(super) fn new(servers: Vec<Server>, restart_delay: Duration, timing: Timing) -> Self {
-        let waiters = Waiters::default();
-        let to_wake = waiters.clone();
-        let wake = move |push: PushInfo| {
-            let waiters = to_wake.lock();
-            if push.kind == PushKind::Disconnection {
-                waiters.values().for_each(|waiter| waiter.notify_one());
-            } else if let Some(waiter) = Msg::from_push_info(push).and_then(|msg| waiters.get(msg.get_channel_name())) {
-                waiter.notify_one();
-            }
-            Ok::<_, ()>(())
-        };
-        let config = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
         let servers = servers.into_iter().map(|server| (server, SharedConnection::new(timing, 1, 1024))).collect();
-        Self { servers, config: config.set_push_sender(wake), waiters, restart_delay, timing }
+        Self { servers, waiters: Waiters::default(), clean_ups: CleanUps::default(), restart_delay, timing }
     }
 
-    async fn ask(&self, server: usize, step: &Step) -> Result<(i64, i64), Fault> {
+    /// A yes counts only once the `needed` replicas have it, which are the most that the hold has met.
+    /// So a holder cannot go on with an old primary when one of them has been promoted.
+    async fn ask(&self, server: usize, name: &str, step: &Step, needed: &Cell<usize>) -> Reply {
         let (server, connection) = &self.servers[server];
-        let connect = async |_| server.connect(&self.config).await;
-        let request = async |mut connection: MultiplexedConnection| {
-            let mut other = connection.clone();
-            let listen = async {
-                match step.listen {
-                    Some(true) => other.subscribe(&step.key).await,
-                    Some(false) => other.unsubscribe(&step.key).await,
-                    None => Ok(()),
-                }
-            };
-            let (listened, reply) = tokio::join!(biased; listen, step.eval.query_async(&mut connection));
-            listened.and(reply).map_err(fault)
+        let connect = async |_| Link::open(server, self.waiters.clone()).await;
+        let send = async |link: Rc<Link>| {
+            let reply @ (verdict, _, replicas) = link.send(step).await?;
+            if name == "take" && verdict == YES {
+                link.note_replicas(replicas)?;
+            }
+            Ok((reply, link, Moment::now()))
         };
-        connection.ask(connect, request).await
+        connection.discard_if(|link| link.is_closed());
+        let ((verdict, number, replicas), link, written) = connection.ask(connect, send).await?;
+        let needed = needed.replace(needed.get().max(replicas)).max(replicas);
+        if verdict != YES || needed == 0 || name == "release" {
+            return Ok((verdict, number));
+        }
+        // Less than a server may be silent for.
+        let limit = self.timing.request_timeout() * 3 / 4;
+        let confirm = async |_| link.replicated(written, needed, limit).await;
+        let confirmed = if replicas < needed { replicas } else { connection.ask(connect, confirm).await? };
+        if confirmed < needed {
+            return Err(Fault::NotYet(format!("only {confirmed} of the server's {needed} replicas have the lock")));
+        }
+        Ok((verdict, number))
     }
 }
 
 impl Backend for Redis {
     fn acquisition(self: Rc<Self>, path: &str) -> impl Acquisition {
         let (key, owner) = (format!("zklock:{path}"), format!("{}:", uuid::Uuid::new_v4().simple()));
-        RedisAcquisition {
-            redis: self,
-            key,
-            owner,
-            round: 0,
-            token: 0,
-            wake_up: None,
-            pause: Duration::ZERO,
-            split_votes: 0,
-        }
+        let replicas = no_replicas(&self);
+        let (round, token, wake_up, pause, split_votes) = Default::default();
+        RedisAcquisition { redis: self, key, owner, round, token, replicas, wake_up, pause, split_votes }
     }
-}
-
-/// One call of `steps.lua`, which goes to every server.
-struct Step {
-    eval: redis::Cmd,
-    key: String,
-    /// Whether to subscribe or unsubscribe first.
-    listen: Option<bool>,
 }
 
 /// The servers' answers to one step, with the number that came with each.
@@ -104,16 +95,45 @@ struct Step {
 struct Votes {
     yes: Vec<i64>,
     no: Vec<i64>,
+    /// Whether a no came from a server that has only the hold's deadline left.
+    evicted: bool,
     faults: Vec<Fault>,
 }
 
 impl Votes {
+    fn add(&mut self, reply: Reply) {
+        match reply {
+            Ok((YES, number)) => self.yes.push(number),
+            Ok((verdict @ (NO | EVICTED), left)) => {
+                self.no.push(left);
+                self.evicted |= verdict == EVICTED;
+            }
+            Ok((verdict, left)) => {
+                let cause = if verdict == STARTED {
+                    "Redis has just started"
+                } else {
+                    "Redis has been promoted from a replica"
+                };
+                self.faults.push(Fault::NotYet(delay(left, cause, "`restart_delay` or `ttl`").to_string()));
+            }
+            Err(fault) => self.faults.push(fault),
+        }
+    }
+
     /// A refusal ends the call only if so many servers refuse that no majority is left.
     fn fault(self, spare: usize) -> Fault {
-        let (temporary, permanent): (Vec<_>, Vec<_>) = self.faults.into_iter().partition(|fault| fault.may_pass());
+        let (temporary, permanent): (Vec<_>, Vec<_>) = self.faults.into_iter().partition(Fault::may_pass);
+        let arrived = !self.yes.is_empty() || temporary.iter().any(|fault| matches!(fault, Fault::Down(_)));
         let faults = if permanent.len() > spare { permanent } else { temporary };
-        faults.into_iter().next().unwrap_or_else(|| Fault::Down("no majority".into()))
+        match faults.into_iter().min_by_key(|fault| !matches!(fault, Fault::NotYet(_))) {
+            Some(Fault::Unsent(cause)) if arrived => Fault::Down(cause),
+            fault => fault.unwrap_or_else(|| Fault::Down("no majority".into())),
+        }
     }
+}
+
+fn delay(millis: i64, cause: &'static str, setting: &'static str) -> Delay {
+    Delay { until: Moment::now() + Duration::from_millis(millis.unsigned_abs()), cause, setting }
 }
 
 struct RedisAcquisition {
@@ -125,6 +145,8 @@ struct RedisAcquisition {
     round: u64,
     /// Zero until a majority has granted the lock.
     token: i64,
+    /// For each server, the most replicas that it has had since the last attempt began.
+    replicas: Rc<[Cell<usize>]>,
     /// Notified when a release is published. Set at the first wait.
     wake_up: Option<Arc<Notify>>,
     /// The longest that the next wait may be. Zero while an attempt has no answer.
@@ -146,21 +168,21 @@ impl RedisAcquisition {
     /// Sends the step `name` of `steps.lua` to every server. The requests go on when the result is dropped.
     ///
     /// `extra` is the restart delay for `take`, the token for `renew`, and whether to wake waiters for `release`.
-    fn send(&self, name: &str, extra: i64, listen: Option<bool>) -> impl Stream<Item = Reply> + Unpin + use<> {
+    fn send(&self, name: &'static str, extra: i64, listen: Option<bool>) -> impl Stream<Item = Reply> + Unpin + use<> {
         let mut eval = redis::cmd("EVAL");
-        eval.arg(SCRIPT).arg(2).arg(&self.key).arg(COUNTER).arg(name).arg(&self.owner).arg(self.round);
+        eval.arg(SCRIPT).arg(4).arg(&self.key).arg(&SHARED_KEYS).arg(name).arg(&self.owner).arg(self.round);
         eval.arg(millis(self.redis.timing.ttl)).arg(extra);
         let step = Rc::new(Step { eval, key: self.key.clone(), listen: listen.filter(|_| self.wake_up.is_some()) });
         let ask = |server| {
-            let (redis, step) = (self.redis.clone(), step.clone());
-            tokio::task::spawn_local(async move { redis.ask(server, &step).await })
+            let (redis, step, replicas) = (self.redis.clone(), step.clone(), self.replicas.clone());
+            tokio::task::spawn_local(async move { redis.ask(server, name, &step, &replicas[server]).await })
         };
         let replies: FuturesUnordered<_> = (0..self.redis.servers.len()).map(ask).collect();
         replies.map(|reply| reply.unwrap_or_else(|error| Err(Fault::Down(error.to_string()))))
     }
 
     /// Counts answers until a majority has said the same, so that a silent minority costs no time.
-    async fn vote(&self, name: &str, extra: i64, listen: Option<bool>) -> Votes {
+    async fn vote(&self, name: &'static str, extra: i64, listen: Option<bool>) -> Votes {
         let mut votes = Votes::default();
         self.count(&mut self.send(name, extra, listen), &mut votes, |yes, no| yes.max(no)).await;
         votes
@@ -176,23 +198,15 @@ impl RedisAcquisition {
         while tally(votes.yes.len(), votes.no.len()) < self.majority()
             && let Some(reply) = replies.next().await
         {
-            match reply {
-                Ok((1, token)) => votes.yes.push(token),
-                Ok((0, left)) => votes.no.push(left),
-                Ok(_) => votes.faults.push(Fault::NotYet(format!("up for less than {:?}", self.redis.restart_delay))),
-                Err(fault) => votes.faults.push(fault),
-            }
+            votes.add(reply);
         }
     }
 }
 
-/// The script's answer: 1 and a token for yes, 0 and the holder's time left for no, or -1 during the restart delay.
-type Reply = Result<(i64, i64), Fault>;
-
 impl Acquisition for RedisAcquisition {
     async fn attempt(&mut self) -> Result<Answer, Fault> {
         self.round += 1;
-        self.pause = Duration::ZERO;
+        (self.pause, self.replicas) = (Duration::ZERO, no_replicas(&self.redis));
         let since = Moment::now();
         let mut votes = self.vote("take", millis(self.redis.restart_delay), Some(true)).await;
         let won = votes.yes.len();
@@ -220,6 +234,10 @@ impl Acquisition for RedisAcquisition {
         if votes.yes.len() + votes.no.len() < self.majority() {
             self.pause = Duration::ZERO;
             return Err(votes.fault(self.spare()));
+        }
+        if votes.evicted {
+            let (left, cause) = (votes.no.into_iter().max().unwrap_or(0), "its key has been evicted or deleted");
+            return Ok(Answer::Delayed(delay(left, cause, Delay::HOLDERS_TTL)));
         }
         Ok(Answer::Taken)
     }
@@ -251,6 +269,10 @@ impl Acquisition for RedisAcquisition {
 
     async fn release(&mut self) -> Result<Renewal, Fault> {
         self.redis.waiters.lock().remove(&self.key);
+        // The runtime reads its sockets, and then the client sees if one has closed. A release that
+        // went there could not be told from one that has arrived.
+        yield_now().await;
+        yield_now().await;
         // Waiters are woken only if our key may have kept them out: we held the lock, won some servers, or
         // made an attempt that got no answer.
         let wake = self.token != 0 || self.split_votes > 0 || self.pause.is_zero();
@@ -262,8 +284,16 @@ impl Acquisition for RedisAcquisition {
         if self.token != 0 {
             let _ = timeout(STRAGGLERS, self.count(&mut replies, &mut votes, |yes, no| yes.max(no))).await;
         }
+        if votes.yes.contains(&1) {
+            let refusal = Fault::Refused("the Redis user may not run ZSCORE or ZREM".into());
+            self.redis.clean_ups.forgive::<()>("its deadline, so the next holder waits for that", Err(refusal))?;
+        }
         Ok(if votes.no.len() > self.spare() { Renewal::Gone(LossReason::NodeDeleted) } else { Renewal::Kept })
     }
+}
+
+fn no_replicas(redis: &Redis) -> Rc<[Cell<usize>]> {
+    redis.servers.iter().map(|_| Cell::new(0)).collect()
 }
 
 fn millis(span: Duration) -> i64 {
