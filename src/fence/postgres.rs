@@ -6,11 +6,19 @@ use tokio_postgres::{GenericClient, Transaction};
 use crate::error::Error;
 use crate::guard::FencingToken;
 
-/// Makes the table that [`check`] uses. Run it once, or copy it into a migration.
-pub const SCHEMA: &str = "CREATE TABLE IF NOT EXISTS zklock_fences (resource text PRIMARY KEY, token bigint NOT NULL)";
+/// Makes the table that [`check`] uses. Run it once for each role that checks tokens, or copy it into a migration.
+///
+/// A database has one such table. A role whose search path does not lead there gets a view of it, and needs
+/// `SELECT`, `INSERT` and `UPDATE` on it. If there are several tables, this merges them and leaves views in their place.
+pub const SCHEMA: &str = include_str!("postgres.sql");
 
+/// It returns the highest token, and how many tables there are that keep such tokens.
 const RAISE: &str = "INSERT INTO zklock_fences AS fence VALUES ($1, $2)
-    ON CONFLICT (resource) DO UPDATE SET token = greatest(fence.token, $2) RETURNING token";
+    ON CONFLICT (resource) DO UPDATE SET token = greatest(fence.token, $2)
+    RETURNING token, (SELECT count(*) FROM pg_class WHERE relname = 'zklock_fences' AND relkind = 'r')";
+
+const SEVERAL: &str = "several schemas have a table zklock_fences, and each knows only some of the tokens; \
+                       have a superuser run fence::postgres::SCHEMA, which merges them";
 
 /// Lets `transaction` commit only if `resource` has seen no higher token. Call it before the
 /// transaction's first read.
@@ -32,15 +40,18 @@ const RAISE: &str = "INSERT INTO zklock_fences AS fence VALUES ($1, $2)
 ///
 /// [`Error::StaleToken`] if a higher token has committed. The transaction is then aborted, so it
 /// writes nothing even if the error is ignored. [`Error::Other`], with the SQLSTATE, if the statement
-/// fails, as it does without [`SCHEMA`].
+/// fails, as it does without [`SCHEMA`]. It is also that error if the database has more than one such table.
 ///
 /// # Cancel safety
 ///
 /// If the future is dropped, the token is unchecked: roll the transaction back.
 pub async fn check(transaction: &Transaction<'_>, resource: &str, token: FencingToken) -> Result<(), Error> {
     let row = transaction.query_typed_one(RAISE, &[(&resource, Type::TEXT), (&token.get(), Type::INT8)]).await;
-    let highest = row.and_then(|row| row.try_get(0)).map_err(|error| failed("check the fence of", resource, &error))?;
-    let verdict = super::admit(resource, token, highest);
+    let found = row.and_then(|row| Ok((row.try_get(0)?, row.try_get::<_, i64>(1)?)));
+    let verdict = match found.map_err(|error| failed("check the fence of", resource, &error))? {
+        (highest, ..=1) => super::admit(resource, token, highest),
+        _ => Err(Error::other(resource, "check the fence of", SEVERAL)),
+    };
     if verdict.is_err() {
         let _ = transaction.batch_execute("DO $$ BEGIN RAISE 'stale fencing token'; END $$").await;
     }

@@ -12,6 +12,12 @@ const MOST_ARGUMENTS: usize = 7000;
 /// Tokens are compared as decimal text, because Lua's numbers hold only 53 bits. For the same reason, a
 /// counter past that is read back as text.
 const SCRIPT: &str = "
+local memory = redis.pcall('INFO', 'memory')
+if memory.err then return redis.error_reply('NOPERM the fence needs to run INFO; allow it with +info') end
+local policy = memory:match('maxmemory_policy:(allkeys[%w-]*)')
+if policy and not memory:find('%smaxmemory:0%s') then
+  return redis.error_reply('ERR under maxmemory-policy ' .. policy .. ' Redis may evict the fence; set it to noeviction or a volatile policy')
+end
 local token, highest = ARGV[1], redis.call('GET', KEYS[1])
 if highest and (#highest > #token or (#highest == #token and highest > token)) then return {highest, false} end
 redis.call('SET', KEYS[1], token)
@@ -25,7 +31,8 @@ return {token, reply}";
 /// Runs `command` unless the key `fence` has seen a higher token, in one atomic step.
 ///
 /// Use one `fence` key per lock, and send reads through it too: the first command of a new holder
-/// is what shuts the old one out. The key must not be evicted or deleted. The reply is in its
+/// is what shuts the old one out. The key must not be deleted, and a server that could evict it
+/// is refused, for which the user needs the right to run `INFO`. The reply is in its
 /// RESP2 form. On a cluster, the command's keys must share a hash tag with `fence`.
 ///
 /// ```no_run
