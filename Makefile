@@ -10,6 +10,11 @@ SECURITY = libnss-wrapper openssl libkrb5-dev libclang-dev pkg-config krb5-kdc k
 # The releases that stored formats 1 and 2.
 RELEASED = fceec14 963502c
 EXAMPLES = bank controller ported_service axum_service 'any_store local'
+WITH_CONDA = scripts/with-conda.sh kube-apiserver=kubernetes-server kube-scheduler=kubernetes-server \
+	kubectl=kubernetes-client consul=consul --
+# What `make chaos` strikes.
+STORE = zookeeper
+ON_CONDA = $(filter consul kubernetes,$(STORE))
 
 .PHONY: demo deps test test-waiting test-busy test-conda sim chaos compat fuzz bench package
 
@@ -34,19 +39,24 @@ test-busy:
 	for example in $(EXAMPLES); do "$${CARGO_TARGET_DIR:-target}/debug/examples/"$$example || exit; done
 
 test-conda: deps
-	scripts/with-conda.sh kube-apiserver=kubernetes-server kube-scheduler=kubernetes-server consul=consul -- \
-		cargo test --workspace --all-features --test conda
+	$(WITH_CONDA) cargo test --workspace --all-features --test conda
 
 sim:
 	@cargo run --quiet --profile sim --package zklock-sim
 
 chaos:
+ifeq ($(STORE),zookeeper)
 	@scripts/install-deps.sh
 	cargo test --test chaos -- --exact the_promises_hold_under_faults --nocapture
+else
+	@$(MAKE) --no-print-directory deps
+	ZKLOCK_CHAOS_STORE=$(STORE) $(if $(ON_CONDA),$(WITH_CONDA)) cargo test --workspace --all-features \
+		--test $(if $(ON_CONDA),conda,stores) -- --exact the_promise_holds_under_faults --nocapture
+endif
 
 compat: deps
 	for release in $(RELEASED); do scripts/build-released.sh $$release || exit; done
-	cargo test --workspace --all-features --test compat
+	$(WITH_CONDA) cargo test --workspace --all-features --test compat
 	scripts/check-semver.sh $(lastword $(RELEASED))
 
 fuzz:

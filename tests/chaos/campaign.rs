@@ -19,6 +19,7 @@ use crate::history::{Generation, History, Lock, Reading, Report, Time, now};
 use crate::naive::Mistake;
 use crate::numbers;
 use crate::service::ROUND;
+use crate::tools::within;
 
 pub(crate) const CHROOT: &str = "/chaos";
 
@@ -79,18 +80,6 @@ impl Client {
         thread::spawn(move || reports.for_each(|report| history.lock().add(report)));
         Self { process, proxies, cues, _directory_of_cues: directory }
     }
-}
-
-/// Whether `done` came true within `limit`.
-pub(crate) fn within(limit: Duration, mut done: impl FnMut() -> bool) -> bool {
-    let start = Instant::now();
-    while !done() {
-        if start.elapsed() > limit {
-            return false;
-        }
-        thread::sleep(Duration::from_millis(20));
-    }
-    true
 }
 
 impl Campaign {

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use crate::history::{Generation, History, Lock, PERMITS, Reading, Tenure, Time, Write};
+use super::history::{Generation, History, Lock, PERMITS, Reading, Tenure, Time, Write};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Flaw {
@@ -228,8 +228,8 @@ impl Verdict {
 
 #[cfg(test)]
 mod tests {
+    use super::super::history::Rewind;
     use super::*;
-    use crate::history::Rewind;
 
     fn at(millis: u64) -> Duration {
         Duration::from_millis(millis)

@@ -1,7 +1,6 @@
 //! A client process: this test binary again, with its orders in the environment.
 
 use std::iter::repeat_n;
-use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -14,7 +13,7 @@ use zklock::{Error, Guard, Hold, Locker, LossReason, Owner};
 
 use crate::child::rerun_input;
 use crate::cues::{Cue, Cues};
-use crate::history::{Lock, PERMITS, Reading, Report, Tenure, Time, Write, now};
+use crate::history::{Lock, PERMITS, Reading, Report, Tenure, Write, now, observe};
 use crate::naive::{self, Mistake};
 use crate::{numbers, service};
 
@@ -79,21 +78,6 @@ pub(crate) fn run_if_ordered() {
 pub(crate) async fn idle() {
     report(Report::Idle);
     std::future::pending().await
-}
-
-/// Runs `work` while `valid_for` gives an answer, and notes in `tenure` when it last did.
-/// Returns how long that answer promised the hold would last.
-pub(crate) async fn observe(tenure: &mut Tenure, valid_for: impl Fn() -> Option<Duration>, work: impl Future) -> Time {
-    let (mut work, mut done, mut promised) = (pin!(work), false, Time::ZERO);
-    loop {
-        let before = now();
-        let Some(left) = valid_for() else { return promised };
-        (tenure.valid_until, promised) = (Some(before), promised.max(before + left));
-        if done {
-            return promised;
-        }
-        done = timeout(Duration::from_millis(20), &mut work).await.is_ok();
-    }
 }
 
 async fn run(orders: &Orders) {

@@ -7,10 +7,11 @@ use fastrand::Rng;
 use rustix::process::Signal;
 use zklock_testcontainers::{Cut, Error, Op, Proxy};
 
-use crate::campaign::{Campaign, within};
+use crate::campaign::Campaign;
 use crate::cues::Cue;
 use crate::history::now;
 use crate::rewinds;
+use crate::tools::within;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Kind {

@@ -1,9 +1,11 @@
 //! What the client processes report, and the clock that they share.
 
 use std::collections::BTreeMap;
+use std::pin::pin;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use tokio::time::timeout;
 
 /// A reading of the host's monotonic clock, which is the same in every process.
 pub(crate) type Time = Duration;
@@ -86,6 +88,21 @@ pub(crate) struct Tenure {
     pub(crate) read: Option<Reading>,
     /// What became of writing one more than was read.
     pub(crate) write: Option<Write>,
+}
+
+/// Runs `work` while `valid_for` gives an answer, and notes in `tenure` when it last did.
+/// Returns how long that answer promised the hold would last.
+pub(crate) async fn observe(tenure: &mut Tenure, valid_for: impl Fn() -> Option<Duration>, work: impl Future) -> Time {
+    let (mut work, mut done, mut promised) = (pin!(work), false, Time::ZERO);
+    loop {
+        let before = now();
+        let Some(left) = valid_for() else { return promised };
+        (tenure.valid_until, promised) = (Some(before), promised.max(before + left));
+        if done {
+            return promised;
+        }
+        done = timeout(Duration::from_millis(20), &mut work).await.is_ok();
+    }
 }
 
 /// One life of a locker node. The node is made anew when its sequence numbers run out.

@@ -15,9 +15,8 @@ mod naive;
 mod numbers;
 mod rewinds;
 mod service;
+mod tools;
 
-use std::fmt::Display;
-use std::str::FromStr;
 use std::time::{Duration, Instant};
 
 use campaign::{Campaign, Settings};
@@ -26,6 +25,7 @@ use dealer::Dealer;
 use faults::{Fault, Kind};
 use history::{Generation, Lock, Write};
 use naive::Mistake;
+use tools::{setting, within};
 
 const USUAL: Settings = Settings {
     seed: 0,
@@ -41,13 +41,6 @@ const USUAL: Settings = Settings {
 
 /// For the textbook lock.
 const NAIVE: Settings = Settings { clients: 2, steady_client: false, last_numbers: false, ..USUAL };
-
-fn setting<T: FromStr<Err: Display>>(name: &str, default: T) -> T {
-    match std::env::var(name).unwrap_or_default().trim() {
-        "" => default,
-        text => text.parse().unwrap_or_else(|error| panic!("{name} must be a whole number, not {text:?}: {error}")),
-    }
-}
 
 /// The kinds of fault that `ZKLOCK_CHAOS_ONLY` names, or all.
 fn wanted_kinds() -> Vec<Kind> {
@@ -103,7 +96,7 @@ fn play(campaign: &mut Campaign, faults: &[Fault], grants: usize) {
     let before = campaign.history.lock().tenures.len();
     println!("{:.3?}, {before} grants: {}", history::now(), names.join(" "));
     campaign.round(faults);
-    campaign::within(campaign.settings.patience, || campaign.history.lock().tenures.len() >= before + grants);
+    within(campaign.settings.patience, || campaign.history.lock().tenures.len() >= before + grants);
 }
 
 fn summarise(campaign: &Campaign, verdict: &Verdict) {
@@ -152,7 +145,7 @@ fn the_checker_catches_a_lock_that_skips_clean_up() {
     let (session_timeout, patience) = (Duration::from_secs(10), Duration::from_secs(4));
     let settings = Settings { session_timeout, patience, mistake: Some(Mistake::SkipsCleanUp), ..NAIVE };
     let mut campaign = Campaign::start(settings);
-    assert!(campaign::within(USUAL.patience, || campaign.history.lock().given_up > 3));
+    assert!(within(USUAL.patience, || campaign.history.lock().given_up > 3));
     campaign.round(&[]);
     campaign.finish();
     let verdict = check(&campaign.history.lock());

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 use zookeeper_client as zk;
 
-use crate::client::{Orders, idle, observe, report, running};
-use crate::history::{Lock, Report, Tenure, now};
+use crate::client::{Orders, idle, report, running};
+use crate::history::{Lock, Report, Tenure, now, observe};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Mistake {

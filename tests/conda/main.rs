@@ -9,6 +9,8 @@ mod support;
 #[macro_use]
 mod conformance;
 
+#[path = "../stores/chaos/mod.rs"]
+mod chaos;
 #[path = "../stores/command.rs"]
 mod command;
 #[path = "../stores/daemon.rs"]
@@ -22,3 +24,8 @@ mod site;
 
 mod consul;
 mod kubernetes;
+
+#[test]
+fn the_promise_holds_under_faults() {
+    chaos::run(&[site::Kind::Consul, site::Kind::Kubernetes]);
+}

@@ -3,7 +3,7 @@
 #![allow(dead_code, reason = "each test binary starts some of them")]
 
 use std::fs::File;
-use std::io::{Seek, read_to_string};
+use std::io::{BufRead, BufReader, Seek, Write, read_to_string};
 use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -37,7 +37,7 @@ pub(crate) struct Daemon {
     command: Command,
     supervisor: Option<Child>,
     log: File,
-    _ports: Vec<Port>,
+    ports: Vec<Port>,
 }
 
 impl Daemon {
@@ -84,19 +84,28 @@ impl Daemon {
 
     /// Its superuser is `postgres`, with the password `secret`.
     pub(crate) fn postgres() -> Self {
-        Self::postgres_with("host all all all password", "")
+        Self::postgres_with("host all all all password\nhost replication all all password", "")
+    }
+
+    /// An asynchronous standby of the [`postgres`](Self::postgres) at `primary`.
+    pub(crate) fn postgres_standby(primary: SocketAddr) -> Self {
+        Self::postgres_after(&copy_postgres(primary), "")
     }
 
     /// `access` is all of its `pg_hba.conf`.
     pub(crate) fn postgres_with(access: &str, options: &str) -> Self {
-        let port = Port::reserve();
         let prepare = format!(
             "echo secret >password && '{}' -D data -U postgres -A password --pwfile password -E UTF8 --no-locale -N \
              && cp *.pem *.key data && echo '{access}' >data/pg_hba.conf",
             program("initdb").display()
         );
+        Self::postgres_after(&prepare, options)
+    }
+
+    fn postgres_after(prepare: &str, options: &str) -> Self {
+        let port = Port::reserve();
         let words = format!("-D data -F -h 127.0.0.1 -p {} -c unix_socket_directories= {options}", port.addr.port());
-        Self::new("QUIT", &prepare, "postgres", &words, vec![port]).unprivileged().started()
+        Self::new("QUIT", prepare, "postgres", &words, vec![port]).unprivileged().started()
     }
 
     pub(crate) fn pgbouncer(server: SocketAddr, mode: &str) -> Self {
@@ -127,6 +136,19 @@ impl Daemon {
 
     /// It serves only `scheme`. `settings` are in HCL.
     pub(crate) fn consul(scheme: &str, settings: &str) -> Self {
+        Self::consul_as("-dev", scheme, settings)
+    }
+
+    /// A server that keeps its data, and then so many client agents, named `agent1` and so on.
+    pub(crate) fn consul_with_agents(agents: usize) -> Vec<Self> {
+        let server =
+            Self::consul_as("-server -bootstrap -data-dir data", "http", "performance { raft_multiplier = 1 }");
+        let settings = format!("retry_join = [\"{}\"], retry_interval = \"1s\"", server.ports[2].addr);
+        let agent = |n| Self::consul_as(&format!("-node agent{n} -data-dir data"), "http", &settings);
+        [server].into_iter().chain((1..=agents).map(agent)).collect()
+    }
+
+    fn consul_as(role: &str, scheme: &str, settings: &str) -> Self {
         let ports = Vec::from_iter((0..3).map(|_| Port::reserve()));
         let [api, server, gossip] = [0, 1, 2].map(|n| ports[n].addr.port());
         let other = if scheme == "http" { "https" } else { "http" };
@@ -134,7 +156,8 @@ impl Daemon {
             "disable_update_check = true, session_ttl_min = \"1s\", log_level = \"warn\", connect {{ enabled = false }}, \
              ports {{ {scheme} = {api}, {other} = -1, server = {server}, serf_lan = {gossip}, serf_wan = -1, dns = -1, grpc = -1 }}, {settings}"
         );
-        let mut daemon = Self::new("KILL", "", "consul", "agent -dev -bind 127.0.0.1 -client 127.0.0.1 -hcl", ports);
+        let words = format!("agent {role} -bind 127.0.0.1 -client 127.0.0.1 -hcl");
+        let mut daemon = Self::new("KILL", "", "consul", &words, ports);
         daemon.command.arg(settings);
         daemon.started()
     }
@@ -151,10 +174,10 @@ impl Daemon {
     fn new(signal: &str, prepare: &str, name: &str, words: &str, ports: Vec<Port>) -> Self {
         let log = tempfile::tempfile().unwrap();
         let files = r#"umask 077; echo "$CA" >ca.pem; echo "$CERTIFICATE" >server.pem; echo "$KEY" >server.key"#;
-        let mut command = supervised(signal, &format!("{files}; {prepare}"), name);
+        let mut command = supervised(signal, &format!("exec 3>&1 >&2; {files}; {prepare}"), name);
         command.envs([("CA", pem("ca.pem")), ("CERTIFICATE", pem("server.pem")), ("KEY", pem("server.key"))]);
-        command.args(words.split_whitespace()).stdout(log.try_clone().unwrap()).stderr(log.try_clone().unwrap());
-        Self { addr: ports[0].addr, command, supervisor: None, log, _ports: ports }
+        command.args(words.split_whitespace()).stdout(Stdio::piped()).stderr(log.try_clone().unwrap());
+        Self { addr: ports[0].addr, command, supervisor: None, log, ports }
     }
 
     fn started(mut self) -> Self {
@@ -164,7 +187,45 @@ impl Daemon {
 
     /// Starts with no data, on the same port.
     pub(crate) fn start(&mut self) {
-        let supervisor = self.supervisor.insert(self.command.spawn().unwrap());
+        self.supervisor = Some(self.command.spawn().unwrap());
+        self.await_port();
+    }
+
+    /// Ends the server with `signal`, and keeps its data.
+    pub(crate) fn stop(&mut self, signal: &str) {
+        self.order(&format!("kill -s {signal} $pid; wait $pid; pid="));
+    }
+
+    /// Starts on the data that [`stop`](Self::stop) has kept.
+    pub(crate) fn resume(&mut self) {
+        self.order(r#""$@" </dev/null 3>&- & pid=$!"#);
+        self.await_port();
+    }
+
+    /// Sends `signal` to the server and its children.
+    pub(crate) fn signal(&mut self, signal: &str) {
+        self.order(&format!("signal_all {signal}"));
+    }
+
+    /// Starts a stopped PostgreSQL as a new standby.
+    pub(crate) fn follow(&mut self, primary: SocketAddr) {
+        self.order(&copy_postgres(primary));
+        self.resume();
+    }
+
+    /// Runs a line of shell in the server's directory.
+    pub(crate) fn order(&mut self, line: &str) {
+        let supervisor = self.supervisor.as_mut().unwrap();
+        writeln!(supervisor.stdin.as_ref().unwrap(), "{line}").unwrap();
+        let code = BufReader::new(supervisor.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap();
+        if code != "0" {
+            self.log.rewind().unwrap();
+            panic!("`{line}` failed:\n{}", read_to_string(&self.log).unwrap());
+        }
+    }
+
+    fn await_port(&mut self) {
+        let supervisor = self.supervisor.as_mut().unwrap();
         let deadline = Instant::now() + DEADLINE;
         while TcpStream::connect(self.addr).is_err() {
             if Instant::now() > deadline || supervisor.try_wait().unwrap().is_some() {
@@ -187,6 +248,13 @@ impl Drop for Daemon {
     fn drop(&mut self) {
         self.kill();
     }
+}
+
+/// The port of a primary opens before it serves.
+fn copy_postgres(primary: SocketAddr) -> String {
+    let (tool, port) = (program("pg_basebackup"), primary.port());
+    let from = format!("host=127.0.0.1 port={port} user=postgres password=secret");
+    format!("for _ in $(seq 100); do rm -rf data; {tool:?} -D data -R -N -c fast -d '{from}' && break; sleep 0.1; done")
 }
 
 /// Runs a program until the child's input is closed, as `wait` and the end of this process do.

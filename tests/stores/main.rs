@@ -6,6 +6,7 @@ mod support;
 #[macro_use]
 mod conformance;
 
+mod chaos;
 mod command;
 mod daemon;
 #[path = "../cli/harness.rs"]
@@ -22,6 +23,16 @@ mod postgres;
 mod redis;
 mod redlock;
 mod usage;
+
+#[test]
+fn the_promise_holds_under_faults() {
+    chaos::run(&[site::Kind::Etcd, site::Kind::Redis, site::Kind::Redlock, site::Kind::Postgres]);
+}
+
+#[test]
+fn the_checker_catches_a_redis_that_grants_as_soon_as_it_has_started() {
+    chaos::catch_hasty_redis();
+}
 
 mod zookeeper {
     conformance!(ZooKeeper with a link);

@@ -20,7 +20,7 @@ static KUBERNETES: LazyLock<Daemon> = LazyLock::new(|| Daemon::kubernetes(ETCD[0
 static CONSUL: LazyLock<Daemon> = LazyLock::new(|| Daemon::consul("http", ""));
 static LOCAL: LazyLock<Store> = LazyLock::new(|| Store::builder().ttl(crate::support::SHORT).local().unwrap());
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[allow(dead_code, reason = "each test binary uses some of them")]
 pub(crate) enum Kind {
     ZooKeeper,
@@ -87,15 +87,24 @@ impl Site {
         Client { mutex: Arc::new(store.mutex(&self.path).unwrap()), source: Source::Store(store) }
     }
 
+    /// It trusts a Redis server that has just started.
     pub(crate) fn store_at(&self, addrs: &[SocketAddr], builder: Builder) -> Store {
-        let store = match self.kind {
+        let on_redis = matches!(self.kind, Kind::Redis | Kind::Redlock);
+        self.kind.open(addrs, if on_redis { builder.restart_delay(Duration::ZERO) } else { builder })
+    }
+}
+
+impl Kind {
+    pub(crate) fn open(self, addrs: &[SocketAddr], builder: Builder) -> Store {
+        let all = Vec::from_iter(addrs.iter().map(ToString::to_string)).join(",");
+        let store = match self {
             Kind::ZooKeeper => panic!("ZooKeeper is not a `Store`"),
-            Kind::Etcd => builder.etcd(&addrs[0].to_string()),
-            Kind::Redis => builder.restart_delay(Duration::ZERO).redis(&redis_url(addrs[0])),
-            Kind::Redlock => builder.restart_delay(Duration::ZERO).redlock(addrs.iter().copied().map(redis_url)),
-            Kind::Postgres => builder.postgres(&postgres_url(addrs[0], "postgres")),
+            Kind::Etcd => builder.etcd(&all),
+            Kind::Redis => builder.redis(&redis_url(addrs[0])),
+            Kind::Redlock => builder.redlock(addrs.iter().copied().map(redis_url)),
+            Kind::Postgres => builder.postgres(&postgres_url(all, "postgres")),
             Kind::Kubernetes => builder.kubeconfig(kubeconfig(addrs[0], "admin")).kubernetes("default"),
-            Kind::Consul => builder.consul(&addrs[0].to_string()),
+            Kind::Consul => builder.consul(&all),
             Kind::Local => Ok(LOCAL.clone()),
         };
         store.unwrap()
@@ -161,7 +170,7 @@ pub(crate) fn redis_url(addr: SocketAddr) -> String {
     format!("redis://{addr}")
 }
 
-pub(crate) fn postgres_url(addr: SocketAddr, database: &str) -> String {
+pub(crate) fn postgres_url(addr: impl std::fmt::Display, database: &str) -> String {
     format!("postgres://postgres:secret@{addr}/{database}")
 }
 

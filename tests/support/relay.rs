@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::{mpsc, watch};
@@ -34,6 +34,8 @@ struct State {
     round_trip: Duration,
     connections: usize,
     round_trips: AtomicUsize,
+    severances: usize,
+    redirection: Option<SocketAddr>,
     dropped: bool,
 }
 
@@ -78,6 +80,16 @@ impl Relay {
         self.set(Mode::Cut);
     }
 
+    /// Closes the server's side of every open connection, and leaves the client's open and silent. New ones pass.
+    pub fn sever(&self) {
+        self.state.send_modify(|state| state.severances += 1);
+    }
+
+    /// Takes new connections to `server`, as a name or a virtual address does after a fail-over.
+    pub fn redirect(&self, server: SocketAddr) {
+        self.state.send_modify(|state| state.redirection = Some(server));
+    }
+
     /// Delivers what was held back, and passes everything again. A delay stays.
     pub fn heal(&self) {
         self.set(Mode::Open);
@@ -112,29 +124,33 @@ impl Drop for Relay {
 async fn accept(listener: std::net::TcpListener, server: SocketAddr, state: watch::Sender<State>) {
     let listener = TcpListener::from_std(listener).unwrap();
     loop {
-        let Ok((client, _)) = listener.accept().await else { continue };
+        let Ok((mut client, _)) = listener.accept().await else { continue };
         // After the test, the server's port may be someone else's.
         if state.borrow().dropped {
             return;
         }
         state.send_modify(|state| state.connections += 1);
         let (state, mut changes) = (state.clone(), state.subscribe());
+        let (server, severances) = (state.borrow().redirection.unwrap_or(server), state.borrow().severances);
         tokio::spawn(async move {
             tokio::select! {
                 biased;
-                _ = changes.wait_for(|state| state.mode == Mode::Cut) => {}
-                () = connect(client, server, &state) => {}
+                _ = changes.wait_for(|state| state.mode == Mode::Cut || state.severances > severances) => {}
+                () = connect(&mut client, server, &state) => {}
+            }
+            if state.borrow().severances > severances {
+                let _ = tokio::io::copy(&mut client, &mut tokio::io::sink()).await;
             }
         });
     }
 }
 
-async fn connect(client: TcpStream, server: SocketAddr, state: &watch::Sender<State>) {
+async fn connect(client: &mut TcpStream, server: SocketAddr, state: &watch::Sender<State>) {
     let established = Instant::now() + state.borrow().round_trip;
     wait_until(established).await;
-    let Ok(server) = TcpStream::connect(server).await else { return };
+    let Ok(mut server) = TcpStream::connect(server).await else { return };
     let _ = (client.set_nodelay(true), server.set_nodelay(true));
-    let ((requests, to_client), (replies, to_server)) = (client.into_split(), server.into_split());
+    let ((requests, to_client), (replies, to_server)) = (client.split(), server.split());
     let (asked, mut round_trips) = (AtomicBool::new(false), 1);
     let count_reply = || {
         round_trips += usize::from(asked.swap(false, Relaxed));
@@ -148,8 +164,8 @@ async fn connect(client: TcpStream, server: SocketAddr, state: &watch::Sender<St
 
 /// Passes on one direction, and then its end, except while the mode is one of `held_in`.
 async fn forward(
-    mut from: OwnedReadHalf,
-    mut to: OwnedWriteHalf,
+    mut from: ReadHalf<'_>,
+    mut to: WriteHalf<'_>,
     state: &watch::Sender<State>,
     held_in: &[Mode],
     mut before_each: impl FnMut(),
@@ -169,7 +185,7 @@ async fn forward(
                 wait_until(due).await;
             }
             let _ = changes.wait_for(|state| !held_in.contains(&state.mode)).await;
-            let Some((_, bytes)) = next else { return };
+            let Some((_, bytes)) = next else { return drop(to.shutdown().await) };
             before_each();
             if to.write_all(&bytes).await.is_err() {
                 return;
