@@ -32,6 +32,9 @@ impl Store {
 /// The methods that make a store only check its settings; it connects when it is first used. Until a server has
 /// answered once, even `lock` gives up after the connect timeout, so a wrong address does not hang.
 ///
+/// They refuse `credentials`, `acl_token`, `kubeconfig` and `restart_delay` if that store has no use for them. They
+/// also read the variables of the store's own client, as each method says. A setting or the URL wins over a variable.
+///
 /// ```
 /// # fn main() -> Result<(), zklock::Error> {
 /// use std::time::Duration;
@@ -75,14 +78,14 @@ impl Builder {
         self
     }
 
-    /// The user to log in as, in place of any in the URL.
+    /// The user to log in as on etcd, Redis or PostgreSQL, in place of any in the URL or the environment.
     pub fn credentials(mut self, user: impl Into<String>, password: impl Into<String>) -> Self {
         self.credentials = Some((user.into(), password.into()));
         self
     }
 
     /// Uses TLS, whatever the URL's scheme, with these authorities and this client certificate. Without it, a
-    /// URL that asks for TLS trusts the system's authorities.
+    /// URL that asks for TLS trusts the authorities that the store's variables name, or else the system's.
     ///
     /// Needs the feature `tls`.
     #[cfg(feature = "tls")]
@@ -100,7 +103,7 @@ impl Builder {
         self
     }
 
-    /// The secret of Consul's ACL token.
+    /// The secret of Consul's ACL token, in place of any in the environment.
     ///
     /// Needs the feature `consul`.
     #[cfg(feature = "consul")]
@@ -130,7 +133,7 @@ impl Builder {
         self
     }
 
-    /// A store in this process. See [`Store::local`].
+    /// A store in this process. See [`Store::local`]. It stands in for any store, so it takes every setting.
     ///
     /// # Errors
     ///
@@ -141,14 +144,20 @@ impl Builder {
 
     /// An etcd cluster, as `host:2379,host:2379`, with or without `http://`, or with `https://`.
     ///
+    /// `ETCDCTL_USER`, `ETCDCTL_PASSWORD`, `ETCDCTL_CACERT`, `ETCDCTL_CERT`, `ETCDCTL_KEY` and
+    /// `ETCDCTL_INSECURE_TRANSPORT` mean what they do to `etcdctl`. If `ETCDCTL_ENDPOINTS` is set, that login is
+    /// only for the servers that it names.
+    ///
     /// Needs the feature `etcd`.
     ///
     /// # Errors
     ///
-    /// [`Error::InvalidInput`] for a bad endpoint, and those of [`local`](Self::local).
+    /// [`Error::InvalidInput`] for a bad endpoint or a variable that cannot be followed, and those of [`local`](Self::local).
     #[cfg(feature = "etcd")]
     pub fn etcd(mut self, endpoints: &str) -> Result<Store, Error> {
-        let endpoints = super::address::Endpoints::parse("etcd", endpoints, 2379, &self.security)?;
+        self.forbid_unused("etcd")?;
+        let mut endpoints = super::address::Endpoints::parse("etcd", endpoints, 2379, &self.security)?;
+        super::environment::for_etcd(&mut endpoints, &mut self.credentials, &mut self.security)?;
         self.security.forbid_revocation_lists()?;
         let (timing, credentials, security) = (self.timing, self.credentials.take(), self.security.clone());
         self.start(endpoints.addresses.join(","), move || {
@@ -156,7 +165,9 @@ impl Builder {
         })
     }
 
-    /// One Redis server, 6 or later, as `redis://[user:password@]host[:port][/db]`, or `rediss://` for TLS.
+    /// One Redis server, 6 or later, as `redis://[[user:]password@]host[:port][/db]`, or `rediss://` for TLS.
+    ///
+    /// `REDISCLI_AUTH` is the password for a URL that has none.
     ///
     /// Needs the feature `redis`.
     ///
@@ -188,6 +199,7 @@ impl Builder {
 
     #[cfg(feature = "redis")]
     fn on_redis(self, urls: &[impl AsRef<str>]) -> Result<Store, Error> {
+        self.forbid_unused("Redis")?;
         let (servers, names) = super::redis::parse(urls, self.credentials.as_ref(), &self.security)?;
         let (timing, delay) = (self.timing, self.restart_delay.unwrap_or(self.timing.ttl));
         self.start(names, move || super::redis::Redis::new(servers, delay, timing))
@@ -205,6 +217,7 @@ impl Builder {
     /// [`Error::InvalidInput`] for a bad URL, and those of [`local`](Self::local).
     #[cfg(feature = "postgres")]
     pub fn postgres(self, url: &str) -> Result<Store, Error> {
+        self.forbid_unused("PostgreSQL")?;
         let (settings, timing) =
             (super::postgres::Settings::parse(url, self.credentials.as_ref(), &self.security)?, self.timing);
         self.start(settings.names(), move || super::postgres::Postgres::new(settings, timing))
@@ -218,10 +231,10 @@ impl Builder {
     ///
     /// # Errors
     ///
-    /// [`Error::InvalidInput`] for a bad namespace or for `credentials`, and those of [`local`](Self::local).
+    /// [`Error::InvalidInput`] for a bad namespace, and those of [`local`](Self::local).
     #[cfg(feature = "kubernetes")]
     pub fn kubernetes(mut self, namespace: &str) -> Result<Store, Error> {
-        self.forbid_credentials("Kubernetes takes them from the kubeconfig or the pod")?;
+        self.forbid_unused("Kubernetes")?;
         let cluster = super::kubernetes::Cluster::new(namespace, self.kubeconfig.take(), self.security.clone())?;
         let (timing, identity) = (self.timing, self.holder_name()?);
         self.start(cluster.name(), move || super::kubernetes::Kubernetes::new(cluster, identity, timing))
@@ -229,23 +242,40 @@ impl Builder {
 
     /// One or more Consul agents of a datacenter, as `host:8500`, with or without `http://`, or with `https://`.
     ///
+    /// `CONSUL_HTTP_TOKEN`, `CONSUL_HTTP_TOKEN_FILE`, `CONSUL_HTTP_SSL`, `CONSUL_CACERT`, `CONSUL_CLIENT_CERT`,
+    /// `CONSUL_CLIENT_KEY` and `CONSUL_TLS_SERVER_NAME` mean what they do to `consul`.
+    ///
     /// Needs the feature `consul`.
     ///
     /// # Errors
     ///
-    /// [`Error::InvalidInput`] for a bad address or token or for `credentials`, and those of [`local`](Self::local).
+    /// [`Error::InvalidInput`] for a bad address or token or a variable that cannot be followed, such as
+    /// `CONSUL_NAMESPACE`, and those of [`local`](Self::local).
     #[cfg(feature = "consul")]
     pub fn consul(mut self, agents: &str) -> Result<Store, Error> {
         self.timing.ttl = self.timing.ttl.min(super::consul::LONGEST_LOCK_DELAY);
-        self.forbid_credentials("Consul takes an ACL token")?;
-        let endpoints = super::address::Endpoints::parse("Consul", agents, 8500, &self.security)?;
+        self.forbid_unused("Consul")?;
+        let mut endpoints = super::address::Endpoints::parse("Consul", agents, 8500, &self.security)?;
+        super::environment::for_consul(&mut endpoints, &mut self.acl_token, &mut self.security)?;
         let (names, timing, identity) = (endpoints.addresses.join(","), self.timing, self.holder_name()?);
         let agents = super::consul::Agents::new(endpoints, self.acl_token.as_deref(), self.security.clone(), timing)?;
         self.start(names, move || super::consul::Consul::new(agents, identity, timing))
     }
 
-    fn forbid_credentials(&self, cause: &str) -> Result<(), Error> {
-        self.credentials.as_ref().map_or(Ok(()), |_| Err(Error::invalid("user and password", cause)))
+    /// Whoever gives a secret or a safety setting relies on it, so `store` must not ignore one.
+    fn forbid_unused(&self, store: &str) -> Result<(), Error> {
+        let settings = [
+            ("credentials", self.credentials.is_some(), "etcd, Redis and PostgreSQL"),
+            ("acl_token", self.acl_token.is_some(), "Consul"),
+            ("kubeconfig", self.kubeconfig.is_some(), "Kubernetes"),
+            ("restart_delay", self.restart_delay.is_some(), "Redis"),
+        ];
+        match settings.into_iter().find(|(_, given, stores)| *given && !stores.contains(store)) {
+            Some((name, _, stores)) => {
+                Err(Error::invalid(format!("setting `{name}`"), format!("it is for {stores}; {store} would ignore it")))
+            }
+            None => Ok(()),
+        }
     }
 
     fn holder_name(&self) -> Result<String, Error> {

@@ -40,6 +40,7 @@ mod connection;
 mod consul;
 mod contender;
 mod context;
+mod environment;
 #[cfg(feature = "etcd")]
 mod etcd;
 mod grant;

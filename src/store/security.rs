@@ -6,18 +6,24 @@ use crate::error::Error;
 #[cfg(feature = "tls")]
 use crate::tls::{Material, Tls, provider};
 
+pub(super) const NO_TLS: &str = "it asks for TLS, so build zklock with the feature `tls`";
+
 /// Without settings, a store whose URL asks for TLS trusts the system's authorities.
 #[derive(Debug, Clone, Default)]
 pub(super) struct Security(#[cfg(feature = "tls")] pub(super) Option<Tls>);
 
 #[cfg(not(feature = "tls"))]
 impl Security {
+    pub(super) fn from_files(_: String, _: Option<(String, String)>) -> Result<Self, String> {
+        Err(NO_TLS.into())
+    }
+
     pub(super) fn is_set(&self) -> bool {
         false
     }
 
     pub(super) fn check(&self) -> Result<(), Error> {
-        Err(Error::invalid("address", "it asks for TLS, so build zklock with the feature `tls`"))
+        Err(Error::invalid("address", NO_TLS))
     }
 
     pub(super) fn forbid_revocation_lists(&self) -> Result<(), Error> {
@@ -27,6 +33,16 @@ impl Security {
 
 #[cfg(feature = "tls")]
 impl Security {
+    /// `client` is a certificate and its key. The error says which file cannot be used.
+    pub(super) fn from_files(ca: String, client: Option<(String, String)>) -> Result<Self, String> {
+        let mut tls = Tls::from_ca_file(ca);
+        if let Some((certificate, key)) = client {
+            tls = tls.client_files(certificate, key);
+        }
+        tls.read().map_err(|error| error.to_string())?;
+        Ok(Self(Some(tls)))
+    }
+
     pub(super) fn is_set(&self) -> bool {
         self.0.is_some()
     }

@@ -23,6 +23,7 @@ mod load;
 mod site;
 
 mod consul;
+mod consul_client;
 mod kubernetes;
 
 #[test]

@@ -69,7 +69,7 @@ pub(crate) async fn close(locker: &Locker, limit: Duration) -> bool {
 
 /// The text in the variable `name`, or in the file that `{name}_FILE` names. No error repeats either
 /// variable, since it may hold the secret.
-pub(crate) fn secret(name: &str) -> Result<Option<String>, Failure> {
+fn secret(name: &str) -> Result<Option<String>, Failure> {
     let file_name = format!("{name}_FILE");
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty());
     let text = match (variable(name), variable(&file_name)) {

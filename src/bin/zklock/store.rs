@@ -29,15 +29,18 @@ const NAMED: [&str; 2] = ["consul", "kubernetes"];
 impl Connection {
     /// The cargo feature of the store that `--connect` names, or `None` for ZooKeeper.
     pub(crate) fn other_store(&self) -> Result<Option<&'static str>, Failure> {
-        Ok(Some(match self.url().split_once("://").map(|(scheme, _)| scheme) {
-            None | Some("zk" | "zookeeper") => return Ok(None),
-            Some("etcd" | "etcds") => "etcd",
-            Some("redis" | "rediss") => "redis",
-            Some("postgres" | "postgresql") => "postgres",
-            Some("consul" | "consuls") => "consul",
-            Some("kubernetes") => "kubernetes",
+        let Some((scheme, _)) = self.url().split_once("://") else { return Ok(None) };
+        Ok(Some(match (scheme, &*scheme.to_ascii_lowercase()) {
+            ("zk" | "zookeeper", _) => return Ok(None),
+            ("postgres" | "postgresql", _) => "postgres",
+            ("kubernetes", _) => "kubernetes",
+            (_, "etcd" | "etcds") => "etcd",
+            (_, "redis" | "rediss") => "redis",
+            (_, "consul" | "consuls") => "consul",
+            // The library's refusal says what to give instead.
+            (_, scheme) if scheme.contains("sentinel") => "redis",
             // The text may hold a password.
-            Some(_) => {
+            _ => {
                 return Err(usage(
                     "--connect has an unknown scheme; write host:port for ZooKeeper, or start with etcd://, etcds://, \
                      redis://, rediss://, postgres://, consul://, consuls:// or kubernetes://",
@@ -86,32 +89,22 @@ impl Connection {
         if let Some(tls) = self.tls()? {
             builder = builder.tls(tls);
         }
-        open(builder, name, &with_tls_of_environment(name, self.url()), identity)
+        open(builder, name, self.url(), identity)
     }
 }
 
 /// Whether `url` has a password, or a user other than `user`. The variable's login may then be an enclosing
 /// run's, which is for another server.
 fn has_another_login(url: &str, user: &str) -> bool {
-    let (servers, query) = url.split_once('?').unwrap_or((url, ""));
     let other = |login: &str| !login.is_empty() && login.replace("%40", "@") != user;
-    let mut logins = servers.split("://").filter_map(|server| Some(server.rsplit_once('@')?.0));
-    let mut settings = query.split('&').filter_map(|setting| setting.split_once('='));
-    logins.any(other) || settings.any(|(key, value)| key == "password" || key == "user" && other(value))
-}
-
-/// Whoever has told `psql` or `consul` to use TLS expects it here too.
-fn with_tls_of_environment(name: &str, url: &str) -> String {
-    let variable = |name| std::env::var(name).unwrap_or_default().trim().to_ascii_lowercase();
-    match (name, variable("PGSSLMODE")) {
-        ("postgres", mode) if !["", "allow"].contains(&&*mode) && !url.contains("sslmode=") => {
-            format!("{url}{}sslmode={mode}", if url.contains('?') { '&' } else { '?' })
-        }
-        ("consul", _) if ["1", "t", "true"].contains(&&*variable("CONSUL_HTTP_SSL")) => {
-            url.replace("consul://", "consuls://")
-        }
-        _ => url.into(),
-    }
+    let in_server = |server: &str| {
+        // A password may have a `?` or a `/`, and a parameter that follows the path may have an `@`.
+        let login = server.match_indices('@').map(|(at, _)| &server[..at]);
+        let mut login = login.filter(|login| !login.split_once('/').is_some_and(|(_, path)| path.contains('?')));
+        login.next_back().is_some_and(other)
+    };
+    let mut settings = url.split(['?', '&']).filter_map(|setting| setting.split_once('='));
+    url.split("://").any(in_server) || settings.any(|(key, value)| key == "password" || key == "user" && other(value))
 }
 
 #[allow(unused_variables, reason = "a build may have none of the stores")]
@@ -130,10 +123,7 @@ fn open(builder: Builder, name: &str, url: &str, identity: String) -> Result<Sto
         #[cfg(feature = "kubernetes")]
         "kubernetes" => Ok(builder.identity(identity).kubernetes(url)?),
         #[cfg(feature = "consul")]
-        "consul" => {
-            let token = crate::connect::secret("CONSUL_HTTP_TOKEN")?;
-            Ok(token.into_iter().fold(builder.identity(identity), Builder::acl_token).consul(url)?)
-        }
+        "consul" => Ok(builder.identity(identity).consul(url)?),
         _ => Err(usage(format!("this build has no {name}; install it with --features cli,{name}"))),
     }
 }

@@ -1,8 +1,9 @@
 //! Requests to Consul's HTTP API, and what its errors mean.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
-use reqwest::header::{HeaderMap, HeaderValue};
+use reqwest::header::{HOST, HeaderMap, HeaderValue};
 use reqwest::redirect::Policy;
 use reqwest::{Client, RequestBuilder, StatusCode, Url};
 use serde_json::Value;
@@ -76,17 +77,27 @@ impl Agents {
     }
 
     async fn ask<T>(&self, request: impl AsyncFnOnce(Agent) -> Result<T, Fault>) -> Result<T, Fault> {
-        self.current.ask(async |agent| self.connect(agent), request).await
+        self.current.ask(async |agent| self.connect(agent).await, request).await
     }
 
-    fn connect(&self, agent: usize) -> Result<Agent, Fault> {
-        let url = Url::parse(&self.endpoints.url(agent)).map_err(|error| Fault::Refused(error.to_string()))?;
-        Ok(Agent { url, requests: self.client()?, watches: self.client()? })
+    async fn connect(&self, agent: usize) -> Result<Agent, Fault> {
+        let mut url = Url::parse(&self.endpoints.url(agent)).map_err(|error| Fault::Refused(error.to_string()))?;
+        let (address, mut headers, mut route) = (&self.endpoints.addresses[agent], self.headers.clone(), None);
+        // The client checks a certificate against the URL's host, so the name goes there and is resolved to the agent.
+        if let Some(name) = self.endpoints.server_name.as_deref().filter(|name| url.host_str() != Some(name)) {
+            let name = url.set_host(Some(name)).ok().and(url.domain());
+            let name = name.ok_or_else(|| Fault::Refused("CONSUL_TLS_SERVER_NAME must be a DNS name".into()))?;
+            let sockets = async_net::resolve(address.as_str()).await;
+            route = Some((name.into(), sockets.map_err(|error| Fault::Down(error.to_string()))?));
+            headers.extend(HeaderValue::from_str(address).map(|address| (HOST, address)));
+        }
+        Ok(Agent { url, requests: self.client(&headers, &route)?, watches: self.client(&headers, &route)? })
     }
 
-    fn client(&self) -> Result<Client, Fault> {
+    fn client(&self, headers: &HeaderMap, route: &Option<(String, Vec<SocketAddr>)>) -> Result<Client, Fault> {
         // The token goes to that agent and nowhere else.
-        let client = Client::builder().default_headers(self.headers.clone()).no_proxy().redirect(Policy::none());
+        let client = Client::builder().default_headers(headers.clone()).no_proxy().redirect(Policy::none());
+        let client = route.iter().fold(client, |client, (name, sockets)| client.resolve_to_addrs(name, sockets));
         let client = match self.security.read()? {
             Some(material) => client.tls_backend_preconfigured(material.config),
             None if self.endpoints.secure => client,

@@ -10,7 +10,7 @@ use crate::store::security::Security;
 
 pub(in crate::store) struct Etcd {
     endpoints: Endpoints,
-    options: ConnectOptions,
+    credentials: Option<(String, String)>,
     #[cfg_attr(not(feature = "tls"), allow(dead_code))]
     security: Security,
     client: SharedConnection<Client>,
@@ -27,19 +27,23 @@ impl Etcd {
         timing: Timing,
     ) -> Self {
         fastrand::shuffle(&mut endpoints.addresses);
-        let mut options = ConnectOptions::new().with_require_leader(true).with_auto_token_refresh(true);
-        if let Some((user, password)) = credentials {
-            options = options.with_user(user, password);
-        }
         let [client, watching] = [(); 2].map(|()| SharedConnection::new(timing, endpoints.addresses.len(), 1024));
-        Self { endpoints, options, security, client, watching, timing }
+        Self { endpoints, credentials, security, client, watching, timing }
     }
 
     async fn connect(&self, member: usize) -> Result<Client, Fault> {
-        let options = self.options.clone();
+        let options = ConnectOptions::new().with_require_leader(true).with_auto_token_refresh(true);
         #[cfg(feature = "tls")]
         let options = if self.endpoints.secure { options.with_tls(self.tls()?) } else { options };
-        Client::connect([self.endpoints.url(member)], Some(options)).await.map_err(fault)
+        let connect = async |options| Client::connect([self.endpoints.url(member)], Some(options)).await;
+        if let Some((user, password)) = &self.credentials {
+            match connect(options.clone().with_user(user, password)).await {
+                // `etcdctl` too goes on without its login.
+                Err(error) if error.to_string().contains("authentication is not enabled") => {}
+                outcome => return outcome.map_err(fault),
+            }
+        }
+        connect(options).await.map_err(fault)
     }
 
     #[cfg(feature = "tls")]
