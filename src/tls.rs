@@ -106,7 +106,7 @@ pub(crate) fn provider() -> &'static Arc<CryptoProvider> {
     }
 }
 
-pub(crate) fn config_builder() -> Result<ConfigBuilder<ClientConfig, WantsVerifier>, Error> {
+fn config_builder() -> Result<ConfigBuilder<ClientConfig, WantsVerifier>, Error> {
     let config = ClientConfig::builder_with_provider(provider().clone()).with_safe_default_protocol_versions();
     config.map_err(|error| Error::invalid("default rustls provider", error.to_string()))
 }
@@ -150,6 +150,11 @@ pub(crate) struct Contents {
 }
 
 impl Contents {
+    #[cfg(feature = "postgres")]
+    pub(crate) fn of_file(role: &str, path: PathBuf) -> Result<Self, Error> {
+        Pem::File(path).read(role)
+    }
+
     pub(crate) fn invalid(&self, cause: impl ToString) -> Error {
         Error::invalid(&self.what, cause.to_string())
     }

@@ -20,6 +20,7 @@ mod etcd;
 mod fences;
 mod local;
 mod postgres;
+mod psql;
 mod redis;
 mod redlock;
 mod usage;

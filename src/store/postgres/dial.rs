@@ -9,25 +9,38 @@ use super::settings::{Settings, Tls};
 use crate::error::root_cause;
 use crate::store::backend::Fault;
 
+const NO_TLS: &str = "does not support TLS";
+
 /// Returns the client, the work that drives its socket, and the TLS settings for a cancellation.
+///
+/// Unlike `psql`, it never goes on in plain text once the server has offered TLS.
 pub(super) async fn dial(settings: &Settings, host: usize) -> Result<(Client, impl Future + use<>, Tls), Fault> {
-    let (config, tls) = (&settings.hosts[host], settings.tls()?);
-    let (client, driver) = match config.connect(tls.clone()).await {
-        // A server whose TLS is too old for rustls may still allow plain text.
-        Err(error) if config.get_ssl_mode() == SslMode::Prefer && error.to_string().contains("TLS") => {
-            config.clone().ssl_mode(SslMode::Disable).connect(tls.clone()).await
-        }
-        outcome => outcome,
+    let (host, (tls, unusable)) = (&settings.hosts[host], settings.tls());
+    let (mut config, password) = (host.config.clone(), settings.password(host));
+    if let Ok(password) = &password {
+        config.password(password);
     }
-    .map_err(fault)?;
+    let mut outcome = config.connect(tls.clone()).await;
+    if host.then_tls && outcome.as_ref().is_err_and(|error| error.as_db_error().is_some()) {
+        match config.ssl_mode(SslMode::Require).connect(tls.clone()).await {
+            Err(error) if root_cause(&error).contains(NO_TLS) => {}
+            second => outcome = second,
+        }
+    }
+    let (client, driver) = outcome.map_err(|error| match (root_cause(&error), unusable, password) {
+        (cause, Some(fault), _) if matches!(&fault, Fault::Down(why) | Fault::Login(why) if *why == cause) => fault,
+        (cause, _, Err(why)) if cause == "password missing" => Fault::Login(why),
+        _ => fault(error),
+    })?;
     Ok((client, driver, tls))
 }
 
 pub(super) fn fault(error: tokio_postgres::Error) -> Fault {
     let Some(refusal) = error.as_db_error() else {
         return match root_cause(&error) {
-            cause if cause.contains("password missing") || cause.contains("does not support TLS") => {
-                Fault::Login(cause)
+            cause if cause.contains(NO_TLS) || error.to_string() == "authentication error" => Fault::Login(cause),
+            cause if cause.contains("UnsupportedCertVersion") => {
+                Fault::Login("the server's certificate must be X.509 version 3 to be checked; issue it anew".into())
             }
             cause => Fault::of_transport(cause),
         };

@@ -1,25 +1,33 @@
-//! Encryption without authentication, which is what `sslmode=prefer` and `require` mean to `psql`.
+//! Encryption that may leave the server unverified, which is what `sslmode=prefer` and `require` mean to `psql`.
 
+use rustls::CertificateError::{BadEncoding, BadSignature};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{verify_tls12_signature, verify_tls13_signature};
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::crypto::verify_tls13_signature_with_raw_key;
+use rustls::pki_types::{CertificateDer, ServerName, SubjectPublicKeyInfoDer, UnixTime};
 use rustls::{DigitallySignedStruct, Error, SignatureScheme};
 
+use super::settings::Authorities;
 use crate::tls::{provider, rustls};
 
-/// Accepts any certificate whose key the server has. Channel binding relies on that much.
+/// Without authorities, it accepts any certificate whose key the server has. Channel binding relies on that much.
 #[derive(Debug)]
-pub(super) struct AnyCertificate;
+pub(super) struct Verifier(pub(super) Option<Authorities>);
 
-impl ServerCertVerifier for AnyCertificate {
+/// Only the parser for authorities reads X.509 version 1, which plain `openssl x509 -req` makes.
+fn key(certificate: &CertificateDer<'_>) -> Result<SubjectPublicKeyInfoDer<'static>, Error> {
+    Ok(webpki::spki_for_anchor(&webpki::anchor_from_trusted_cert(certificate).map_err(|_| BadEncoding)?))
+}
+
+impl ServerCertVerifier for Verifier {
     fn verify_server_cert(
         &self,
-        _: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
-        _: &ServerName<'_>,
+        certificate: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
         _: &[u8],
-        _: UnixTime,
+        now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
+        self.0.iter().try_for_each(|authorities| authorities.check(certificate, intermediates, name, now))?;
         Ok(ServerCertVerified::assertion())
     }
 
@@ -27,18 +35,24 @@ impl ServerCertVerifier for AnyCertificate {
         &self,
         message: &[u8],
         certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
+        signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls12_signature(message, certificate, signature, &provider().signature_verification_algorithms)
+        let key = key(certificate)?;
+        let key = webpki::RawPublicKeyEntity::try_from(&key).map_err(|_| BadEncoding)?;
+        let schemes = provider().signature_verification_algorithms.mapping.iter();
+        let mut algorithms = schemes.filter(|(scheme, _)| *scheme == signed.scheme).flat_map(|(_, all)| *all);
+        let valid = algorithms.any(|algorithm| key.verify_signature(*algorithm, message, signed.signature()).is_ok());
+        valid.then(HandshakeSignatureValid::assertion).ok_or(BadSignature.into())
     }
 
     fn verify_tls13_signature(
         &self,
         message: &[u8],
         certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
+        signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls13_signature(message, certificate, signature, &provider().signature_verification_algorithms)
+        let algorithms = &provider().signature_verification_algorithms;
+        verify_tls13_signature_with_raw_key(message, &key(certificate)?, signed, algorithms)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
