@@ -15,6 +15,7 @@ mod harness;
 mod load;
 mod site;
 
+mod clients;
 mod cycles;
 mod etcd;
 mod fences;

@@ -12,6 +12,7 @@ use redis::{
 use crate::error::Error;
 use crate::store::address::is_host;
 use crate::store::backend::Fault;
+use crate::store::environment::variable;
 use crate::store::security::Security;
 
 pub(in crate::store) struct Server {
@@ -43,16 +44,24 @@ impl Server {
     fn parse(text: &str, credentials: Option<&(String, String)>, security: &Security) -> Result<Self, Error> {
         // The client's own message may quote the URL.
         let invalid = |cause: &str| Error::invalid("Redis URL", cause);
-        let malformed = || invalid("it must be redis://[user:password@]host[:port][/db], or rediss:// for TLS");
+        let malformed = || invalid("it must be redis://[[user:]password@]host[:port][/db], or rediss:// for TLS");
+        let (scheme, rest) = text.split_once("://").unwrap_or(("", text));
+        if scheme.to_ascii_lowercase().contains("sentinel") {
+            return Err(invalid(&format!("it names a Sentinel; {GIVE_THE_PRIMARY}")));
+        }
         let mut url = parse_redis_url(&if text.contains(":/") { text.into() } else { format!("redis://{text}") })
             .ok_or_else(malformed)?;
+        // The parser drops control characters, an empty password and a path's dots, which `redis-cli` heeds.
+        let rest = rest.split('?').next().unwrap_or_default();
+        let (authority, database) = rest.split_once('/').unwrap_or((rest, ""));
+        let numbered = database.trim_end_matches('/').chars().all(|c| c.is_ascii_digit());
         let unix = url.scheme().ends_with("unix");
         let known: &[&str] = if unix { &["db", "user", "pass", "protocol"] } else { &["protocol"] };
         if url.fragment().is_some() || url.query_pairs().any(|(name, _)| !known.contains(&&*name)) {
             return Err(invalid(
                 "it has a parameter that would be ignored; write rediss:// for TLS, and /N for a database",
             ));
-        } else if !unix && !url.host_str().is_some_and(is_host) {
+        } else if text.contains(char::is_control) || !(unix || numbered && url.host_str().is_some_and(is_host)) {
             return Err(malformed());
         }
         if security.is_set() || matches!(url.scheme(), "rediss" | "valkeys") {
@@ -64,8 +73,17 @@ impl Server {
         let info = url.into_connection_info().map_err(|_| malformed())?;
         // RESP3 carries replies and wake-ups on one connection.
         let mut settings = info.redis_settings().clone().set_protocol(ProtocolVersion::RESP3);
-        if let Some((user, password)) = credentials {
-            settings = settings.set_username(if user.is_empty() { "default" } else { user }).set_password(password);
+        let (user, password) = (settings.username().unwrap_or_default(), settings.password().map(String::from));
+        let (user, password) = match (credentials, authority.rsplit_once('@').filter(|_| !unix)) {
+            (Some((user, password)), _) => (user.clone(), Some(password.clone())),
+            (None, Some((login, _))) if login.contains(':') => (user.into(), password.or(Some(String::new()))),
+            // A lone word is the password.
+            (None, Some(_)) => (String::new(), Some(user.into())),
+            (None, None) if password.is_none() => (user.into(), variable("REDISCLI_AUTH")?),
+            (None, None) => (user.into(), password),
+        };
+        if let Some(password) = password {
+            settings = settings.set_username(if user.is_empty() { "default" } else { &user }).set_password(password);
         }
         let info = info.set_redis_settings(settings).set_tcp_settings(TcpSettings::default().set_nodelay(true));
         Ok(Self { info, security: security.clone() })
@@ -93,6 +111,7 @@ impl Server {
             }
             (ErrorKind::RESP3NotSupported, _) => Fault::Refused("it takes Redis 6 or later".into()),
             _ if error.to_string().contains("cluster mode") => Fault::Refused(NO_CLUSTER.into()),
+            _ if is_sentinel(&error) => fault(error),
             (ErrorKind::Io, _) if secure || error.is_connection_refusal() => fault(error),
             (ErrorKind::Io, _) => Fault::Down(format!("{error}; if the server needs TLS, write rediss://")),
             _ => Fault::Down(format!("{} on connecting; check the port and the database number", error.category())),
@@ -103,11 +122,22 @@ impl Server {
 
 const NO_CLUSTER: &str = "Redis Cluster is not supported; use a single server, or Redlock";
 
+const GIVE_THE_PRIMARY: &str = "give the primary's own address, which `SENTINEL get-master-addr-by-name` shows";
+
+/// A Sentinel has no scripts and no databases. Releases differ in how they quote a command.
+fn is_sentinel(error: &RedisError) -> bool {
+    let command = error.detail().and_then(|detail| detail.strip_prefix("unknown command ")?.split(['\'', '`']).nth(1));
+    matches!(command, Some("EVAL" | "SELECT"))
+}
+
 pub(super) fn fault(error: RedisError) -> Fault {
     let cause = error.to_string();
     match error.code() {
         Some("NOAUTH" | "WRONGPASS") => Fault::Login(cause),
         Some("CROSSSLOT" | "MOVED" | "ASK" | "CLUSTERDOWN") => Fault::Refused(NO_CLUSTER.into()),
+        _ if is_sentinel(&error) => {
+            Fault::Refused(format!("the server is a Sentinel, or has had commands removed; {GIVE_THE_PRIMARY}"))
+        }
         None => Fault::of_transport(cause),
         Some(code) => {
             // Before Redis 7, the error of a command in a script comes inside an `ERR`.
