@@ -15,6 +15,8 @@ use crate::error::Error;
 
 /// Bytes. A system's whole bundle of authorities takes a twentieth of this.
 const LONGEST_FILE: u64 = 4 << 20;
+/// Some editors start a file with this, and files that were joined have it in the middle too.
+const BOM: char = '\u{feff}';
 
 /// Whom to trust, and who we are, for [`Builder::tls`](crate::Builder::tls) and
 /// [`store::Builder::tls`](crate::store::Builder::tls). Everything is in PEM. Needs the feature `tls`.
@@ -131,14 +133,14 @@ impl Pem {
     fn read(&self, role: &str) -> Result<Contents, Error> {
         let what = format!("{role} {self:?}");
         let path = match self {
-            Self::Text(text) => return Ok(Contents { what, text: text.clone() }),
+            Self::Text(text) => return Ok(Contents { what, text: text.replace(BOM, "") }),
             Self::File(path) => path,
         };
         let mut bytes = Vec::new();
         let mut read = |file| io::Read::read_to_end(&mut io::Read::take(file, LONGEST_FILE + 1), &mut bytes);
         match std::fs::File::open(path).and_then(&mut read) {
             Ok(size) if size as u64 > LONGEST_FILE => Err(Error::invalid(what, "it is larger than 4 MiB")),
-            Ok(_) => Ok(Contents { what, text: String::from_utf8_lossy(&bytes).into() }),
+            Ok(_) => Ok(Contents { what, text: String::from_utf8_lossy(&bytes).replace(BOM, "") }),
             Err(error) => Err(Error::invalid(what, format!("it cannot be read as a file: {error}"))),
         }
     }

@@ -93,7 +93,9 @@ $A?sslmode=verify-full&host=localhost           | put ca.pem root.crt           
 $A?sslmode=verify-ca&host=localhost             | put ca.pem root.crt                       | = a ann/db TLSv1.3
 $A?sslmode=verify-ca&host=localhost             | put rogue.pem root.crt                    | ! certificate
 $A?sslmode=verify-full&host=&hostaddr=127.0.0.1 | put ca.pem root.crt                       | ! host
-$A?sslmode=verify-full                          | SSL_CERT_FILE=$DIR/ca.pem                 | ! sslrootcert=system
+$A?sslmode=verify-full                          | SSL_CERT_FILE=$DIR/ca.pem                 | ? = a ann/db TLSv1.3
+$A?sslmode=verify-ca&host=localhost             | SSL_CERT_FILE=$DIR/ca.pem                 | ! not valid for name
+$A?sslmode=verify-full&sslrootcert=$DIR/absent  | SSL_CERT_FILE=$DIR/ca.pem                 | ! does not exist
 $A?sslrootcert=system                           | SSL_CERT_FILE=$DIR/ca.pem                 | ? = a ann/db TLSv1.3
 $A?sslrootcert=system&host=localhost            | SSL_CERT_FILE=$DIR/ca.pem                 | ? ! not valid for name
 $A?sslrootcert=system&sslmode=require           | SSL_CERT_FILE=$DIR/ca.pem                 | ? ! verify-full

@@ -52,19 +52,16 @@ fn authorities(all: &Parameters, own: Option<&Contents>) -> Result<Option<Author
     if let Some(own) = own {
         return Authorities::own(own, revoked()?).map(Some);
     }
+    let system = || Authorities::roots(rustls_native_certs::load_native_certs().certs, None, true).map(Some);
     if all.get("sslrootcert") == "system" {
-        return Authorities::roots(rustls_native_certs::load_native_certs().certs, None, true).map(Some);
+        return system();
     }
     match read("sslrootcert", ".postgresql/root.crt")? {
         Some(roots) => Authorities::roots(roots.certificates()?, revoked()?, mode == "verify-full").map(Some),
-        None if mode.starts_with("verify") => {
-            let cause = format!(
-                "sslmode={mode} needs a root certificate file, by default ~/.postgresql/root.crt, and that does not \
-                 exist; for the system's authorities, set sslrootcert=system"
-            );
-            Err(invalid("sslrootcert", cause))
-        }
-        None => Ok(None),
+        None if !mode.starts_with("verify") => Ok(None),
+        // `psql` would ask for a root file. The system's authorities vouch for anyone, so the name counts in both modes.
+        None if all.given("sslrootcert").is_none_or(str::is_empty) => system(),
+        None => Err(invalid("sslrootcert", format!("sslmode={mode} needs that file, and it does not exist"))),
     }
 }
 
