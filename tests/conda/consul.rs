@@ -10,6 +10,8 @@ use serde_json::{Value, json};
 use zklock::store::Store;
 use zklock::{Error, LossReason};
 
+use crate::chaos::fleet::Fault;
+use crate::chaos::scene::{self, Scene, assert_explains, succeed, take};
 use crate::command::job;
 use crate::conformance::{insists_on_tls, refusal};
 use crate::daemon::{Daemon, program};
@@ -20,6 +22,7 @@ use crate::support::{QUIET, granted, settle, soon, until, until_some};
 conformance!(Consul);
 
 async fn request(addr: SocketAddr, method: Method, path: &str, token: &str, body: Value) -> Option<Value> {
+    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     let request =
         reqwest::Client::builder().no_proxy().build().unwrap().request(method, format!("http://{addr}/v1/{path}"));
     let request = if token.is_empty() { request } else { request.header("X-Consul-Token", token) };
@@ -81,8 +84,37 @@ async fn a_deleted_key_or_session_is_a_loss_at_once_and_other_data_is_left_alone
     .await;
     assert_eq!(soon(second.lost()).await, LossReason::SessionExpired);
 
+    assert_explains(&site.client(QUIET).await.mutex.try_lock().await.unwrap_err(), "lock-delay");
+
     ask(Method::PUT, key).await;
     assert_err!(client.mutex.try_lock().await, Error::Other { cause, .. } if cause.contains("other data"));
+}
+
+#[test]
+fn an_agent_that_leaves_takes_its_sessions_along_and_there_is_no_second_holder() {
+    let mut scene = Scene::new(Kind::Consul);
+    for fault in [Fault::Restart, Fault::ForcedLeave] {
+        // It knows only the first agent, and has so long a lease that it outlasts the gossip.
+        let holder = Kind::Consul.open(&scene.links[0].addrs[..1], Store::builder().ttl(Duration::from_secs(12)));
+        let guard = take(&scene::job(&holder));
+        scene.links[0].silence();
+        let rival = scene.rival.clone();
+        std::thread::scope(|scope| {
+            scope.spawn(|| pollster::block_on(succeed(&guard, &rival).unlock()).unwrap());
+            scene.inflict(fault);
+        });
+        scene.links[0].heal();
+    }
+}
+
+#[tokio::test]
+async fn no_lease_outlasts_the_longest_lock_delay_and_a_release_after_a_cut_finds_a_loss() {
+    let client = Site::new(Kind::Consul).await.client(QUIET).await;
+    assert!(client.lock().await.valid_for() < Duration::from_secs(60));
+    let remove = async |site: &Site, key: &str| {
+        request(site.addrs[0], Method::DELETE, &format!("kv/{key}"), "", Value::Null).await.unwrap();
+    };
+    crate::conformance::a_release_after_a_cut_finds_a_loss(Kind::Consul, remove).await;
 }
 
 #[tokio::test]

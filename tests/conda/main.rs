@@ -13,6 +13,8 @@ mod conformance;
 mod chaos;
 #[path = "../stores/command.rs"]
 mod command;
+#[path = "../stores/cycles.rs"]
+mod cycles;
 #[path = "../stores/daemon.rs"]
 mod daemon;
 #[path = "../cli/harness.rs"]
@@ -25,6 +27,12 @@ mod site;
 mod consul;
 mod consul_client;
 mod kubernetes;
+
+#[tokio::test]
+#[ignore = "a measurement, not a check"]
+async fn measure_cycles() {
+    cycles::measure(&[site::Kind::Consul, site::Kind::Kubernetes]).await;
+}
 
 #[test]
 fn the_promise_holds_under_faults() {

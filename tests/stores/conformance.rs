@@ -33,6 +33,9 @@ macro_rules! conformance {
     };
     ($kind:ident) => {
         conformance!($kind with a link);
+        conformance!($kind in conformance:
+            an_exit_waits_for_the_release_of_a_dropped_guard
+        );
         conformance!($kind in load:
             slow_answers_only_set_the_pace,
             ten_thousand_waiters_cost_no_holder_its_lock,
@@ -227,6 +230,48 @@ pub(crate) async fn a_crashed_holder_frees_the_lock(kind: Kind) {
     assert!(granted(waiter).await.token().get() > token);
 }
 
+pub(crate) async fn an_exit_waits_for_the_release_of_a_dropped_guard(kind: Kind) {
+    if let Some(input) = child::rerun_input() {
+        let (path, addrs) = input.split_once(' ').unwrap();
+        let addrs = addrs.split(',').map(|addr| addr.parse().unwrap()).collect();
+        drop(Site { kind, addrs, path: path.into() }.client(QUIET).await.lock().await);
+        std::process::exit(0);
+    }
+    let site = Site::new(kind).await;
+    let (client, relay) = site.relayed(QUIET).await;
+    for _ in 0..5 {
+        let input = format!("{} {}", site.path, relay.connect_string());
+        let output = child::rerun(std::thread::current().name().unwrap(), &input).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        client.mutex.lock_timeout(DEADLINE / 3).await.unwrap().unlock().await.unwrap();
+    }
+}
+
+/// `remove` takes away the lock at a hold's node, as an operator might.
+pub(crate) async fn a_release_after_a_cut_finds_a_loss(kind: Kind, remove: impl AsyncFn(&Site, &str)) {
+    let site = Site::new(kind).await;
+    let (client, relay) = site.relayed(QUIET).await;
+    for (healed, removed) in [(true, true), (false, true), (false, false)] {
+        let guard = client.lock().await;
+        settle().await;
+        relay.cut();
+        settle().await;
+        if removed {
+            remove(&site, guard.node_path()).await;
+        }
+        if healed {
+            relay.heal();
+        }
+        let release = tokio::spawn(guard.unlock());
+        settle().await;
+        relay.heal();
+        match soon(release).await.unwrap() {
+            Ok(()) => assert!(!removed, "forgiven, though no try had arrived"),
+            Err(error) => assert!(removed && matches!(error, Error::Lost { .. }), "{error}"),
+        }
+    }
+}
+
 pub(crate) async fn a_silent_link_tells_the_holder_before_anyone_else_gets_in(kind: Kind) {
     let site = Site::new(kind).await;
     let (holder, relay) = site.relayed(SHORT).await;
@@ -288,7 +333,9 @@ pub(crate) async fn insists_on_tls(
 
     use crate::support::pki::{file, tls_as};
     let builder = |limit| zklock::store::Store::builder().connect_timeout(limit);
-    let mutex = secure(builder(DEADLINE).tls(tls_as("ann"))).unwrap().mutex("secure").unwrap();
+    let saved = |name| format!("\u{feff}{}", crate::support::pki::pem(name).replace('\n', "\r\n"));
+    let from_windows = Tls::from_ca_pem(saved("ca.pem")).client_pem(saved("ann.pem"), saved("ann.key"));
+    let mutex = secure(builder(DEADLINE).tls(from_windows)).unwrap().mutex("secure").unwrap();
     soon(mutex.lock()).await.unwrap().unlock().await.unwrap();
 
     let misled = Tls::from_ca_file(file("rogue.pem")).client_files(file("ann.pem"), file("ann.key"));

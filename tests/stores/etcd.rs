@@ -174,6 +174,26 @@ async fn a_release_finds_that_the_key_or_its_etcd_lease_has_gone() {
 }
 
 #[tokio::test]
+async fn a_deleted_key_is_heard_of_at_once_and_by_a_release_after_a_cut() {
+    let remove = async |site: &Site, key: &str| drop(raw(site.addrs[0]).await.delete(key, None).await.unwrap());
+    let site = Site::new(Kind::Etcd).await;
+    let (client, relay) = site.relayed(QUIET).await;
+    for after_a_cut in [false, true] {
+        let guard = client.lock().await;
+        if after_a_cut {
+            settle().await;
+            relay.cut();
+            settle().await;
+            relay.heal();
+            settle().await;
+        }
+        remove(&site, guard.node_path()).await;
+        assert_eq!(soon(guard.lost()).await, LossReason::NodeDeleted);
+    }
+    crate::conformance::a_release_after_a_cut_finds_a_loss(Kind::Etcd, remove).await;
+}
+
+#[tokio::test]
 async fn it_logs_in_again_when_a_change_to_the_users_outdates_its_jwt() {
     let server = Daemon::etcd_with(1, "http", "--auth-token jwt,priv-key=server.key,sign-method=HS256").remove(0);
     let mut open = raw(server.addr).await;

@@ -101,6 +101,76 @@ async fn redis_compares_all_64_bits_and_passes_replies_on() {
     assert_err!(fenced(-1, Cmd::get("count")).await, Error::InvalidInput { .. });
 }
 
+#[tokio::test]
+async fn a_redis_that_could_evict_the_fence_or_does_not_say_is_refused() {
+    let server = crate::daemon::Daemon::redis("--maxmemory 1gb --maxmemory-policy allkeys-lru");
+    let mut redis = crate::redis::raw(server.addr).await;
+    for (change, named) in [("PING", "maxmemory-policy allkeys-lru"), ("ACL SETUSER default -info", "+info")] {
+        crate::chaos::fleet::redis(server.addr, change);
+        let outcome = run::<()>(&mut redis, "fence", FencingToken::new(8), &Cmd::set("owner", "late")).await;
+        assert_err!(outcome, Error::Other { cause, .. } if cause.contains(named));
+    }
+    assert!(!redis.exists::<_, bool>("owner").await.unwrap());
+}
+
+/// A new database, and clients of its superuser and of two roles that each have a schema.
+async fn two_roles(name: &str) -> [tokio_postgres::Client; 3] {
+    let url = database(name).await;
+    let clients = futures_util::future::join_all([(); 3].map(|()| crate::postgres::raw(&url))).await;
+    for (client, role) in clients[1..].iter().zip([format!("{name}_ann"), format!("{name}_bob")]) {
+        client
+            .batch_execute(&format!("CREATE ROLE {role}; CREATE SCHEMA AUTHORIZATION {role}; SET ROLE {role}"))
+            .await
+            .unwrap();
+    }
+    clients.try_into().unwrap()
+}
+
+async fn pass(db: &mut tokio_postgres::Client, resource: &str, token: i64) -> Result<(), Error> {
+    let transaction = db.transaction().await.unwrap();
+    let verdict = check(&transaction, resource, FencingToken::new(token)).await;
+    transaction.commit().await.unwrap();
+    verdict
+}
+
+#[tokio::test]
+async fn two_roles_that_each_run_the_schema_share_one_fence() {
+    for (name, rights) in [("own", ""), ("open", "GRANT CREATE ON SCHEMA public TO PUBLIC")] {
+        let [admin, mut ann, mut bob] = two_roles(name).await;
+        admin.batch_execute(rights).await.unwrap();
+        ann.execute(SCHEMA, &[]).await.unwrap();
+        let refusal = bob.batch_execute(SCHEMA).await.unwrap_err();
+        admin.batch_execute(refusal.as_db_error().unwrap().message().split_once("run: ").unwrap().1).await.unwrap();
+        for role in [&bob, &ann, &bob] {
+            role.batch_execute(SCHEMA).await.unwrap();
+        }
+        pass(&mut ann, "a", 9).await.unwrap();
+        assert_err!(pass(&mut bob, "a", 8).await, Error::StaleToken { highest: 9, .. });
+    }
+}
+
+#[tokio::test]
+async fn the_tables_of_two_roles_are_refused_until_they_are_merged_and_keep_their_tokens() {
+    let [admin, mut ann, mut bob] = two_roles("merged").await;
+    let table =
+        "CREATE TABLE zklock_fences (resource text PRIMARY KEY, token bigint NOT NULL); INSERT INTO zklock_fences";
+    ann.batch_execute(&format!("{table} VALUES ('a', 9), ('b', 1); {SCHEMA}")).await.unwrap();
+    assert_err!(pass(&mut ann, "a", 8).await, Error::StaleToken { highest: 9, .. });
+    bob.batch_execute(&format!("{table} VALUES ('a', 2), ('b', 7), ('c', 5)")).await.unwrap();
+    assert_err!(pass(&mut bob, "a", 8).await, Error::Other { cause, .. } if cause.contains("SCHEMA"));
+    assert!(bob.batch_execute(SCHEMA).await.unwrap_err().as_db_error().unwrap().message().contains("superuser"));
+
+    admin.batch_execute(SCHEMA).await.unwrap();
+    for role in [&mut ann, &mut bob] {
+        role.batch_execute(SCHEMA).await.unwrap();
+        for (resource, token) in [("a", 9), ("b", 7), ("c", 5)] {
+            assert_err!(pass(role, resource, token - 1).await, Error::StaleToken { highest, .. } if *highest == token);
+        }
+    }
+    pass(&mut bob, "a", 10).await.unwrap();
+    assert_err!(pass(&mut ann, "a", 9).await, Error::StaleToken { .. });
+}
+
 /// Commits even if the check fails, as careless code would.
 async fn claim_account(url: &str, token: FencingToken, owner: &str) -> Result<(), Error> {
     let mut db = crate::postgres::raw(url).await;

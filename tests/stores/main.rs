@@ -14,6 +14,7 @@ mod daemon;
 mod harness;
 mod load;
 mod site;
+mod warnings;
 
 mod clients;
 mod cycles;
@@ -21,10 +22,19 @@ mod etcd;
 mod fences;
 mod local;
 mod postgres;
+mod postgres_faults;
 mod psql;
 mod redis;
+mod redis_faults;
 mod redlock;
 mod usage;
+
+#[tokio::test]
+#[ignore = "a measurement, not a check"]
+async fn measure_cycles() {
+    use site::Kind::*;
+    cycles::measure(&[ZooKeeper, Etcd, Redis, Redlock, Postgres]).await;
+}
 
 #[test]
 fn the_promise_holds_under_faults() {

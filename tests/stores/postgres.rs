@@ -41,7 +41,11 @@ async fn a_terminated_session_is_a_loss_at_once() {
     let guard = mutex(&url).lock().await.unwrap();
     raw(&url).await.batch_execute(&format!("SELECT pg_terminate_backend(pid) {ADVISORY}")).await.unwrap();
     assert_eq!(soon(guard.lost()).await, LossReason::SessionExpired);
-    assert!(soon(mutex(&url).lock()).await.unwrap().token() > guard.token());
+    // Its mark gives the holder time to stop, and goes with its guard.
+    assert_err!(mutex(&url).try_lock().await, Error::Busy { .. });
+    let token = guard.token();
+    drop(guard);
+    assert!(soon(mutex(&url).lock()).await.unwrap().token() > token);
 }
 
 #[tokio::test]
@@ -77,7 +81,9 @@ async fn clients_that_start_together_make_one_table_whatever_the_defaults() {
     raw(&url).await.batch_execute(defaults).await.unwrap();
     let store = Store::builder().postgres(&url).unwrap();
     let token = async |n: u32| store.mutex(&n.to_string()).unwrap().lock().await.unwrap().token().get();
-    assert_eq!(soon(join_all((0..6).map(token))).await, [1; 6]);
+    let tokens = soon(join_all((0..6).map(token))).await;
+    let rows = raw(&url).await.query("SELECT token FROM public.zklock_tokens ORDER BY path", &[]).await.unwrap();
+    assert_eq!(Vec::from_iter(rows.iter().map(|row| row.get::<_, i64>(0))), tokens);
 }
 
 #[tokio::test]
@@ -91,7 +97,7 @@ async fn a_wrong_password_or_address_is_named() {
     let store = Store::builder().credentials("postgres", "secret").postgres(&words).unwrap();
     store.mutex("by words").unwrap().try_lock().await.unwrap().unlock().await.unwrap();
 
-    let misread = format!("postgres://{addr}/db?user=me@corp&password=hunter2");
+    let misread = format!("postgres://{addr}?user=me@corp&password=hunter2");
     for bad in [
         "".into(),
         format!("{words} password=my hunter2=x"),

@@ -8,7 +8,7 @@ use redis::{AsyncCommands, cmd};
 use zklock::store::Store;
 use zklock::{Error, LossReason};
 
-use crate::conformance::{insists_on_tls, refusal};
+use crate::conformance::{a_release_after_a_cut_finds_a_loss, insists_on_tls, refusal};
 use crate::daemon::{Daemon, Port};
 use crate::load::until_renewed;
 use crate::site::{Kind, Site, redis_url};
@@ -73,11 +73,12 @@ async fn an_empty_restart_loses_the_lock_but_not_the_order_of_tokens() {
 async fn a_wrong_password_or_address_is_named() {
     let server = Daemon::redis("--requirepass s@cret");
     let addr = server.addr;
-    let by_url = Store::builder().redis(&format!("redis://:s%40cret@{addr}/1"));
+    let trusting = || Store::builder().restart_delay(Duration::ZERO);
+    let by_url = trusting().redis(&format!("redis://:s%40cret@{addr}/1"));
     for store in [
         by_url,
-        Store::builder().credentials("", "s@cret").redis(&addr.to_string()),
-        Store::builder().credentials("default", "s@cret").redis(&addr.to_string()),
+        trusting().credentials("", "s@cret").redis(&addr.to_string()),
+        trusting().credentials("default", "s@cret").redis(&addr.to_string()),
     ] {
         soon(store.unwrap().mutex("job").unwrap().lock()).await.unwrap().unlock().await.unwrap();
     }
@@ -109,10 +110,37 @@ async fn a_release_finds_that_a_rival_has_had_the_key() {
         for addr in &site.addrs {
             let mut raw = raw(*addr).await;
             until("the key", async || raw.del(guard.node_path()).await.unwrap()).await;
+            raw.zrem::<_, _, ()>("zklock-deadlines", guard.node_path()).await.unwrap();
         }
         let rival = site.client(QUIET).await.lock().await;
         assert_err!(guard.unlock().await, Error::Lost { .. });
         rival.unlock().await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_release_on_a_closed_connection_finds_a_loss() {
+    let server = Daemon::redis("");
+    let client = Site { kind: Kind::Redis, addrs: vec![server.addr], path: "job".into() }.client(QUIET).await;
+    let mut ours = raw(server.addr).await;
+    for _ in 0..100 {
+        let guard = client.lock().await;
+        redis::pipe()
+            .del(guard.node_path())
+            .cmd("CLIENT")
+            .arg(&["KILL", "SKIPME", "yes"])
+            .exec_async(&mut ours)
+            .await
+            .unwrap();
+        assert_err!(guard.unlock().await, Error::Lost { .. });
+    }
+    for kind in [Kind::Redis, Kind::Redlock] {
+        let remove = async |site: &Site, key: &str| {
+            for addr in &site.addrs {
+                raw(*addr).await.del::<_, ()>(key).await.unwrap();
+            }
+        };
+        a_release_after_a_cut_finds_a_loss(kind, remove).await;
     }
 }
 
@@ -155,7 +183,8 @@ async fn a_cluster_is_refused_by_name() {
 async fn tls_is_checked_both_ways_and_never_dropped() {
     let (servers, plain) = ([(); 3].map(|()| Daemon::secure_redis()), Site::new(Kind::Redlock).await.addrs);
     let (secure, url) = (crate::site::addrs(&servers), |addr: &SocketAddr| format!("rediss://{addr}"));
-    insists_on_tls(|builder| builder.redis(&url(&secure[0])), |builder| builder.redis(&url(&plain[0]))).await;
+    let single = |builder: zklock::store::Builder, addr| builder.restart_delay(Duration::ZERO).redis(&url(addr));
+    insists_on_tls(|builder| single(builder, &secure[0]), |builder| single(builder, &plain[0])).await;
     let redlock = |builder: zklock::store::Builder, addrs: &[SocketAddr]| {
         builder.restart_delay(Duration::ZERO).redlock(addrs.iter().map(url))
     };

@@ -40,7 +40,8 @@ async fn what_only_zookeeper_has_is_bad_usage() {
 async fn the_tls_flags_apply_and_inherited_variables_do_no_harm() {
     let (site, server) = (Site::new().await, Daemon::secure_redis());
     let run = |ca| {
-        let mut command = site.job(&format!("--connect rediss://{} run /a", server.addr), "echo $ZKLOCK_HELD");
+        let mut command =
+            site.job(&format!("--connect rediss://{} --session-timeout 2 run /a", server.addr), "echo $ZKLOCK_HELD");
         command.envs([
             ("ZKLOCK_TLS_CA", file(ca)),
             ("ZKLOCK_TLS_CERT", file("ann.pem")),
@@ -54,11 +55,13 @@ async fn the_tls_flags_apply_and_inherited_variables_do_no_harm() {
 
 #[tokio::test]
 async fn a_loss_that_only_the_release_finds_is_reported() {
-    let (site, server) = (Site::new().await, Daemon::redis(""));
-    let running = site.holding(&format!("--connect redis://{} --session-timeout 10m run /a", server.addr), WORK).await;
-    crate::redis::raw(server.addr).await.del::<_, ()>("zklock:/a").await.unwrap();
+    let (site, server) = (Site::new().await, crate::site::Site::new(crate::site::Kind::Redis).await);
+    let running = site.holding(&format!("--connect redis://{} run /removed", server.addrs[0]), WORK).await;
+    crate::redis::raw(server.addrs[0]).await.del::<_, ()>("zklock:/removed").await.unwrap();
+    let try_again = format!("--connect redis://{} run --try /removed -- true", server.addrs[0]);
+    site.call(&try_again).await.is(75, "the holder's --session-timeout sets that wait");
     site.write("finish", "");
-    running.end().await.is(76, "was lost while the command ran");
+    running.end().await.is(76, "was lost");
 }
 
 #[tokio::test]

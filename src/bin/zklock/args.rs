@@ -34,7 +34,7 @@ Credentials, as user:password in the variable or in the file that it names:
   ZKLOCK_DIGEST, ZKLOCK_DIGEST_FILE    ZooKeeper's digest scheme
   ZKLOCK_SASL, ZKLOCK_SASL_FILE        SASL DIGEST-MD5
   ZKLOCK_LOGIN, ZKLOCK_LOGIN_FILE      etcd, Redis and PostgreSQL
-Consul's ACL token is in CONSUL_HTTP_TOKEN or CONSUL_HTTP_TOKEN_FILE.";
+The variables of each store's own client apply too, such as PGPASSWORD or CONSUL_HTTP_TOKEN.";
 
 const JOB_HELP: &str = "\
 CMD starts without a shell, and gets ZKLOCK_TOKEN, ZKLOCK_PATH, ZKLOCK_HELD and, as a controller, ZKLOCK_EPOCH. \

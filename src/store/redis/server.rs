@@ -135,6 +135,7 @@ pub(super) fn fault(error: RedisError) -> Fault {
     match error.code() {
         Some("NOAUTH" | "WRONGPASS") => Fault::Login(cause),
         Some("CROSSSLOT" | "MOVED" | "ASK" | "CLUSTERDOWN") => Fault::Refused(NO_CLUSTER.into()),
+        Some("NOPERM") if cause.contains("key") => Fault::Refused(format!("{cause}; allow them with ~zklock*")),
         _ if is_sentinel(&error) => {
             Fault::Refused(format!("the server is a Sentinel, or has had commands removed; {GIVE_THE_PRIMARY}"))
         }

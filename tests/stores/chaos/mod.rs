@@ -11,6 +11,7 @@ mod tools;
 mod campaign;
 mod client;
 pub(crate) mod fleet;
+pub(crate) mod scene;
 
 use std::thread;
 use std::time::Duration;

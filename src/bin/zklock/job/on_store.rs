@@ -21,6 +21,7 @@ pub(super) async fn serve(
     job: &Job,
     store: Store,
 ) -> Result<(), Failure> {
+    super::warnings::show_on_stderr();
     let (ttl, limit) = (store.ttl(), job.common().wait_limit());
     let (mutex, grace) = (store.mutex(job.path())?, Grace::new(job.common().grace, ttl, false)?);
     let (held, lock) = (Held::inherited(job)?, (connection.url(), job.path()));

@@ -1,4 +1,4 @@
-//! Shows the library's warning that it cannot detect deadlocks. Without it, the flag would fail in silence.
+//! Shows the library's warnings that it cannot detect deadlocks, or may not clean up. Nothing else would show those.
 
 use tracing::field::Field;
 use tracing::{Event, Level, Metadata, Subscriber, span};
@@ -13,7 +13,8 @@ struct Warnings;
 
 impl Subscriber for Warnings {
     fn enabled(&self, about: &Metadata<'_>) -> bool {
-        about.target() == "zklock::queue::deadlock::detector" && *about.level() == Level::WARN
+        ["zklock::queue::deadlock::detector", "zklock::store::backend"].contains(&about.target())
+            && *about.level() == Level::WARN
     }
 
     fn event(&self, event: &Event<'_>) {
