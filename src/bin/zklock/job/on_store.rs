@@ -34,7 +34,15 @@ pub(super) async fn serve(
                 outcome => return Ok(outcome?),
             }
         }
-        acquire(&mutex, limit, connection.connect_timeout).await.map_err(|error| not_granted(error, limit))
+        wait(&mutex, limit, connection.connect_timeout).await.map_err(|mut error| {
+            // The other stores' servers count such a delay, so there a later run gets through.
+            if let (Error::Busy { cause: Some(cause), .. }, Ok(Some("kubernetes"))) =
+                (&mut error, connection.other_store())
+            {
+                *cause = format!("{cause}, and each run starts it anew, so use --try or a longer --wait").into();
+            }
+            not_granted(error, limit)
+        })
     };
     let work = async {
         let guard = tokio::select! {
@@ -58,15 +66,6 @@ pub(super) async fn serve(
     let outcome = work.await;
     let _ = timeout(SHORT_CLOSE_TIMEOUT, store.close()).await;
     outcome
-}
-
-/// On Kubernetes it takes a TTL to see that a holder has crashed, and only a try waits for that. Without the last
-/// one here, runs with a shorter `limit` would find its lock busy for ever.
-async fn acquire(mutex: &Mutex, limit: Duration, connect_timeout: Duration) -> Result<Guard, Error> {
-    match wait(mutex, limit, connect_timeout).await {
-        Err(Error::Busy { .. }) if !limit.is_zero() => mutex.try_lock().await,
-        outcome => outcome,
-    }
 }
 
 /// Only `lock` gives up on servers that have never answered, and only a timed call tells busy from unreachable.
