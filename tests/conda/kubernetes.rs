@@ -1,5 +1,10 @@
 //! What is particular to Kubernetes.
 
+mod deletion;
+mod kubeconfigs;
+mod logins;
+mod mock;
+
 use std::net::SocketAddr;
 use std::process::{Child, Stdio};
 use std::time::Duration;
@@ -33,6 +38,23 @@ async fn lease(site: &Site) -> Value {
 
 async fn named(name: &str) -> Site {
     Site { path: name.into(), ..Site::new(Kind::Kubernetes).await }
+}
+
+fn config(cluster: Value, user: Value) -> Value {
+    json!({
+        "current-context": "test",
+        "clusters": [{ "name": "test", "cluster": cluster }],
+        "users": [{ "name": "test", "user": user }],
+        "contexts": [{ "name": "test", "context": { "cluster": "test", "user": "test", "namespace": "default" } }],
+    })
+}
+
+fn trusting(addr: SocketAddr) -> Value {
+    json!({ "server": format!("https://{addr}"), "certificate-authority": file("ca.pem") })
+}
+
+async fn cycle(store: &Store, path: &str) -> Result<(), Error> {
+    soon(store.mutex(path)?.lock()).await?.unlock().await
 }
 
 /// A client-go candidate. It runs until its input is closed.
@@ -154,17 +176,27 @@ async fn a_wrong_token_authority_or_namespace_is_named() {
 }
 
 #[tokio::test]
-async fn a_short_wait_of_the_command_takes_an_abandoned_lease_and_ignores_the_environments_proxy() {
+async fn only_a_try_of_the_command_outwaits_an_abandoned_lease_and_it_ignores_the_environments_proxy() {
     let (site, home, closed) =
         (named("abandoned").await, crate::harness::Site::new().await, crate::daemon::Port::reserve());
     let spec =
-        json!({ "holderIdentity": "gone", "leaseDurationSeconds": 6, "renewTime": "2020-01-01T00:00:00.000000Z" });
+        json!({ "holderIdentity": "gone", "leaseDurationSeconds": 4, "renewTime": "2020-01-01T00:00:00.000000Z" });
     request(site.addrs[0], Method::POST, LEASES, json!({ "metadata": { "name": site.path }, "spec": spec })).await;
-    let mut command = crate::command::job(&home, &site, &site.addrs, "run --wait 4s", "true");
-    crate::harness::start(command.env("HTTPS_PROXY", format!("http://me:hunter2@{}", closed.addr)))
-        .end()
-        .await
-        .is(0, "");
+    let run = |words| {
+        let mut command = crate::command::job(&home, &site, &site.addrs, words, "true");
+        crate::harness::start(command.env("HTTPS_PROXY", format!("http://me:hunter2@{}", closed.addr))).end()
+    };
+    let outcome = run("run --wait 2s").await;
+    let named = ["stopped renewing", "for another", "--session-timeout"].map(|part| outcome.err.contains(part));
+    assert_eq!(named, [true; 3], "{outcome:?}");
+    outcome.is(75, "--try");
+    run("run --try").await.is(0, "");
+}
+
+/// That crate builds only with exactly one version of Kubernetes, which is the application's to choose.
+#[test]
+fn nothing_depends_on_k8s_openapi() {
+    assert!(!include_str!("../../Cargo.lock").contains("k8s-openapi"));
 }
 
 #[tokio::test]
