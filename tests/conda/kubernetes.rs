@@ -23,6 +23,14 @@ use crate::support::{QUIET, SHORT, granted, settle, soon, until};
 
 conformance!(Kubernetes);
 
+#[tokio::test]
+async fn a_release_after_a_cut_finds_a_loss() {
+    let remove = async |site: &Site, name: &str| {
+        request(site.addrs[0], Method::DELETE, &format!("{LEASES}/{name}"), Value::Null).await;
+    };
+    crate::conformance::a_release_after_a_cut_finds_a_loss(Kind::Kubernetes, remove).await;
+}
+
 const LEASES: &str = "apis/coordination.k8s.io/v1/namespaces/default/leases";
 
 async fn request(addr: SocketAddr, method: Method, path: &str, body: Value) -> Value {

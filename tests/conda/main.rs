@@ -23,6 +23,8 @@ mod harness;
 mod load;
 #[path = "../stores/site.rs"]
 mod site;
+#[path = "../stores/warnings.rs"]
+mod warnings;
 
 mod consul;
 mod consul_client;

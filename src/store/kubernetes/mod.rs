@@ -27,11 +27,10 @@ use reqwest::Method;
 use serde_json::Value;
 use tokio::task::{JoinHandle, spawn_local};
 
-use super::backend::{Acquisition, Answer, Backend, Delay, Fault, Grant, Renewal, Timing};
+use super::backend::{Acquisition, Answer, Backend, CleanUps, Delay, Fault, Grant, Renewal, Timing};
 use super::connection::Watches;
 use crate::error::LossReason;
 use crate::time::Moment;
-use crate::user_code::log;
 
 /// Past this many, the sightings of Leases are forgotten. That only makes their next waiter wait longer.
 const MOST_SIGHTINGS: usize = 65_536;
@@ -46,14 +45,23 @@ pub(super) struct Kubernetes {
     sightings: RefCell<HashMap<String, Sighting>>,
     /// False once the server has refused a deletion.
     may_delete: Cell<bool>,
+    clean_ups: CleanUps,
     identity: String,
     timing: Timing,
 }
 
 impl Kubernetes {
     pub(super) fn new(cluster: Cluster, identity: String, timing: Timing) -> Self {
-        let (watches, sightings) = Default::default();
-        Self { api: Api::new(cluster, timing), watches, sightings, may_delete: true.into(), identity, timing }
+        let (watches, sightings, clean_ups) = Default::default();
+        Self {
+            api: Api::new(cluster, timing),
+            watches,
+            sightings,
+            may_delete: true.into(),
+            clean_ups,
+            identity,
+            timing,
+        }
     }
 
     /// When the holder of `lease` runs out of time, if it does not renew.
@@ -126,15 +134,12 @@ impl LeaseAcquisition {
 
     /// Deletes or empties `lease`. Returns false if someone else was first.
     async fn free(&self, lease: Lease) -> Result<bool, Fault> {
-        let Kubernetes { api, may_delete, .. } = &*self.kubernetes;
+        let Kubernetes { api, may_delete, clean_ups, .. } = &*self.kubernetes;
         if let Some(deletion) = lease.deletion().filter(|_| may_delete.get()) {
             match api.ask(Method::DELETE, &self.name, Some(deletion)).await {
                 Err(fault @ (Fault::Denied(_) | Fault::Refused(_))) => {
-                    if may_delete.replace(false) {
-                        let advice =
-                            "released Leases stay, since the server refuses to delete them; give the Role `delete`";
-                        log!(warn, lease = self.name, ?fault, "{advice}");
-                    }
+                    may_delete.set(false);
+                    clean_ups.forgive::<()>("its Lease; give the Role `delete`", Err(fault))?;
                 }
                 outcome => return Ok(outcome?.is_some()),
             }

@@ -7,7 +7,6 @@ use std::time::Duration;
 use reqwest::Method;
 use serde_json::{Value, json};
 use tokio::time::timeout;
-use tracing::{Event, Level, Metadata, Subscriber, span};
 use zklock::store::Store;
 
 use super::mock::{Mock, failure, vacant};
@@ -88,35 +87,12 @@ async fn a_role_without_delete_still_releases() {
     assert_eq!(find(&site, LEASES, &name).await["spec"]["holderIdentity"], "");
 }
 
-static WARNINGS: AtomicUsize = AtomicUsize::new(0);
-
-/// Counts the warnings about a Lease whose name has `kept` in it.
-struct Warnings;
-
-impl Subscriber for Warnings {
-    fn enabled(&self, about: &Metadata<'_>) -> bool {
-        *about.level() == Level::WARN
-    }
-
-    fn event(&self, event: &Event<'_>) {
-        WARNINGS.fetch_add(format!("{event:?}").contains("zklock.kept").into(), Relaxed);
-    }
-
-    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
-        span::Id::from_u64(1)
-    }
-
-    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
-    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
-    fn enter(&self, _: &span::Id) {}
-    fn exit(&self, _: &span::Id) {}
-}
-
 #[tokio::test]
 async fn a_deletion_costs_no_request_and_a_refused_one_costs_one_and_a_warning() {
-    tracing::subscriber::set_global_default(Warnings).unwrap();
+    let warnings = || crate::warnings::count("bob");
+    let before = warnings();
     let mock = Mock::start(|request| match request.method == "DELETE" && request.target.contains("kept") {
-        true => failure("403 Forbidden", "User \"bob\" cannot delete resource \"leases\""),
+        true => failure("403 Forbidden", "a policy denies this to bob"),
         false => vacant(request),
     });
     let store = Store::builder().ttl(QUIET).kubeconfig(kubeconfig(mock.addr, "bob")).kubernetes("").unwrap();
@@ -124,7 +100,7 @@ async fn a_deletion_costs_no_request_and_a_refused_one_costs_one_and_a_warning()
         cycle(&store, path).await.unwrap();
         assert_eq!(mock.methods(), methods);
     }
-    assert_eq!(WARNINGS.load(Relaxed), 1);
+    assert_eq!(warnings(), before + 1);
 }
 
 #[tokio::test]
