@@ -8,6 +8,10 @@ dir=$PWD/target/released/$1
 mkdir -p "$dir/source/src/bin"
 git archive "$1" | tar -x --touch -C "$dir/source"
 cp -p tests/compat/peer.rs "$dir/source/src/bin/peer.rs"
-cargo build --locked --features cli,etcd,postgres,redis --bin zklock --bin peer \
+features=cli,etcd,postgres,redis
+if grep -q '^consul =' "$dir/source/Cargo.toml"; then
+    features+=,consul,kubernetes
+fi
+cargo build --locked --features "$features" --bin zklock --bin peer \
     --manifest-path "$dir/source/Cargo.toml" --target-dir "$dir/../build"
 cp "$dir/../build/debug/zklock" "$dir/../build/debug/peer" "$dir"

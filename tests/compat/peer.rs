@@ -17,6 +17,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             "Redis" => builder.redis(&servers[0])?.mutex(path)?.lock().await?,
             "Redlock" => builder.redlock(servers)?.mutex(path)?.lock().await?,
             "Postgres" => builder.postgres(&servers[0])?.mutex(path)?.lock().await?,
+            #[cfg(feature = "consul")]
+            "Consul" => builder.consul(&servers[0])?.mutex(path)?.lock().await?,
+            #[cfg(feature = "kubernetes")]
+            "Kubernetes" => builder.kubeconfig(&servers[0]).kubernetes("default")?.mutex(path)?.lock().await?,
             _ => zklock::Locker::connect(&servers[0]).await?.multi_lock([path, &format!("{path}-more")])?.lock().await?,
         };
         println!("{}", guard.token());

@@ -1,16 +1,39 @@
 //! The released library and today's, on every store that both have.
 
+use std::net::SocketAddr;
 use std::process::{Command, Stdio};
 
 use zklock::{Error, Guard};
 
-use crate::harness::start;
-use crate::site::{Kind, Site, postgres_url};
-use crate::support::{NORMAL, granted, settle, soon, until_some};
+use crate::daemon::Daemon;
+use crate::harness::{Running, start};
+use crate::site::{Kind, Site, kubeconfig, postgres_url};
+use crate::support::{NORMAL, SHORT, granted, settle, soon, until_some};
+use crate::{FORMAT_1, RELEASES};
+
+fn start_peer(program: &str, site: &Site) -> Running {
+    let server = |addr: &SocketAddr| match site.kind {
+        Kind::Postgres => postgres_url(addr, "postgres"),
+        Kind::Kubernetes => kubeconfig(*addr, "admin").display().to_string(),
+        _ => addr.to_string(),
+    };
+    let mut command = Command::new(program);
+    start(
+        command
+            .args([&format!("{:?}", site.kind), &site.path])
+            .args(site.addrs.iter().map(server))
+            .stdin(Stdio::piped()),
+    )
+}
+
+async fn token_of(peer: &Running) -> i64 {
+    until_some("its token", async || peer.out().trim().parse().ok()).await
+}
 
 /// We hold while each release waits, and then it holds while we wait. `lock` waits if its argument is true.
 async fn take_turns<F: Future<Output = Result<Guard, Error>> + Send + 'static>(site: &Site, lock: impl Fn(bool) -> F) {
-    for release in crate::RELEASES {
+    let has_it = |release: &_| *release != FORMAT_1 || ![Kind::Consul, Kind::Kubernetes].contains(&site.kind);
+    for release in RELEASES.into_iter().filter(has_it) {
         take_turns_with(&release.program("peer"), site, &lock).await;
     }
 }
@@ -20,17 +43,13 @@ where
     F: Future<Output = Result<Guard, Error>> + Send + 'static,
 {
     let guard = soon(lock(true)).await.unwrap();
-    let url = |addr: &_| if site.kind == Kind::Postgres { postgres_url(*addr, "postgres") } else { addr.to_string() };
-    let mut command = Command::new(peer);
-    let peer = start(
-        command.args([&format!("{:?}", site.kind), &site.path]).args(site.addrs.iter().map(url)).stdin(Stdio::piped()),
-    );
+    let peer = start_peer(peer, site);
     tokio::time::sleep(std::time::Duration::from_secs(2)).await;
     assert_eq!(peer.out() + &peer.err(), "");
 
     let first = guard.token().get();
     guard.unlock().await.unwrap();
-    let second = until_some("its token", async || peer.out().trim().parse::<i64>().ok()).await;
+    let second = token_of(&peer).await;
     assert_err!(lock(false).await, Error::Busy { .. });
     let waiter = tokio::spawn(lock(true));
     settle().await;
@@ -43,7 +62,9 @@ where
 
 #[tokio::test]
 async fn every_store_excludes_across_releases_and_its_tokens_grow() {
-    for kind in [Kind::ZooKeeper, Kind::Etcd, Kind::Redis, Kind::Redlock, Kind::Postgres] {
+    for kind in
+        [Kind::ZooKeeper, Kind::Etcd, Kind::Redis, Kind::Redlock, Kind::Postgres, Kind::Consul, Kind::Kubernetes]
+    {
         let site = Site::new(kind).await;
         let (client, mut others) = (site.client(NORMAL).await, Vec::new());
         // With other locks held, PostgreSQL takes the next one on its shared connection.
@@ -58,6 +79,47 @@ async fn every_store_excludes_across_releases_and_its_tokens_grow() {
             }
         }
     }
+}
+
+/// The table is the release's own, and is altered while the release holds a lock.
+#[tokio::test]
+async fn a_release_keeps_its_table_on_postgres_and_waits_out_our_mark() {
+    for release in RELEASES {
+        let server = Daemon::postgres();
+        let site = Site { kind: Kind::Postgres, addrs: vec![server.addr], path: "job".into() };
+        let peer = start_peer(&release.program("peer"), &site);
+        assert_eq!(token_of(&peer).await, 1);
+        let client = site.client(SHORT).await;
+        client.mutex_at("other").lock().await.unwrap().unlock().await.unwrap();
+        assert_err!(client.mutex.try_lock().await, Error::Busy { .. });
+        peer.finish().await.is(0, "");
+
+        let (holder, relay) = site.relayed(SHORT).await;
+        let guard = holder.lock().await;
+        relay.sever();
+        relay.silence();
+        let peer = start_peer(&release.program("peer"), &site);
+        let token = token_of(&peer).await;
+        assert!(guard.check().is_err(), "two holders");
+        peer.finish().await.is(0, "");
+        assert!(guard.token().get() < token && token < client.lock().await.token().get());
+    }
+}
+
+#[tokio::test]
+async fn a_release_waits_out_our_lock_delay_on_consul() {
+    let site = Site::new(Kind::Consul).await;
+    let (holder, relay) = site.relayed(SHORT).await;
+    let guard = holder.lock().await;
+    relay.silence();
+    let client = reqwest::Client::builder().no_proxy().build().unwrap();
+    let url = |path: &str| format!("http://{}/v1/{path}", site.addrs[0]);
+    let key: serde_json::Value =
+        client.get(url(&format!("kv/{}", guard.node_path()))).send().await.unwrap().json().await.unwrap();
+    client.put(url(&format!("session/destroy/{}", key[0]["Session"].as_str().unwrap()))).send().await.unwrap();
+    let peer = start_peer(&crate::FORMAT_2.program("peer"), &site);
+    assert!(token_of(&peer).await > guard.token().get());
+    assert!(guard.check().is_err(), "two holders");
 }
 
 #[tokio::test]
