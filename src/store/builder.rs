@@ -207,8 +207,8 @@ impl Builder {
 
     /// A PostgreSQL database, 14 or later, as `postgres://user:password@host/db` or `host=.. user=..`.
     ///
-    /// `sslmode` means what it does to `psql`. The connection must be direct, or through a pooler in session mode. Tokens are kept in the
-    /// table `public.zklock_tokens`, which is made if it is missing.
+    /// That text, the `PG*` variables and `psql`'s files mean what they do to `psql`. The connection must be direct, or
+    /// through a pooler in session mode. Tokens are kept in the table `public.zklock_tokens`, which is made or altered as needed.
     ///
     /// Needs the feature `postgres`.
     ///

@@ -19,22 +19,18 @@ pub(super) struct Grace {
 }
 
 impl Grace {
-    /// A healthy lease never has less than a third of the session timeout left. `capped` says that the server
-    /// has granted a shorter one than was asked for.
-    pub(super) fn new(asked: Option<Duration>, session_timeout: Duration, capped: bool) -> Result<Self, Failure> {
+    /// A healthy lease never has less than a third of the session timeout left. If that timeout is shorter
+    /// than was asked for, `cap` ends the error's sentence with the reason.
+    pub(super) fn new(asked: Option<Duration>, session_timeout: Duration, cap: Option<&str>) -> Result<Self, Failure> {
         let (full, short) = (asked.unwrap_or(session_timeout / 8), asked.unwrap_or(session_timeout / 20));
         let (most, healthy, margin) = (session_timeout / 4, session_timeout * 7 / 16, session_timeout / 16);
         if full <= most {
             return Ok(Self { full, margin, short, healthy, current: full, last_left: Duration::MAX });
         }
-        let limit = if capped {
-            "the servers' maxSessionTimeout, which has cut the session short"
-        } else {
-            "--session-timeout"
-        };
+        let remedy = cap.unwrap_or("or raise --session-timeout");
         let message = format!(
             "--grace {full:?} is too long: the session timeout in force is {session_timeout:?}, which allows \
-             {most:?}; shorten it, or raise {limit}"
+             {most:?}; shorten it, {remedy}"
         );
         Err(Failure::new(USAGE, message))
     }
@@ -58,7 +54,7 @@ mod tests {
     /// The lease that is left when the command is stopped, if it is renewed to each of `renewals` in turn,
     /// every 1.5 s, and then never again. Also whether that was after the last of them.
     fn stopped_at(asked: Option<u64>, renewals: &[u64]) -> (u64, bool) {
-        let Ok(mut grace) = Grace::new(asked.map(Duration::from_millis), Duration::from_secs(20), false) else {
+        let Ok(mut grace) = Grace::new(asked.map(Duration::from_millis), Duration::from_secs(20), None) else {
             panic!()
         };
         for (index, &renewal) in renewals.iter().enumerate() {

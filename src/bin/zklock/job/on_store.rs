@@ -23,7 +23,8 @@ pub(super) async fn serve(
 ) -> Result<(), Failure> {
     super::warnings::show_on_stderr();
     let (ttl, limit) = (store.ttl(), job.common().wait_limit());
-    let (mutex, grace) = (store.mutex(job.path())?, Grace::new(job.common().grace, ttl, false)?);
+    let cap = (ttl < connection.session_timeout()).then_some("since this store allows no longer TTL");
+    let (mutex, grace) = (store.mutex(job.path())?, Grace::new(job.common().grace, ttl, cap)?);
     let (held, lock) = (Held::inherited(job)?, (connection.url(), job.path()));
     let acquire = async {
         // One URL can mean several servers, as under two kubeconfigs, so the lock also has to be busy.

@@ -60,7 +60,8 @@ pub(super) async fn serve(
     let slow_start = start.elapsed() > session_timeout / 16;
     let first_lease_end = slow_start.then(|| Instant::now() + session_timeout * 7 / 8);
     let work = async {
-        let grace = Grace::new(common.grace, session_timeout, capped)?;
+        let cap = capped.then_some("or raise the servers' maxSessionTimeout, which has cut the session short");
+        let grace = Grace::new(common.grace, session_timeout, cap)?;
         let acquire = async {
             let grant = match try_if_nested(&locker, job, &enclosing).await? {
                 Some(grant) => grant,
