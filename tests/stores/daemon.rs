@@ -191,9 +191,10 @@ impl Daemon {
         self.await_port();
     }
 
-    /// Ends the server with `signal`, and keeps its data.
+    /// Ends the server with `signal`, and keeps its data. A Consul agent can miss a signal, so KILL follows 20 s later.
     pub(crate) fn stop(&mut self, signal: &str) {
-        self.order(&format!("kill -s {signal} $pid; wait $pid; pid="));
+        let insist = "for n in $(seq 500); do kill -$((n < 400 ? 0 : 9)) $pid 2>/dev/null || break; sleep 0.05; done";
+        self.order(&format!("kill -s {signal} $pid; {insist}; pid="));
     }
 
     /// Starts on the data that [`stop`](Self::stop) has kept.

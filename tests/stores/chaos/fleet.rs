@@ -126,6 +126,13 @@ impl Fleet {
                 self.servers.iter_mut().for_each(|server| server.stop("KILL"));
                 self.servers.iter_mut().for_each(Daemon::resume);
             }
+            // Half of the clients are cut off with the agent, or else they would hear at once.
+            Fault::Restart if self.kind == Kind::Consul => {
+                links.iter().step_by(2).for_each(Relay::silence);
+                self.stop(victim, true);
+                links.iter().for_each(Relay::heal);
+                self.servers[victim].resume();
+            }
             _ => {
                 links.iter().filter(|_| fault == Fault::PowerCut).for_each(Relay::sever);
                 self.stop(victim, fault == Fault::Restart);
