@@ -34,7 +34,8 @@ macro_rules! conformance {
     ($kind:ident) => {
         conformance!($kind with a link);
         conformance!($kind in conformance:
-            an_exit_waits_for_the_release_of_a_dropped_guard
+            an_exit_waits_for_the_release_of_a_dropped_guard,
+            calls_that_give_up_never_look_like_a_crashed_holder
         );
         conformance!($kind in load:
             slow_answers_only_set_the_pace,
@@ -245,6 +246,23 @@ pub(crate) async fn an_exit_waits_for_the_release_of_a_dropped_guard(kind: Kind)
         assert!(output.status.success(), "{output:?}");
         client.mutex.lock_timeout(DEADLINE / 3).await.unwrap().unlock().await.unwrap();
     }
+}
+
+pub(crate) async fn calls_that_give_up_never_look_like_a_crashed_holder(kind: Kind) {
+    let site = Site::new(kind).await;
+    let clients = join_all((0..3).map(|_| site.client(QUIET))).await;
+    let churn = clients.iter().zip(0..).map(async |(client, seed)| {
+        let mut random = fastrand::Rng::with_seed(seed);
+        for _ in 0..150 {
+            match client.mutex.lock_timeout(Duration::from_micros(random.u64(..20_000) >> random.u8(..4))).await {
+                Ok(guard) => guard.unlock().await.unwrap(),
+                Err(Error::Busy { cause: None, .. } | Error::Unreachable { .. }) => {}
+                Err(error) => panic!("{error}"),
+            }
+        }
+    });
+    soon(join_all(churn)).await;
+    clients[0].mutex.lock_timeout(DEADLINE / 2).await.unwrap().check().unwrap();
 }
 
 /// `remove` takes away the lock at a hold's node, as an operator might.

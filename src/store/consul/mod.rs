@@ -8,7 +8,7 @@ use std::time::Duration;
 pub(super) use agents::Agents;
 use agents::Reply;
 use serde_json::{Value, json};
-use tokio::task::spawn_local;
+use tokio::task::{JoinHandle, spawn_local};
 
 use super::backend::{Acquisition, Answer, Backend, CleanUps, Delay, Fault, Grant, Renewal, Timing};
 use super::connection::Watches;
@@ -60,7 +60,7 @@ impl Consul {
         self.clean_ups.forgive("a session", destroyed)
     }
 
-    async fn transaction(&self, steps: [Value; 2]) -> Result<Reply, Fault> {
+    async fn transaction(self: Rc<Self>, steps: [Value; 2]) -> Result<Reply, Fault> {
         self.agents.put("write the key of", "txn", &steps.into_iter().map(|step| json!({ "KV": step })).collect()).await
     }
 }
@@ -86,8 +86,8 @@ impl Backend for Consul {
     const ATTEMPTS: usize = 12;
 
     fn acquisition(self: Rc<Self>, path: &str) -> impl Acquisition {
-        let (session, index, delayed, locking) = Default::default();
-        ConsulAcquisition { consul: self, key: key_of(path), session, index, delayed, locking }
+        let (session, index, delayed, locking, may_hold, granted) = Default::default();
+        ConsulAcquisition { consul: self, key: key_of(path), session, index, delayed, locking, may_hold, granted }
     }
 }
 
@@ -100,8 +100,11 @@ struct ConsulAcquisition {
     index: u64,
     /// When the present lock-delay was first met.
     delayed: Option<Moment>,
+    /// The last transaction that locks. It goes on when its call is dropped, so that the release can come after it.
+    locking: Option<JoinHandle<Result<Reply, Fault>>>,
     /// Whether the session may have the key.
-    locking: bool,
+    may_hold: bool,
+    granted: bool,
 }
 
 impl ConsulAcquisition {
@@ -114,6 +117,14 @@ impl ConsulAcquisition {
 
     fn holds(&self, entry: &Value) -> bool {
         self.session.as_ref().is_some_and(|(id, _)| entry["Session"] == **id)
+    }
+
+    async fn finish_locking(&mut self) -> Option<Result<Reply, Fault>> {
+        let outcome = self.locking.as_mut()?.await.unwrap_or_else(|error| Err(Fault::Down(error.to_string())));
+        self.locking = None;
+        self.granted = outcome.as_ref().is_ok_and(|reply| reply.status.is_success());
+        self.may_hold |= self.granted || matches!(outcome, Err(Fault::Down(_)));
+        Some(outcome)
     }
 
     /// A session with most of its time left, and when that time began.
@@ -144,17 +155,14 @@ impl Acquisition for ConsulAcquisition {
                 None => json!({ "Verb": "check-not-exists", "Key": self.key }),
             };
             let lock = json!({ "Verb": "lock", "Key": self.key, "Flags": FLAGS, "Session": session });
-            let locking = std::mem::replace(&mut self.locking, true);
-            let reply = self.consul.transaction([unchanged, lock]).await.inspect_err(|fault| {
-                self.locking = locking || matches!(fault, Fault::Down(_));
-            })?;
+            self.locking = Some(spawn_local(self.consul.clone().transaction([unchanged, lock])));
+            let Some(reply) = self.finish_locking().await.transpose()? else { continue };
             if reply.status.is_success() {
                 let locked = reply.body["Results"].as_array().and_then(|results| results.last());
                 let token = locked.and_then(|result| result["KV"]["ModifyIndex"].as_i64()).ok_or_else(not_consul)?;
                 self.index = token.cast_unsigned();
                 return Ok(Answer::Granted(Grant { token, node: self.key.clone(), since }));
             }
-            self.locking = locking;
             let error = &reply.body["Errors"][0];
             match error["What"].as_str().ok_or_else(not_consul)? {
                 what if what.contains("lock delay") => {
@@ -206,14 +214,17 @@ impl Acquisition for ConsulAcquisition {
 
     /// The key goes first, since a session that is destroyed with it starts a lock-delay.
     async fn release(&mut self) -> Result<Renewal, Fault> {
+        self.finish_locking().await;
         let Some((id, _)) = self.session.clone() else { return Ok(Renewal::Kept) };
-        let destroy = self.consul.clone().destroy_session(id.clone());
-        if !self.locking {
-            return destroy.await.map(|()| Renewal::Kept);
-        }
         let ours = json!({ "Verb": "check-session", "Key": self.key, "Session": id });
-        let reply = self.consul.transaction([ours, json!({ "Verb": "delete", "Key": self.key })]).await?;
-        spawn_local(destroy);
-        Ok(if reply.status.is_success() { Renewal::Kept } else { Renewal::Gone(LossReason::NodeDeleted) })
+        let delete = self.consul.clone().transaction([ours, json!({ "Verb": "delete", "Key": self.key })]);
+        let stood = !self.may_hold || delete.await?.status.is_success();
+        let destroy = self.consul.clone().destroy_session(id);
+        if self.granted {
+            spawn_local(destroy);
+        } else {
+            destroy.await?;
+        }
+        Ok(if stood { Renewal::Kept } else { Renewal::Gone(LossReason::NodeDeleted) })
     }
 }
