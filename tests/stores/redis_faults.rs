@@ -10,7 +10,7 @@ use crate::chaos::fleet::{Fault, evict, redis};
 use crate::chaos::scene::{Scene, assert_explains, job, succeed, take};
 use crate::daemon::Daemon;
 use crate::site::{Kind, redis_url};
-use crate::support::QUIET;
+use crate::support::{QUIET, SHORT, soon, until};
 
 fn trusting(server: &Daemon) -> Store {
     Kind::Redis.open(&[server.addr], Store::builder().ttl(QUIET).restart_delay(Duration::ZERO))
@@ -58,6 +58,8 @@ fn a_holder_that_still_reaches_the_old_primary_loses_before_the_new_one_grants()
     let guard = take(&job(&scene.holder));
     scene.fleet.promote();
     scene.links[1].redirect(scene.fleet.servers[1].addr);
+    assert_err!(block_on(job(&scene.rival).try_lock()), Error::Busy { .. });
+    assert_eq!(redis(scene.fleet.servers[1].addr, "EXISTS zklock-promotion"), "1", "the wait has not begun");
     let error = block_on(scene.rival.mutex("other").unwrap().lock_timeout(Duration::from_secs(1))).unwrap_err();
     assert_explains(&error, "promoted");
     let _successor = succeed(&guard, &scene.rival);
@@ -77,6 +79,31 @@ fn a_hold_outlasts_a_replica_that_joins_and_one_that_restarts() {
     let _second = Daemon::redis(&format!("--replicaof 127.0.0.1 {}", scene.fleet.servers[0].addr.port()));
     tokio::runtime::Runtime::new().unwrap().block_on(crate::load::until_renewed(&guard));
     block_on(guard.unlock()).unwrap();
+}
+
+#[test]
+fn a_replica_that_has_had_nothing_to_confirm_counts_at_the_next_renewal() {
+    let (primary, replica) = (Daemon::redis("--repl-diskless-sync-delay 0"), Daemon::redis(""));
+    let store = Kind::Redis.open(&[primary.addr], Store::builder().ttl(SHORT).restart_delay(Duration::ZERO));
+    let guard = take(&job(&store));
+    redis(replica.addr, &format!("REPLICAOF 127.0.0.1 {}", primary.addr.port()));
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        until("the replica", async || redis(replica.addr, "INFO replication").contains("master_link_status:up")).await;
+        crate::load::until_renewed(&guard).await;
+        redis(replica.addr, "REPLICAOF NO ONE");
+        assert_eq!(soon(guard.lost()).await, zklock::LossReason::LeaseExpired);
+    });
+}
+
+#[test]
+fn a_replica_that_never_confirms_blocks_no_grant() {
+    let primary = Daemon::redis("--repl-diskless-sync no");
+    let mut listener = std::net::TcpStream::connect(primary.addr).unwrap();
+    std::io::Write::write_all(&mut listener, b"SYNC\r\n").unwrap();
+    let online = async || redis(primary.addr, "INFO replication").contains("state=online");
+    tokio::runtime::Runtime::new().unwrap().block_on(until("the listener", online));
+    let mutex = job(&trusting(&primary));
+    (0..20).for_each(|_| block_on(block_on(mutex.try_lock()).unwrap().unlock()).unwrap());
 }
 
 #[test]
@@ -119,7 +146,9 @@ fn a_missing_right_is_named_and_one_that_only_a_clean_up_needs_fails_no_release(
     for (rights, named) in [("~zklock* -@dangerous", "+info"), ("~zklock:* ~zklock-token", "~zklock*")] {
         assert_err!(block_on(job(&as_app(rights)).lock()), Error::Other { cause, .. } if cause.contains(named));
     }
-    let (store, before) = (as_app("~zklock* -zrem"), warnings());
-    ["a", "b"].into_iter().for_each(|path| block_on(take(&store.mutex(path).unwrap()).unlock()).unwrap());
-    assert_eq!(warnings(), before + 1);
+    for (rights, paths) in [("~zklock* -zrem", ["a", "b"]), ("~zklock* resetchannels", ["c", "d"])] {
+        let (store, before) = (as_app(rights), warnings());
+        paths.into_iter().for_each(|path| block_on(take(&store.mutex(path).unwrap()).unlock()).unwrap());
+        assert_eq!(warnings(), before + 1);
+    }
 }

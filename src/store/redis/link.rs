@@ -19,6 +19,10 @@ use crate::time::Moment;
 /// Whom to wake, by key.
 pub(super) type Waiters = Arc<parking_lot::Mutex<HashMap<String, Arc<Notify>>>>;
 
+/// How long a replica that has confirmed nothing yet is given to do so, and how often.
+const PROBE: Duration = Duration::from_millis(250);
+const PROBE_PAUSE: Duration = Duration::from_secs(1);
+
 /// One call of `steps.lua`, which goes to every server.
 pub(super) struct Step {
     pub(super) eval: redis::Cmd,
@@ -32,6 +36,8 @@ pub(super) struct Link {
     closed: Arc<AtomicBool>,
     /// The most replicas that a grant has met here.
     replicas: Cell<usize>,
+    /// No replica is probed before this.
+    next_probe: Cell<Moment>,
     /// When the last `WAIT` was sent, how many replicas it asked for, and how many it got.
     confirmed: Mutex<(Moment, usize, usize)>,
 }
@@ -52,14 +58,17 @@ impl Link {
         };
         let config = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
         let connection = server.connect(&config.set_push_sender(wake)).await?;
-        Ok(Rc::new(Self { connection, closed, replicas: Cell::new(0), confirmed: Mutex::default() }))
+        let (replicas, next_probe, confirmed) = Default::default();
+        Ok(Rc::new(Self { connection, closed, replicas, next_probe, confirmed }))
     }
 
     pub(super) fn is_closed(&self) -> bool {
         self.closed.load(Relaxed)
     }
 
-    /// Returns the script's verdict, its number, and the replicas that it has seen.
+    /// Returns the script's verdict, its number, and how many replicas follow the server.
+    ///
+    /// One that has confirmed nothing counts only if it does so when asked. It may be loading its data for minutes.
     pub(super) async fn send(&self, step: &Step) -> Result<(i64, i64, usize), Fault> {
         let (mut connection, mut other) = (self.connection.clone(), self.connection.clone());
         let listen = async {
@@ -70,7 +79,12 @@ impl Link {
             }
         };
         let (listened, reply) = tokio::join!(biased; listen, step.eval.query_async(&mut connection));
-        listened.and(reply).map_err(fault)
+        let (verdict, number, mut replicas, online) = listened.and(reply).map_err(fault)?;
+        if online > replicas && self.next_probe.get() <= Moment::now() {
+            self.next_probe.set(Moment::now() + PROBE_PAUSE);
+            replicas = self.wait(online, PROBE).await?.max(replicas);
+        }
+        Ok((verdict, number, replicas))
     }
 
     /// For a grant. A replica that has left may be the primary now, which only a new connection would reach.
@@ -89,10 +103,13 @@ impl Link {
         let mut last = self.confirmed.lock().await;
         let (sent, asked, got) = *last;
         if sent <= written || got < needed && asked < needed {
-            let (sent, mut wait) = (Moment::now(), redis::cmd("WAIT"));
-            wait.arg(needed).arg(super::millis(limit));
-            *last = (sent, needed, wait.query_async(&mut self.connection.clone()).await.map_err(fault)?);
+            *last = (Moment::now(), needed, self.wait(needed, limit).await?);
         }
         Ok(last.2)
+    }
+
+    async fn wait(&self, replicas: usize, limit: Duration) -> Result<usize, Fault> {
+        let mut wait = redis::cmd("WAIT");
+        wait.arg(replicas).arg(super::millis(limit)).query_async(&mut self.connection.clone()).await.map_err(fault)
     }
 }

@@ -75,7 +75,9 @@ impl Redis {
         let confirm = async |_| link.replicated(written, needed, limit).await;
         let confirmed = if replicas < needed { replicas } else { connection.ask(connect, confirm).await? };
         if confirmed < needed {
-            return Err(Fault::NotYet(format!("only {confirmed} of the server's {needed} replicas have the lock")));
+            return Err(Fault::NotYet(format!(
+                "only {confirmed} of the server's {needed} replicas have the lock; revive the others, or drop them with CLIENT KILL"
+            )));
         }
         Ok((verdict, number))
     }
@@ -112,7 +114,7 @@ impl Votes {
                 let cause = if verdict == STARTED {
                     "Redis has just started"
                 } else {
-                    "Redis has been promoted from a replica"
+                    "Redis seems to have been promoted from a replica"
                 };
                 self.faults.push(Fault::NotYet(delay(left, cause, "`restart_delay` or `ttl`").to_string()));
             }
@@ -285,8 +287,11 @@ impl Acquisition for RedisAcquisition {
             let _ = timeout(STRAGGLERS, self.count(&mut replies, &mut votes, |yes, no| yes.max(no))).await;
         }
         if votes.yes.contains(&1) {
-            let refusal = Fault::Refused("the Redis user may not run ZSCORE or ZREM".into());
-            self.redis.clean_ups.forgive::<()>("its deadline, so the next holder waits for that", Err(refusal))?;
+            let refusal =
+                Fault::Refused("the Redis user needs +zscore, +zrem, +publish and the channels &zklock*".into());
+            self.redis
+                .clean_ups
+                .forgive::<()>("its deadline or to wake waiters, so the next holder may be late", Err(refusal))?;
         }
         Ok(if votes.no.len() > self.spare() { Renewal::Gone(LossReason::NodeDeleted) } else { Renewal::Kept })
     }

@@ -2,7 +2,7 @@
 local lock, counter, deadlines, promotion = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
 local step, owner, round, ttl, extra = ARGV[1], ARGV[2], ARGV[3], ARGV[4], ARGV[5]
 
--- Each step returns a verdict, a number, and how many replicas must have the step before it counts.
+-- Each step returns a verdict, a number, how many replicas have ever confirmed a write, and how many are online.
 local YES, NO, EVICTED, STARTED, PROMOTED = 1, 0, 2, 3, 4
 
 -- The server's own refusal does not say which command it means.
@@ -25,7 +25,7 @@ local ours = value and value:sub(1, #owner) == owner and tonumber(value:sub(#own
 -- hold twice: under the lock's name, and under its value to show whose it is.
 local function own_deadline(under)
   local deadline = call('ZSCORE', deadlines, lock)
-  return deadline and deadline == call('ZSCORE', deadlines, under), deadline
+  return deadline and deadline == call('ZSCORE', deadlines, under)
 end
 
 -- Returns YES if the lock was still ours. Waiters are woken if `extra` is 1.
@@ -35,9 +35,9 @@ if step == 'release' then
   local cleared = pcall(function()
     if own_deadline(under) then call('ZREM', deadlines, lock, under) end
   end)
-  if extra == '1' then call('PUBLISH', lock, '') end
-  -- The number is 1 if the deadline had to stay.
-  return {ours and YES or NO, cleared and 0 or 1, 0}
+  local published = extra ~= '1' or pcall(call, 'PUBLISH', lock, '')
+  -- The number is 1 if either was refused.
+  return {ours and YES or NO, cleared and published and 0 or 1, 0, 0}
 end
 
 local time = call('TIME')
@@ -52,23 +52,41 @@ local function record(under, token)
   return token
 end
 
-local function count(text, pattern) return select(2, text:gsub(pattern, '')) end
+local replication = call('INFO', 'replication')
+
+local function yes(number)
+  local _, confirming = replication:gsub('state=online,offset=[1-9]', '')
+  local _, online = replication:gsub('state=online', '')
+  return {YES, number, confirming, online}
+end
 
 -- Returns YES if the lock is still ours, and records the token (`extra`) that was agreed.
 if step == 'renew' then
-  if not ours then return {NO, 0, 0} end
+  if not ours then return {NO, 0, 0, 0} end
   -- This comes first, since a full server refuses a script whose first write may need memory.
   call('PEXPIRE', lock, ttl)
   record(value, tonumber(extra))
-  -- A new replica has confirmed nothing while it loads its data, and must cost no holder its lock.
-  return {YES, 0, count(call('INFO', 'replication'), 'state=online,offset=[1-9]')}
+  return yes(0)
 end
 
 -- The step 'take' returns YES and a token, or else the ms for which it is no use asking again.
 -- `extra` is the restart delay, in ms.
-if value and not ours then return {NO, call('PTTL', lock), 0} end
+local delay = tonumber(extra)
 
-local memory, replication, delay = call('INFO', 'memory'), call('INFO', 'replication'), tonumber(extra)
+-- A former replica has a second replication id. Nothing says when it was promoted, so the first to see it does.
+local promoted = now - delay
+if delay > 0 and replication:find('master_replid2:0*[1-9a-f]') then
+  local id = replication:match('master_replid:(%x+)')
+  promoted = tonumber((call('GET', promotion) or ''):match(id .. ' (%d+)') or now + 1)
+  if promoted > now then
+    promoted = now
+    call('SET', promotion, id .. ' ' .. whole(now))
+  end
+end
+
+if value and not ours then return {NO, call('PTTL', lock), 0, 0} end
+
+local memory = call('INFO', 'memory')
 local policy = memory:match('maxmemory_policy:(allkeys[%w-]*)')
 if policy and not memory:find('\nmaxmemory:0\r') then
   return redis.error_reply('ERR under maxmemory-policy ' .. policy .. ' Redis may evict every trace of a held lock; '
@@ -78,25 +96,15 @@ end
 if delay > 0 then
   -- Uptime is the difference of two whole seconds, so it may be one too high.
   local uptime = (call('INFO', 'server'):match('uptime_in_seconds:(%-?%d+)') - 1) * 1000
-  -- Only a former replica has a second replication id. Nothing says when it was promoted, so the first to see it does.
-  local id, since = replication:match('master_replid:(%x+)'), now - delay
-  if replication:find('master_replid2:0*[1-9a-f]') then
-    since = tonumber((call('GET', promotion) or ''):match(id .. ' (%d+)') or now + 1)
-    if since > now then
-      since = now
-      call('SET', promotion, id .. ' ' .. whole(now))
-    end
-  end
-  if uptime < delay then return {STARTED, delay - math.min(uptime, now - since), 0} end
-  if now - since < delay then return {PROMOTED, delay - (now - since), 0} end
+  if uptime < delay then return {STARTED, delay - math.min(uptime, now - promoted), 0, 0} end
+  if now - promoted < delay then return {PROMOTED, delay - (now - promoted), 0, 0} end
 end
 
-local _, deadline = own_deadline(lock)
-if not value and deadline and tonumber(deadline) > now then return {EVICTED, deadline - now, 0} end
+local deadline = tonumber(call('ZSCORE', deadlines, lock) or 0)
+if not value and deadline > now then return {EVICTED, deadline - now, 0, 0} end
 
 call('SET', lock, owner .. round, 'PX', ttl)
 call('ZREMRANGEBYSCORE', deadlines, '-inf', whole(now))
 if ours then call('ZREM', deadlines, value) end
 -- The clock keeps tokens growing when the counter has been lost.
-local token = record(owner .. round, math.max(micros, (call('GET', counter) or 0) + 1))
-return {YES, token, count(replication, 'state=online')}
+return yes(record(owner .. round, math.max(micros, (call('GET', counter) or 0) + 1)))
