@@ -8,8 +8,8 @@ use crate::guard::FencingToken;
 
 /// Makes the table that [`check`] uses. Run it once for each role that checks tokens, or copy it into a migration.
 ///
-/// A database has one such table. A role whose search path does not lead there gets a view of it, and needs
-/// `SELECT`, `INSERT` and `UPDATE` on it. If there are several tables, this merges them and leaves views in their place.
+/// A database has one such table, in `public` as soon as two schemas need it. Other schemas get a view of it, and their
+/// roles need `SELECT`, `INSERT` and `UPDATE` on it. If there are several tables, this merges them.
 pub const SCHEMA: &str = include_str!("postgres.sql");
 
 /// It returns the highest token, and how many tables there are that keep such tokens.

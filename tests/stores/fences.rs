@@ -140,11 +140,16 @@ async fn two_roles_that_each_run_the_schema_share_one_fence() {
         admin.batch_execute(rights).await.unwrap();
         ann.execute(SCHEMA, &[]).await.unwrap();
         let refusal = bob.batch_execute(SCHEMA).await.unwrap_err();
+        admin.batch_execute(SCHEMA).await.unwrap();
         admin.batch_execute(refusal.as_db_error().unwrap().message().split_once("run: ").unwrap().1).await.unwrap();
         for role in [&bob, &ann, &bob] {
             role.batch_execute(SCHEMA).await.unwrap();
         }
         pass(&mut ann, "a", 9).await.unwrap();
+        // Neither an earlier release's statement nor the end of the first role's schema may cost a token.
+        let earlier = "CREATE TABLE IF NOT EXISTS zklock_fences (resource text PRIMARY KEY, token bigint NOT NULL)";
+        bob.batch_execute(earlier).await.unwrap();
+        admin.batch_execute(&format!("DROP SCHEMA {name}_ann CASCADE")).await.unwrap();
         assert_err!(pass(&mut bob, "a", 8).await, Error::StaleToken { highest: 9, .. });
     }
 }
