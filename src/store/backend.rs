@@ -80,7 +80,7 @@ impl fmt::Display for Delay {
         let (Self { cause, setting, .. }, seconds) = (self, self.left().as_millis().div_ceil(1000).max(1));
         write!(
             f,
-            "{cause}, so the lock is withheld for another {seconds}s in case it is still in use; {setting} sets that wait"
+            "{cause}, so the lock is withheld for another {seconds}s at most, in case it is still in use; {setting} sets that wait"
         )
     }
 }

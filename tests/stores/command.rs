@@ -112,4 +112,11 @@ async fn a_login_in_the_url_wins_over_the_variable_and_a_refusal_names_stray_whi
         assert!(!outcome.err.contains("secret"), "{outcome:?}");
         outcome.is(code, message);
     }
+    home.write(
+        "services",
+        &format!("[inner]\nhost=127.0.0.1\nport={}\nuser=postgres\npassword=secret\n", site.addrs[0].port()),
+    );
+    let mut command = job(&home, &site, &site.addrs, "run", "true");
+    command.envs([("ZKLOCK_CONNECT", "postgres://?service=inner"), ("PGSERVICEFILE", "services")]);
+    start(command.env("ZKLOCK_LOGIN", "outer:hunter2")).end().await.is(0, "");
 }

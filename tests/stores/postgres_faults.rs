@@ -87,6 +87,7 @@ fn a_role_that_may_not_alter_the_old_table_is_told_what_to_run_and_the_tokens_st
     let old = format!(
         "CREATE TABLE public.zklock_tokens (path text PRIMARY KEY, token bigint NOT NULL);
          INSERT INTO zklock_tokens VALUES ('job', {token});
+         ALTER DEFAULT PRIVILEGES REVOKE EXECUTE ON FUNCTIONS FROM PUBLIC;
          CREATE ROLE app LOGIN PASSWORD 'app'; GRANT SELECT, INSERT, UPDATE ON zklock_tokens TO app"
     );
     sql(server.addr, &old);
@@ -97,6 +98,19 @@ fn a_role_that_may_not_alter_the_old_table_is_told_what_to_run_and_the_tokens_st
 
     sql(server.addr, "REVOKE EXECUTE ON FUNCTION pg_walfile_name FROM PUBLIC");
     assert_err!(block_on(mutex.lock()), Error::Other { cause, .. } if cause.contains("pg_walfile_name"));
+}
+
+#[tokio::test]
+async fn a_dump_that_keeps_the_old_table_from_being_altered_is_named() {
+    let url = crate::postgres::database("dumped").await;
+    let dump = crate::postgres::raw(&url).await;
+    dump.batch_execute("CREATE TABLE zklock_tokens (path text PRIMARY KEY, token bigint NOT NULL)").await.unwrap();
+    dump.batch_execute("BEGIN; LOCK zklock_tokens IN ACCESS SHARE MODE").await.unwrap();
+    let mutex = job(&Store::builder().postgres(&url).unwrap());
+    let named = async || mutex.lock_timeout(Duration::from_secs(1)).await.unwrap_err().to_string().contains("pg_dump");
+    crate::support::until("the cause", named).await;
+    dump.batch_execute("COMMIT").await.unwrap();
+    crate::support::soon(mutex.lock()).await.unwrap().unlock().await.unwrap();
 }
 
 #[test]

@@ -93,7 +93,7 @@ impl Connection {
     }
 }
 
-/// Whether `url` has a password, or a user other than `user`. The variable's login may then be an enclosing
+/// Whether `url` has a password, a service that may have one, or a user other than `user`. The variable's login may then be an enclosing
 /// run's, which is for another server.
 fn has_another_login(url: &str, user: &str) -> bool {
     let other = |login: &str| !login.is_empty() && login.replace("%40", "@") != user;
@@ -104,7 +104,8 @@ fn has_another_login(url: &str, user: &str) -> bool {
         login.next_back().is_some_and(other)
     };
     let mut settings = url.split(['?', '&']).filter_map(|setting| setting.split_once('='));
-    url.split("://").any(in_server) || settings.any(|(key, value)| key == "password" || key == "user" && other(value))
+    url.split("://").any(in_server)
+        || settings.any(|(key, value)| ["password", "service"].contains(&key) || key == "user" && other(value))
 }
 
 #[allow(unused_variables, reason = "a build may have none of the stores")]

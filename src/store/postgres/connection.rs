@@ -123,9 +123,9 @@ impl Connection {
         Ok(marking)
     }
 
-    /// It also gives up whatever advisory locks the session has.
-    pub(super) async fn clear_mark(&self, mark: &Mark) -> Result<(), Fault> {
-        mark.clear(&self.client, &self.unlocking()).await.map(|()| self.answered.set(Moment::now()))
+    /// It also gives up whatever advisory locks the session has, unless it returns false.
+    pub(super) async fn clear_mark(&self, mark: &Mark) -> Result<bool, Fault> {
+        mark.clear(&self.client, &self.unlocking()).await.inspect(|_| self.answered.set(Moment::now()))
     }
 
     fn unlocking(&self) -> String {

@@ -55,11 +55,13 @@ impl Mark {
             let values = Vec::from_iter(values.into_iter().chain([(&keeper as _, Type::INT4), (key as _, Type::INT8)]));
             client.query_typed_opt(&statement, &values).await
         };
-        let outdated = [SqlState::UNDEFINED_TABLE, SqlState::UNDEFINED_COLUMN, SqlState::UNDEFINED_FUNCTION];
         let row = match ask().await {
-            Err(error) if error.code().is_some_and(|code| outdated.contains(code)) => {
-                // If an earlier release makes the table at the same time, this fails, and the next try finds it.
-                client.batch_execute(SCHEMA).await.map_err(explain_schema)?;
+            Err(error) if lacks_schema(&error) => {
+                // Everyone else's statements queue behind this one, so it must not wait for long.
+                client
+                    .batch_execute(&format!("SET LOCAL lock_timeout = 250;\n{SCHEMA}"))
+                    .await
+                    .map_err(explain_schema)?;
                 ask().await
             }
             row => row,
@@ -76,18 +78,27 @@ impl Mark {
         Ok(Marking::Delayed(Delay { until: Moment::now() + left, cause, setting }))
     }
 
-    /// Removes the mark if it is there, and then evaluates the SQL expressions `then`.
+    /// Removes the mark if it is there, and then evaluates the SQL expressions `then`. Returns false, having done
+    /// neither, if the database cannot have marks yet.
     ///
     /// It waits for no disk or standby, since a mark that comes back only costs a wait. It locks the row even if
     /// that shows no mark of ours, which a commit that is still under way may be about to set.
-    pub(super) async fn clear(&self, client: &Client, then: &str) -> Result<(), Fault> {
+    pub(super) async fn clear(&self, client: &Client, then: &str) -> Result<bool, Fault> {
         let statement = format!(
             "WITH cleared AS (UPDATE public.zklock_tokens SET holder = nullif(holder, $2) WHERE path = $1 RETURNING 1)
              SELECT set_config('synchronous_commit', 'off', true), {then} FROM (SELECT count(*) FROM cleared) AS done"
         );
         let values = [(&self.path as _, Type::TEXT), (&self.holder as _, Type::TEXT)];
-        client.query_typed(&statement, &values).await.map(drop).map_err(fault)
+        match client.query_typed(&statement, &values).await {
+            Err(error) if lacks_schema(&error) => Ok(false),
+            outcome => outcome.map(|_| true).map_err(fault),
+        }
     }
+}
+
+fn lacks_schema(error: &tokio_postgres::Error) -> bool {
+    let codes = [SqlState::UNDEFINED_TABLE, SqlState::UNDEFINED_COLUMN, SqlState::UNDEFINED_FUNCTION];
+    error.code().is_some_and(|code| codes.contains(code))
 }
 
 fn explain_schema(error: tokio_postgres::Error) -> Fault {
@@ -101,6 +112,10 @@ fn explain_schema(error: tokio_postgres::Error) -> Fault {
                 Vec::from_iter(lines).join(" ")
             ))
         }
+        Some(refusal) if *refusal.code() == SqlState::LOCK_NOT_AVAILABLE => Fault::Down(
+            "the table public.zklock_tokens has to be altered once, and is in use, perhaps by pg_dump".into(),
+        ),
+        // An earlier release has made the table at the same time, and the next try finds it.
         Some(refusal) if [SqlState::UNIQUE_VIOLATION, SqlState::DUPLICATE_TABLE].contains(refusal.code()) => {
             Fault::Down(refusal.message().into())
         }

@@ -33,7 +33,8 @@ use super::connection::{Patience, Polling};
 use crate::error::LossReason;
 use crate::time::{Moment, back_off};
 
-const SLOW_COMMIT: &str = "timed out; the server may be waiting for a synchronous standby";
+const SLOW_COMMIT: &str =
+    "timed out; the server may be waiting for a synchronous standby, or for a lock on zklock_tokens";
 /// Between attempts while a mark is waited out. Its holder may come back and clear it, which wakes nobody.
 const DELAY_PAUSE: Duration = Duration::from_millis(500);
 
@@ -216,7 +217,7 @@ impl PostgresAcquisition {
     /// After a failure nobody knows what the session holds, so all of that is given up.
     async fn undo_on_fault<T>(&mut self, outcome: Result<T, Fault>) -> Result<T, Fault> {
         if outcome.is_err() {
-            let _ = self.unlock().await;
+            let _ = self.unlock(false).await;
             self.on.take_if(|on| matches!(on, On::Own(_)));
             self.postgres.pool.close_idle();
         }
@@ -224,7 +225,9 @@ impl PostgresAcquisition {
     }
 
     /// Gives up the advisory lock. Returns whether the session still had it, as far as is known.
-    async fn unlock(&mut self) -> Result<bool, Fault> {
+    ///
+    /// Only the release may `clear` the mark too. An earlier request could come late, and meet that of a later grant.
+    async fn unlock(&mut self, clear: bool) -> Result<bool, Fault> {
         let Some(connection) = self.connection() else { return Ok(true) };
         let postgres = &self.postgres;
         if connection.is_closed() {
@@ -238,33 +241,35 @@ impl PostgresAcquisition {
             self.on = None;
             return Ok(held);
         }
+        let clear = clear && self.marked;
         let unlock = async {
-            let mut unlocked = std::pin::pin!(connection.unlock_all());
-            // A cancellation can come before its statement has begun to wait.
+            let statements = async {
+                let cleared = clear && connection.clear_mark(&self.mark).await.is_ok_and(|cleared| cleared);
+                Ok((cleared, cleared || connection.unlock_all().await.is_ok()))
+            };
+            // A cancellation can come before its statement has begun to wait. It could also hit the clearing, so
+            // a statement that may have marked first gets time to finish.
             let cancel = async {
+                let limit = postgres.pool.timing.request_timeout();
+                sleep(if clear { limit / 3 } else { Duration::ZERO }).await;
                 loop {
                     connection.cancel().await?;
-                    sleep(postgres.pool.timing.request_timeout().min(Duration::from_millis(200))).await;
+                    sleep(limit.min(Duration::from_millis(200))).await;
                 }
             };
             tokio::select! {
                 biased;
-                outcome = &mut unlocked => Ok(outcome.is_ok()),
+                outcome = statements => outcome,
                 failure = cancel, if self.running => failure,
             }
         };
-        let unlocked = postgres.patience.wait(unlock).await?;
+        let (cleared, unlocked) = postgres.patience.wait(unlock).await?;
         // A late cancellation would hit its next user.
-        self.let_go(unlocked && !self.running);
-        Ok(unlocked)
-    }
-
-    /// Parts with its own connection, which has no lock if it is `reusable`.
-    fn let_go(&mut self, reusable: bool) {
-        if let Some(On::Own(connection)) = self.on.take().filter(|_| reusable) {
+        if let Some(On::Own(connection)) = self.on.take().filter(|_| unlocked && !self.running) {
             self.postgres.pool.put_back(*connection);
         }
-        self.running = false;
+        (self.running, self.marked) = (false, self.marked && !cleared);
+        Ok(unlocked)
     }
 
     /// Clears the mark by the shared connection, and goes on in the background if that takes more than one try.
@@ -284,7 +289,7 @@ impl Acquisition for PostgresAcquisition {
         self.delay = None;
         // Locks stack, so what an earlier attempt may have taken on the shared connection has to go first.
         if let Some(On::Shared(_)) = self.on {
-            self.unlock().await?;
+            self.unlock(false).await?;
         }
         self.slot = self.slot.take().or_else(|| self.postgres.pool.slot(false));
         let outcome = if self.slot.is_some() { self.take_on_own().await } else { self.take_on_shared().await };
@@ -293,7 +298,7 @@ impl Acquisition for PostgresAcquisition {
             (Marking::Taken, _) => Answer::Taken,
             (Marking::Delayed(delay), _) => {
                 // Every other contender is to learn of the delay too, which takes the advisory lock.
-                let unlocked = self.unlock().await;
+                let unlocked = self.unlock(false).await;
                 self.undo_on_fault(unlocked).await?;
                 Answer::Delayed(*self.delay.insert(delay))
             }
@@ -337,21 +342,10 @@ impl Acquisition for PostgresAcquisition {
 
     /// The mark goes first if it can, so that the next holder does not meet it.
     async fn release(&mut self) -> Result<Renewal, Fault> {
-        match &self.on {
-            Some(On::Own(connection)) if self.marked && !self.running => {
-                match self.postgres.patience.wait(connection.clear_mark(&self.mark)).await {
-                    Ok(()) => {
-                        self.marked = false;
-                        self.let_go(true);
-                    }
-                    Err(fault) if fault.is_time_out() => return Err(fault),
-                    Err(_) => {}
-                }
-            }
-            Some(On::Shared(_)) => self.clear_mark_elsewhere().await,
-            _ => {}
+        if let Some(On::Shared(_)) = self.on {
+            self.clear_mark_elsewhere().await;
         }
-        let stood = self.unlock().await?;
+        let stood = self.unlock(true).await?;
         self.clear_mark_elsewhere().await;
         Ok(if stood { Renewal::Kept } else { Renewal::Gone(LossReason::SessionExpired) })
     }

@@ -47,6 +47,7 @@ BEGIN
     seconds := greatest(seconds, 0);
     promoted := (held_until > clock_timestamp()) IS NOT TRUE;
 END $$;
+GRANT EXECUTE ON FUNCTION public.zklock_delay TO PUBLIC;
 
 -- Earlier releases insert token 1 and no TTL. This has them wait too, and raises their tokens to the clock.
 CREATE OR REPLACE FUNCTION public.zklock_hold_back() RETURNS trigger LANGUAGE plpgsql AS $$
