@@ -67,7 +67,9 @@ impl Redis {
         connection.discard_if(|link| link.is_closed());
         let ((verdict, number, replicas), link, written) = connection.ask(connect, send).await?;
         let needed = needed.replace(needed.get().max(replicas)).max(replicas);
-        if verdict != YES || needed == 0 || name == "release" {
+        // A Redlock's grant is confirmed by the renewal that agrees on its token.
+        let counts = name == "renew" || name == "take" && self.servers.len() == 1;
+        if verdict != YES || needed == 0 || !counts {
             return Ok((verdict, number));
         }
         // Less than a server may be silent for.
