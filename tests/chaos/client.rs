@@ -15,6 +15,7 @@ use crate::child::rerun_input;
 use crate::cues::{Cue, Cues};
 use crate::history::{Lock, PERMITS, Reading, Report, Tenure, Write, now, observe};
 use crate::naive::{self, Mistake};
+use crate::process::{idle, report, running, serve};
 use crate::{numbers, service};
 
 /// The test whose first step is [`run_if_ordered`].
@@ -27,7 +28,6 @@ const CROWD: (usize, Duration) = (500, Duration::from_millis(100));
 /// How often a task that waits for a cue to come or go looks for it.
 const CUE_POLL: Duration = Duration::from_millis(20);
 
-static STOP: AtomicBool = AtomicBool::new(false);
 /// Whether this process's last turn on the cached mutex was on a node with the last sequence number. Its tasks then
 /// keep that node busy, so that only the library can end the wait of those whose numbers have run out.
 static CACHES_LAST_NUMBER: AtomicBool = AtomicBool::new(false);
@@ -46,38 +46,16 @@ pub(crate) struct Orders {
     pub(crate) cues: Cues,
 }
 
-pub(crate) fn report(report: Report) {
-    eprintln!("{}", serde_json::to_string(&report).unwrap());
-}
-
-pub(crate) fn running() -> bool {
-    !STOP.load(Ordering::Relaxed)
-}
-
-/// In a client process this never returns. A line of input ends the tasks, and end of input the process.
+/// In a client process this never returns.
 pub(crate) fn run_if_ordered() {
     let Some(orders) = rerun_input() else { return };
     let orders: Orders = serde_json::from_str(&orders).unwrap();
-    // A stopped process would not notice the end of its input.
-    #[cfg(target_os = "linux")]
-    rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL)).unwrap();
-    std::panic::set_hook(Box::new(|panic| report(Report::Panic(panic.to_string()))));
-    std::thread::spawn(|| {
-        std::io::stdin().lines().for_each(|_| STOP.store(true, Ordering::Relaxed));
-        std::process::exit(0);
-    });
-    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+    serve(async {
         match orders.mistake {
             Some(mistake) => naive::run(&orders, mistake).await,
             None => run(&orders).await,
         }
     });
-}
-
-/// Call it while the session is open, so that whatever it leaks stays in sight.
-pub(crate) async fn idle() {
-    report(Report::Idle);
-    std::future::pending().await
 }
 
 async fn run(orders: &Orders) {

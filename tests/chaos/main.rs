@@ -13,6 +13,7 @@ mod faults;
 mod history;
 mod naive;
 mod numbers;
+mod process;
 mod rewinds;
 mod service;
 mod tools;

@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 use zookeeper_client as zk;
 
-use crate::client::{Orders, idle, report, running};
+use crate::client::Orders;
 use crate::history::{Lock, Report, Tenure, now, observe};
+use crate::process::{idle, report, running};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Mistake {

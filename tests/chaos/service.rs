@@ -8,8 +8,9 @@ use std::convert::Infallible;
 use futures_util::StreamExt;
 use zklock::{Error, Locker, Tree};
 
-use crate::client::{Orders, report};
+use crate::client::Orders;
 use crate::history::Report;
+use crate::process::report;
 
 pub(crate) const ROUND: &str = "/round";
 const MEMBERS: &str = "/members";

@@ -2,8 +2,6 @@
 
 use std::net::SocketAddr;
 use std::pin::pin;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -16,6 +14,7 @@ use zklock::{Error, Hold, LossReason};
 
 use super::TTL;
 use super::history::{Lock, Reading, Report, Tenure, Write, now, observe};
+use super::process::{idle, report, running, serve};
 use crate::site::Kind;
 use crate::support::child::rerun_input;
 
@@ -25,8 +24,6 @@ pub(super) const ENTRY: &str = "the_promise_holds_under_faults";
 /// So many that some of PostgreSQL's go by its shared connections. Only the holds of the first are brief.
 pub(super) const LOCKS: [Lock; 7] =
     [Lock::Mutex, Lock::SlowMutex, Lock::Shard(0), Lock::Shard(1), Lock::Shard(2), Lock::Shard(3), Lock::Shard(4)];
-
-static STOP: AtomicBool = AtomicBool::new(false);
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Orders {
@@ -40,43 +37,29 @@ pub(super) struct Orders {
     pub(super) hasty: bool,
 }
 
-fn report(report: Report) {
-    eprintln!("{}", serde_json::to_string(&report).unwrap());
-}
-
 pub(super) async fn connect(url: &str) -> Result<tokio_postgres::Client, tokio_postgres::Error> {
     let (client, connection) = tokio_postgres::connect(url, tokio_postgres::NoTls).await?;
     tokio::spawn(connection);
     Ok(client)
 }
 
-/// In a client process this never returns. A line of input ends the tasks, and end of input the process.
+/// In a client process this never returns.
 pub(super) fn run_if_ordered() {
     let Some(orders) = rerun_input() else { return };
     let orders: Orders = serde_json::from_str(&orders).unwrap();
-    // A stopped process would not notice the end of its input.
-    #[cfg(target_os = "linux")]
-    rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL)).unwrap();
-    std::panic::set_hook(Box::new(|panic| report(Report::Panic(panic.to_string()))));
-    std::thread::spawn(|| {
-        std::io::stdin().lines().for_each(|_| STOP.store(true, Relaxed));
-        std::process::exit(0);
-    });
-    let builder = Store::builder().ttl(TTL);
-    let store =
-        orders.kind.open(&orders.servers, if orders.hasty { builder.restart_delay(Duration::ZERO) } else { builder });
-    let mut random = Rng::with_seed(orders.seed);
-    let contend = |lock: Lock| contend(&orders, store.mutex(&lock.path()).unwrap(), lock, random.fork());
-    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+    serve(async {
+        let builder = Store::builder().ttl(TTL);
+        let builder = if orders.hasty { builder.restart_delay(Duration::ZERO) } else { builder };
+        let (store, mut random) = (orders.kind.open(&orders.servers, builder), Rng::with_seed(orders.seed));
+        let contend = |lock: Lock| contend(&orders, store.mutex(&lock.path()).unwrap(), lock, random.fork());
         join_all(LOCKS.into_iter().chain([Lock::Mutex]).map(contend)).await;
-        report(Report::Idle);
-        std::future::pending().await
-    })
+        idle().await;
+    });
 }
 
 async fn contend(orders: &Orders, mutex: Mutex, lock: Lock, mut random: Rng) {
     let mut resource = connect(&orders.resource).await.unwrap();
-    while !STOP.load(Relaxed) {
+    while running() {
         let short = Duration::from_micros(random.u64(..100_000) >> random.u8(..8));
         let outcome = match random.u8(..10) {
             0 => Some(mutex.try_lock().await),
@@ -86,8 +69,7 @@ async fn contend(orders: &Orders, mutex: Mutex, lock: Lock, mut random: Rng) {
         };
         match outcome {
             Some(Ok(guard)) => {
-                let dwell =
-                    if lock == Lock::Mutex || STOP.load(Relaxed) { short / 8 } else { TTL.mul_f64(random.f64() / 2.0) };
+                let dwell = if lock == Lock::Mutex || !running() { short / 8 } else { TTL.mul_f64(random.f64() / 2.0) };
                 let (token, client) = (guard.token().get(), orders.client);
                 let tenure = Tenure { client, lock, token, place: token, granted: now(), ..Tenure::default() };
                 report(Report::Held(hold(&guard, tenure, &mut resource, dwell).await));

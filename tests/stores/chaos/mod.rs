@@ -5,6 +5,8 @@ mod checker;
 #[path = "../../chaos/history.rs"]
 #[allow(dead_code, reason = "a part of it is only for ZooKeeper")]
 mod history;
+#[path = "../../chaos/process.rs"]
+mod process;
 #[path = "../../chaos/tools.rs"]
 mod tools;
 
