@@ -157,12 +157,16 @@ impl CleanUps {
     pub(super) fn forgive<T>(&self, what: &str, outcome: Result<T, Fault>) -> Result<(), Fault> {
         match outcome {
             Err(fault) if fault.may_pass() => return Err(fault),
-            Err(fault) if !self.warned.replace(true) => {
-                log!(warn, ?fault, "a release was not allowed to remove {what}")
-            }
-            _ => {}
+            Err(fault) => self.refused(what, &fault),
+            Ok(_) => {}
         }
         Ok(())
+    }
+
+    pub(super) fn refused(&self, what: &str, fault: &Fault) {
+        if !self.warned.replace(true) {
+            log!(warn, ?fault, "a release was not allowed to remove {what}");
+        }
     }
 }
 

@@ -139,7 +139,7 @@ impl LeaseAcquisition {
             match api.ask(Method::DELETE, &self.name, Some(deletion)).await {
                 Err(fault @ (Fault::Denied(_) | Fault::Refused(_))) => {
                     may_delete.set(false);
-                    clean_ups.forgive::<()>("its Lease; give the Role `delete`", Err(fault))?;
+                    clean_ups.refused("its Lease; give the Role `delete`", &fault);
                 }
                 outcome => return Ok(outcome?.is_some()),
             }

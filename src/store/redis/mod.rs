@@ -66,7 +66,8 @@ impl Redis {
         };
         connection.discard_if(|link| link.is_closed());
         let ((verdict, number, replicas), link, written) = connection.ask(connect, send).await?;
-        let needed = needed.replace(needed.get().max(replicas)).max(replicas);
+        needed.set(needed.get().max(replicas));
+        let needed = needed.get();
         // A Redlock's grant is confirmed by the renewal that agrees on its token.
         let counts = name == "renew" || name == "take" && self.servers.len() == 1;
         if verdict != YES || needed == 0 || !counts {
@@ -291,9 +292,7 @@ impl Acquisition for RedisAcquisition {
         if votes.yes.contains(&1) {
             let refusal =
                 Fault::Refused("the Redis user needs +zscore, +zrem, +publish and the channels &zklock*".into());
-            self.redis
-                .clean_ups
-                .forgive::<()>("its deadline or to wake waiters, so the next holder may be late", Err(refusal))?;
+            self.redis.clean_ups.refused("its deadline or to wake waiters, so the next holder may be late", &refusal);
         }
         Ok(if votes.no.len() > self.spare() { Renewal::Gone(LossReason::NodeDeleted) } else { Renewal::Kept })
     }
