@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Duration;
 
-use crate::guard::BRIEFLY;
+use crate::lock::BRIEFLY;
 use crate::platform;
 use crate::time::Moment;
 

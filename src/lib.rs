@@ -34,21 +34,19 @@
 #![deny(unsafe_code)]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
-mod admin;
 pub mod blocking;
+mod builder;
+mod data;
 mod error;
 mod exit;
 pub mod fence;
 #[cfg(fuzzing)]
 pub mod fuzzing;
-mod guard;
-mod id;
 mod lock;
 mod locker;
 mod platform;
 mod queue;
 mod recipe;
-mod reentry;
 mod session;
 pub mod store;
 mod telemetry;
@@ -57,26 +55,23 @@ mod time;
 #[cfg(feature = "tls")]
 mod tls;
 mod user_code;
-mod verbs;
 
-pub use admin::{Survey, Unused};
 /// For implementing [`DistributedLock`].
 #[doc(no_inline)]
 pub use async_trait::async_trait;
+pub use builder::Builder;
+pub use data::{Presence, Stat, Tree, TreeChange};
 pub use error::{Blocker, Error, LossReason};
 pub use fence::transaction::Transaction;
-pub use fence::znode::Stat;
-pub use guard::{FencingToken, Guard, Hold};
-pub use id::LockId;
-pub use lock::DistributedLock;
-pub use locker::{Builder, Locker};
-pub use queue::{Deadlock, Dialect, Participant, ParticipantKind};
+pub use lock::reentry::Owner;
+pub use lock::{DistributedLock, FencingToken, Guard, Hold, LockId, Participant, ParticipantKind};
+pub use locker::Locker;
+pub use queue::{Deadlock, Dialect};
 pub use recipe::{
     Broker, BrokerInfo, CachedMutex, Candidate, Cluster, Controller, ControllerInfo, DistributedLockExt, Election,
-    MultiLock, Mutex, PlainRwLockSide, Presence, ReentrantMultiLock, ReentrantMutex, RwLock, RwLockSide, Semaphore,
-    SharedCount, Term, Tree, TreeChange,
+    MultiLock, Mutex, PlainRwLockSide, ReentrantMultiLock, ReentrantMutex, RwLock, RwLockSide, Semaphore, SharedCount,
+    Survey, Term, Unused,
 };
-pub use reentry::Owner;
 pub use session::{Acl, LockerState, Permissions, SessionEvent};
 #[cfg(feature = "tls")]
 pub use tls::Tls;

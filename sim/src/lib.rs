@@ -5,9 +5,12 @@
 // Their unit tests belong to zklock, and need the real clock.
 #![cfg(not(test))]
 
-#[path = "../../src/admin/mod.rs"]
+#[path = "../../src/builder.rs"]
 #[allow(unused)]
-mod admin;
+mod builder;
+#[path = "../../src/data/mod.rs"]
+#[allow(unused)]
+mod data;
 #[path = "../../src/error.rs"]
 #[allow(unused)]
 mod error;
@@ -17,16 +20,10 @@ mod exit;
 #[path = "../../src/fence/mod.rs"]
 #[allow(unused)]
 mod fence;
-#[path = "../../src/guard/mod.rs"]
-#[allow(unused)]
-mod guard;
-#[path = "../../src/id.rs"]
-#[allow(unused)]
-mod id;
-#[path = "../../src/lock.rs"]
+#[path = "../../src/lock/mod.rs"]
 #[allow(unused)]
 mod lock;
-#[path = "../../src/locker/mod.rs"]
+#[path = "../../src/locker.rs"]
 #[allow(unused)]
 mod locker;
 #[path = "../../src/queue/mod.rs"]
@@ -35,9 +32,6 @@ mod queue;
 #[path = "../../src/recipe/mod.rs"]
 #[allow(unused)]
 mod recipe;
-#[path = "../../src/reentry/mod.rs"]
-#[allow(unused)]
-mod reentry;
 #[path = "../../src/session/mod.rs"]
 #[allow(unused)]
 mod session;
@@ -53,9 +47,6 @@ mod time;
 #[path = "../../src/user_code.rs"]
 #[allow(unused)]
 mod user_code;
-#[path = "../../src/verbs.rs"]
-#[allow(unused)]
-mod verbs;
 
 // The fault campaign's.
 #[path = "../../tests/chaos/checker.rs"]
@@ -72,12 +63,13 @@ mod run;
 mod scene;
 mod script;
 
+pub use data::TreeChange;
 pub use error::Error;
-pub use guard::{Guard, Hold};
+pub use lock::reentry::Owner;
+pub use lock::{Guard, Hold};
 pub use locker::Locker;
 pub use queue::Dialect;
-pub use recipe::{RwLock, RwLockSide, Semaphore, TreeChange};
-pub use reentry::Owner;
+pub use recipe::{RwLock, RwLockSide, Semaphore};
 pub use run::{Outcome, run};
 pub use scene::{Client, Scene, Task, play};
 pub use script::{script_on_model, script_on_server};

@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use tokio::sync::oneshot;
 
-use crate::locker::{Builder, Locker};
+use crate::builder::Builder;
+use crate::locker::Locker;
 use crate::machine::{self, WORLD, sleep};
 use crate::model::{self, Effect, Model, Settings, Trap, Tree, Wires};
 use crate::session::Permissions;

@@ -6,9 +6,8 @@ use std::time::Duration;
 use super::cancel::wait_for;
 use super::{Guard, thread, verbs};
 use crate::error::Error;
-use crate::guard::Hold;
-use crate::lock::{DistributedLock, Wait};
-use crate::reentry::forbid_nested_wait;
+use crate::lock::reentry::forbid_nested_wait;
+use crate::lock::{DistributedLock, Hold, Wait};
 
 /// The blocking form of any [`DistributedLock`]. A thread that locks it twice waits for itself.
 ///

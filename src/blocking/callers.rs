@@ -13,9 +13,8 @@ use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::task;
 
-use crate::guard::{Guard, WeakGuard};
-use crate::id::LockId;
-use crate::reentry::{Access, Holder, Owner};
+use crate::lock::reentry::{Access, Holder, Owner};
+use crate::lock::{Guard, LockId, WeakGuard};
 use crate::thread::is_forked;
 
 pub(super) type Key = (LockId, Access);

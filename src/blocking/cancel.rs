@@ -11,7 +11,7 @@ use tokio::sync::Semaphore;
 
 use super::thread::{holding_all, neighbours};
 use crate::error::Error;
-use crate::reentry::park_for_lock;
+use crate::lock::reentry::park_for_lock;
 use crate::time::block_on;
 
 thread_local! {

@@ -7,10 +7,9 @@ use super::Guard;
 use super::cancel::{iterate, wait_for};
 use super::election::serve_term;
 use crate::error::Error;
-use crate::guard::Hold;
-use crate::lock::Wait;
+use crate::lock::reentry::Access;
+use crate::lock::{Hold, Wait};
 use crate::recipe::{BrokerInfo, ControllerInfo};
-use crate::reentry::Access;
 use crate::time::block_on;
 
 /// The blocking form of [`zklock::Cluster`](crate::Cluster), whose docs apply to each method here,

@@ -2,10 +2,9 @@
 
 use super::cancel::{iterate, wait_for};
 use super::{Locker, Presence, Transaction};
+use crate::data::{Stat, Tree};
 use crate::error::Error;
-use crate::fence::znode::Stat;
-use crate::guard::Hold;
-use crate::recipe::Tree;
+use crate::lock::Hold;
 use crate::time::block_on;
 
 impl Locker {

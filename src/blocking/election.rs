@@ -5,11 +5,8 @@ use std::time::Duration;
 use super::Guard;
 use super::cancel::{iterate, wait_for};
 use crate::error::Error;
-use crate::guard::Hold;
-use crate::id::LockId;
-use crate::lock::{DistributedLock, Wait};
-use crate::queue::Participant;
-use crate::reentry::{Access, Scope};
+use crate::lock::reentry::{Access, Scope};
+use crate::lock::{DistributedLock, Hold, LockId, Participant, Wait};
 use crate::time::block_on;
 
 /// The blocking form of [`zklock::Election`](crate::Election), whose docs apply to each method here,

@@ -4,7 +4,7 @@ use std::ops::Deref;
 
 use super::thread::OnThisThread;
 use crate::error::Error;
-use crate::guard::Hold;
+use crate::lock::Hold;
 use crate::time::block_on;
 
 /// Owns a granted lock, and derefs to its [`Hold`]. It can move between threads.

@@ -7,11 +7,11 @@ use super::cancel::iterate;
 use super::{
     Cluster, Controller, Election, MultiLock, Mutex, ReentrantMultiLock, ReentrantMutex, RwLock, Semaphore, SharedCount,
 };
-use crate::admin::{Survey, Unused};
+use crate::builder::Builder;
 use crate::error::Error;
-use crate::guard::Hold;
-use crate::locker::Builder;
-use crate::queue::{Deadlock, Participant};
+use crate::lock::{Hold, Participant};
+use crate::queue::Deadlock;
+use crate::recipe::{Survey, Unused};
 use crate::session::{LockerState, SessionEvent};
 use crate::time::block_on;
 

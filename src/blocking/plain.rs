@@ -5,9 +5,7 @@ use std::time::Duration;
 use super::cancel::wait_for;
 use super::{Guard, thread, verbs};
 use crate::error::Error;
-use crate::guard::Hold;
-use crate::lock::Wait;
-use crate::queue::Participant;
+use crate::lock::{Hold, Participant, Wait};
 use crate::time::block_on;
 
 /// The blocking form of [`zklock::Mutex`](crate::Mutex). A thread that locks it twice waits for itself.

@@ -1,7 +1,7 @@
 //! Presences for threads.
 
 use crate::error::Error;
-use crate::guard::BRIEFLY;
+use crate::lock::BRIEFLY;
 use crate::time::{block_on, timeout};
 
 /// The blocking form of [`zklock::Presence`](crate::Presence), whose docs apply to each method here,

@@ -6,10 +6,8 @@ use super::callers::Key;
 use super::cancel::wait_for;
 use super::{ReentrantGuard, thread, verbs};
 use crate::error::Error;
-use crate::guard::Hold;
-use crate::lock::{DistributedLock, Wait};
-use crate::queue::Participant;
-use crate::reentry::{HELD_BY_NEIGHBOUR, revalidate};
+use crate::lock::reentry::{HELD_BY_NEIGHBOUR, revalidate};
+use crate::lock::{DistributedLock, Hold, Participant, Wait};
 use crate::time::{Moment, block_on, timeout};
 
 /// A mutex that the thread which holds it can enter again, with no I/O and with the same token.

@@ -13,8 +13,8 @@ use tokio::task;
 
 use super::callers::{Callers, Key};
 use crate::error::{Error, LossReason};
-use crate::guard::{Guard, Hold};
-use crate::reentry::{Owner, Taken, on_behalf_of};
+use crate::lock::reentry::{Owner, Taken, on_behalf_of};
+use crate::lock::{Guard, Hold};
 use crate::time::block_on;
 
 thread_local! {

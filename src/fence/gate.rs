@@ -6,7 +6,7 @@ use std::ops::{Deref, DerefMut};
 use tokio::sync::{Mutex, MutexGuard};
 
 use crate::error::Error;
-use crate::guard::FencingToken;
+use crate::lock::FencingToken;
 use crate::time::block_on;
 
 /// A value that only the newest holder of a lock can reach.

@@ -15,17 +15,15 @@
 mod gate;
 #[cfg(feature = "postgres")]
 pub mod postgres;
-mod recursive;
 #[cfg(feature = "redis")]
 pub mod redis;
 mod steps;
 pub(crate) mod transaction;
-pub(crate) mod znode;
 
 pub use gate::{Entry, Gate};
 
 use crate::error::Error;
-use crate::guard::FencingToken;
+use crate::lock::FencingToken;
 
 /// The rule of every fence. An equal token passes, because one holder may write many times.
 fn admit(resource: &str, token: FencingToken, highest: i64) -> Result<(), Error> {

@@ -4,7 +4,7 @@ use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{GenericClient, Transaction};
 
 use crate::error::Error;
-use crate::guard::FencingToken;
+use crate::lock::FencingToken;
 
 /// Makes the table that [`check`] uses. Run it once for each role that checks tokens, or copy it into a migration.
 ///

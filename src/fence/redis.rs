@@ -4,7 +4,7 @@ use redis::aio::ConnectionLike;
 use redis::{Arg, Cmd, FromRedisValue, RedisError, Value};
 
 use crate::error::Error;
-use crate::guard::FencingToken;
+use crate::lock::FencingToken;
 
 /// Lua's stack has room for a little under 8,000.
 const MOST_ARGUMENTS: usize = 7000;

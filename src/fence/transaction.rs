@@ -8,7 +8,7 @@ use futures_util::future::try_join_all;
 
 use super::steps::{Found, IfExists, Step, Steps};
 use crate::error::{Error, LossReason};
-use crate::guard::Hold;
+use crate::lock::Hold;
 use crate::queue::Queues;
 use crate::session::{Fault, Link, Mode, MultiFault, Op, Stat, path};
 

@@ -17,8 +17,7 @@ use tokio::sync::oneshot;
 use super::{Attempt, Progress, Queues, confirm};
 use crate::error::{Error, LossReason};
 use crate::exit::Unfinished;
-use crate::guard::{Confirmation, Epoch, FencingToken, Guard, Hold, Lease, Release};
-use crate::id::LockId;
+use crate::lock::{Confirmation, Epoch, FencingToken, Guard, Hold, Lease, LockId, Release};
 use crate::session::{Booking, Change, Fault, Link, Links, Mode, MultiFault, Op, Share, Space, Stat, Until};
 
 /// A node with a fixed name, and the counter of its holders.

@@ -10,7 +10,7 @@ use tokio::sync::oneshot;
 
 use super::{Attempt, Data, Joined, Kind, Rule};
 use crate::error::Error;
-use crate::guard::{BRIEFLY, Guard};
+use crate::lock::{BRIEFLY, Guard};
 use crate::time::timeout;
 use crate::user_code::contain_waker;
 

@@ -15,7 +15,7 @@ use super::data::Data;
 use super::node::Kind;
 use crate::error::Error;
 use crate::exit::Unfinished;
-use crate::guard::Hold;
+use crate::lock::Hold;
 
 /// Tells a locker's contenders apart, in order of arrival.
 pub(super) type Id = u64;

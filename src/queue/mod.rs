@@ -37,7 +37,6 @@ pub(crate) use listing::{Listing, PERMITS, TURNSTILE};
 pub use node::Dialect;
 pub(crate) use node::Kind;
 use parking_lot::Mutex;
-pub use participants::{Participant, ParticipantKind};
 pub(crate) use participants::{describe, everyone};
 use sweep::Sweeper;
 pub(crate) use sweep::Upkeep;
@@ -48,9 +47,7 @@ use tracing::Instrument;
 
 use crate::error::Error;
 use crate::exit::Unfinished;
-use crate::guard::Guard;
-use crate::id::{ClientId, LockId};
-use crate::lock::Wait;
+use crate::lock::{ClientId, Guard, LockId, Wait};
 use crate::session::{Session, Share, path};
 use crate::telemetry::Waiting;
 use crate::thread;

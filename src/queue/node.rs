@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use crate::reentry::{Access, Recipe};
+use crate::lock::reentry::{Access, Recipe};
 
 /// Whose node names a lock uses, so that it can share its path with that client.
 ///

@@ -7,34 +7,8 @@ use futures_util::future::join_all;
 
 use super::{Kind, Listing, PERMITS, Queues, REVOKE, REVOKED, Seat, TURNSTILE};
 use crate::error::Error;
-use crate::guard::FencingToken;
+use crate::lock::{FencingToken, Participant, ParticipantKind};
 use crate::session::{Fault, Link, MultiFault, Op, Stat, path};
-
-/// A holder of a lock or a waiter for it, in any process and any language.
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Participant {
-    /// Its node's data, with invalid UTF-8 replaced. It comes from another process: escape it
-    /// before it goes to a terminal. After a revocation it is `__REVOKE__`.
-    pub identity: String,
-    /// Its data as bytes: what its recipe's `with_data` gave it, or else its locker's identity. After
-    /// a revocation it is `__REVOKE__`, until a zklock contender has seen that and put its data back.
-    pub data: Vec<u8>,
-    /// What it asked for.
-    pub kind: ParticipantKind,
-    /// Whether its turn has come.
-    pub holds: bool,
-    /// Its node's `czxid`. That is its token, unless it is a reader that downgraded.
-    pub token: FencingToken,
-    /// When it joined the queue, by the server's clock.
-    pub since: SystemTime,
-    /// The session that owns its node.
-    pub session_id: i64,
-    /// Its node, relative to the chroot.
-    pub node_path: String,
-    /// When its node was last written.
-    pub(crate) mzxid: i64,
-}
 
 impl Participant {
     fn new(node_path: String, kind: ParticipantKind, data: &[u8], stat: &Stat) -> Self {
@@ -55,27 +29,6 @@ impl Participant {
 /// What a contender has put into its node. `None` if a revocation has replaced that.
 pub(super) fn own_data(data: &[u8]) -> Option<&[u8]> {
     (data != REVOKE).then(|| data.strip_prefix(REVOKED).unwrap_or(data))
-}
-
-/// What a [`Participant`] asked for.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum ParticipantKind {
-    /// A mutex or the lead in selector mode; with kazoo's names, also a write lock.
-    Mutex,
-    /// A read lock.
-    Read,
-    /// A write lock.
-    Write,
-    /// A semaphore's permit.
-    Permit,
-    /// The lead in latch mode.
-    Latch,
-    /// The office of controller, at a path that ends in `/controller`. Its identity is `broker N`, whatever
-    /// its data. Those who stand by have no node, and are not listed.
-    Controller,
-    /// An ephemeral sequential node of a client that we do not know. We wait behind it.
-    Unknown,
 }
 
 impl From<Kind> for ParticipantKind {

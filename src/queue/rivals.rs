@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::node::Node;
 use super::{Kind, Listing, Queues};
 use crate::error::Error;
-use crate::guard::Hold;
+use crate::lock::Hold;
 use crate::session::{Link, Until, path};
 use crate::time::local_sleep;
 

@@ -8,7 +8,7 @@ use tokio::sync::oneshot;
 use super::inbox::{Answer, Id, Inboxes};
 use super::{Kind, Queues};
 use crate::error::{Error, LossReason};
-use crate::guard::{BRIEFLY, Confirmation, Guard, Hold, Release};
+use crate::lock::{BRIEFLY, Confirmation, Guard, Hold, Release};
 use crate::session::{Session, Share};
 use crate::thread;
 use crate::time::timeout;

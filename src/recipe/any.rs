@@ -3,9 +3,8 @@
 use std::time::Duration;
 
 use crate::error::Error;
-use crate::guard::{Guard, Hold};
-use crate::lock::{DistributedLock, Wait};
-use crate::reentry::{Access, Scope, forbid_nested_wait};
+use crate::lock::reentry::{Access, Scope, forbid_nested_wait};
+use crate::lock::{DistributedLock, Guard, Hold, Wait};
 
 /// `with_lock` for code that is generic over the lock. Every [`DistributedLock`] has it.
 ///

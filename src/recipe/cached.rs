@@ -4,11 +4,9 @@ use std::time::Duration;
 
 use super::{Mutex, exclusive, verbs};
 use crate::error::Error;
-use crate::guard::Guard;
-use crate::id::LockId;
-use crate::lock::Wait;
-use crate::queue::{Attempt, Participant};
-use crate::reentry::forbid_nested_wait;
+use crate::lock::reentry::forbid_nested_wait;
+use crate::lock::{Guard, LockId, Participant, Wait};
+use crate::queue::Attempt;
 
 /// A [`Mutex`] whose release keeps the node for a while, so that this locker can lock it again with no I/O.
 /// [`Mutex::cached`] makes one.

@@ -3,10 +3,8 @@
 use std::sync::Arc;
 
 use crate::error::Error;
-use crate::guard::{Guard, Hold};
-use crate::id::LockId;
-use crate::lock::{DistributedLock, Wait};
-use crate::reentry::{Access, Scope, forbid_nested_wait};
+use crate::lock::reentry::{Access, Scope, forbid_nested_wait};
+use crate::lock::{DistributedLock, Guard, Hold, LockId, Wait};
 use crate::time::sleep;
 use crate::user_code::log;
 

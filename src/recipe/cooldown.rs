@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::error::Error;
 use crate::fence::transaction::Transaction;
-use crate::guard::Hold;
+use crate::lock::Hold;
 use crate::platform::uuid;
 use crate::queue::Queues;
 use crate::session::{Contents, Fault, Link, Mode, MultiFault, Op, Session, path};

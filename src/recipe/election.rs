@@ -5,13 +5,11 @@ use std::sync::Arc;
 use futures_util::Stream;
 
 use super::candidate::campaign_verbs;
-use super::observe::{Sight, Subject};
+use crate::data::observe::{Sight, Subject};
 use crate::error::Error;
-use crate::guard::Guard;
-use crate::id::LockId;
-use crate::lock::Wait;
-use crate::queue::{Data, Dialect, Kind, Listing, Participant, Queues, describe};
-use crate::reentry::{Access, forbid_nested_wait};
+use crate::lock::reentry::{Access, forbid_nested_wait};
+use crate::lock::{Guard, LockId, Participant, Wait};
+use crate::queue::{Data, Dialect, Kind, Listing, Queues, describe};
 use crate::session::{Link, Until};
 
 /// A first-come, first-served leader election. It shares a path with Curator's `LeaderLatch`.

@@ -1,5 +1,6 @@
-//! What users take from a locker. Each lock is a small rule over the queue. Observers and presences need only the session.
+//! What users take from a locker. Each lock is a small rule over the queue.
 
+mod admin;
 mod any;
 mod cached;
 mod candidate;
@@ -9,16 +10,13 @@ mod count;
 mod election;
 mod multi;
 mod mutex;
-mod node;
-mod observe;
-mod presence;
 mod reentrant;
 mod reentrant_multi;
 mod roster;
 mod rwlock;
 mod semaphore;
-mod tree;
 
+pub use admin::{Survey, Unused};
 pub use any::DistributedLockExt;
 pub use cached::CachedMutex;
 pub use candidate::Candidate;
@@ -28,15 +26,10 @@ pub use count::SharedCount;
 pub use election::Election;
 pub use multi::MultiLock;
 pub use mutex::Mutex;
-pub(crate) use node::{ChildrenAt, DataAt};
-pub(crate) use observe::Subject;
-pub use presence::Presence;
 pub use reentrant::ReentrantMutex;
 pub use reentrant_multi::ReentrantMultiLock;
 pub(crate) use roster::observe_participants;
 pub use rwlock::{PlainRwLockSide, RwLock, RwLockSide};
 pub use semaphore::Semaphore;
-pub(crate) use tree::observe_tree;
-pub use tree::{Tree, TreeChange};
 
-use crate::verbs::{exclusive, reentrant_verbs, verbs};
+use crate::lock::verbs::{exclusive, reentrant_verbs, verbs};

@@ -12,11 +12,9 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::verbs;
 use crate::error::Error;
-use crate::guard::Guard;
-use crate::id::LockId;
-use crate::lock::Wait;
-use crate::queue::{Attempt, Data, Dialect, Guess, Guessed, Kind, Participant, Queues, Rule};
-use crate::reentry::{Scope, Taken, forbid_nested_wait, on_behalf_of};
+use crate::lock::reentry::{Scope, Taken, forbid_nested_wait, on_behalf_of};
+use crate::lock::{Guard, LockId, Participant, Wait};
+use crate::queue::{Attempt, Data, Dialect, Guess, Guessed, Kind, Queues, Rule};
 
 /// Paths whose participants are read at once. Each read has a deadline of its own.
 const READS_IN_FLIGHT: usize = 64;

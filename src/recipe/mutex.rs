@@ -4,11 +4,9 @@ use std::sync::Arc;
 
 use super::{exclusive, verbs};
 use crate::error::Error;
-use crate::guard::Guard;
-use crate::id::LockId;
-use crate::lock::Wait;
-use crate::queue::{Data, Dialect, Kind, Participant, Queues};
-use crate::reentry::forbid_nested_wait;
+use crate::lock::reentry::forbid_nested_wait;
+use crate::lock::{Guard, LockId, Participant, Wait};
+use crate::queue::{Data, Dialect, Kind, Queues};
 
 /// A fair, fenced lock that is not reentrant. It shares a path with Curator's `InterProcessMutex`.
 ///

@@ -5,11 +5,8 @@ use std::sync::Arc;
 
 use super::{Mutex, reentrant_verbs};
 use crate::error::Error;
-use crate::guard::Guard;
-use crate::id::LockId;
-use crate::lock::{DistributedLock, Wait};
-use crate::queue::Participant;
-use crate::reentry::{Access, Owner, Scope, forbid_nested_wait};
+use crate::lock::reentry::{Access, Owner, Scope, forbid_nested_wait};
+use crate::lock::{DistributedLock, Guard, LockId, Participant, Wait};
 
 /// A mutex that its holder can enter again, with no I/O and with the same token.
 ///

@@ -5,11 +5,8 @@ use std::sync::Arc;
 
 use super::{MultiLock, reentrant_verbs};
 use crate::error::Error;
-use crate::guard::Guard;
-use crate::id::LockId;
-use crate::lock::Wait;
-use crate::queue::Participant;
-use crate::reentry::{Access, Owner, Scope, Taken, on_behalf_of, reenter_enclosing, revalidate};
+use crate::lock::reentry::{Access, Owner, Scope, Taken, on_behalf_of, reenter_enclosing, revalidate};
+use crate::lock::{Guard, LockId, Participant, Wait};
 use crate::time::Moment;
 
 /// A [`MultiLock`] that its holder can enter again, by the rules of [`ReentrantMutex`](crate::ReentrantMutex).

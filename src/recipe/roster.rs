@@ -5,9 +5,10 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 use futures_util::stream::BoxStream;
 
-use super::observe::{Sight, Subject};
+use crate::data::observe::{Sight, Subject};
 use crate::error::Error;
-use crate::queue::{PERMITS, Participant, Queues, TURNSTILE, everyone};
+use crate::lock::Participant;
+use crate::queue::{PERMITS, Queues, TURNSTILE, everyone};
 use crate::session::{ChildrenVersion, Link, Until, path};
 
 #[derive(Clone)]

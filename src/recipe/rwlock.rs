@@ -4,11 +4,9 @@ use std::sync::Arc;
 
 use super::{reentrant_verbs, verbs};
 use crate::error::Error;
-use crate::guard::Guard;
-use crate::id::LockId;
-use crate::lock::Wait;
-use crate::queue::{Data, Dialect, Kind, Participant, Queues, Rule};
-use crate::reentry::{Access, Owner, Scope, forbid_nested_wait, revalidate};
+use crate::lock::reentry::{Access, Owner, Scope, forbid_nested_wait, revalidate};
+use crate::lock::{Guard, LockId, Participant, Wait};
+use crate::queue::{Data, Dialect, Kind, Queues, Rule};
 
 /// A fair, reentrant read/write lock. It shares a path with Curator's `InterProcessReadWriteLock`.
 ///

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::{Fault, Link, MultiFault, Op, Session, Share, Written};
 use crate::error::Error;
-use crate::guard::Hold;
+use crate::lock::Hold;
 
 /// Bytes. The server drops the connection on a request of about 1 MiB, instead of refusing it. And an
 /// ensemble that has logged a transaction of over 2 MB can neither go on nor start again.

@@ -54,7 +54,7 @@ use tokio::sync::{broadcast, mpsc, oneshot};
 
 use crate::error::Error;
 use crate::exit::Unfinished;
-use crate::guard::BRIEFLY;
+use crate::lock::BRIEFLY;
 use crate::thread;
 use crate::time::{Moment, block_on, timeout};
 use crate::user_code::contain_waker;

@@ -21,9 +21,7 @@ use super::context::Context;
 use super::status::Status;
 use crate::error::{Error, LossReason};
 use crate::exit::Unfinished;
-use crate::guard::{BRIEFLY, Confirmation, FencingToken, Guard, Hold, Lease, Release};
-use crate::id::LockId;
-use crate::lock::Wait;
+use crate::lock::{BRIEFLY, Confirmation, FencingToken, Guard, Hold, Lease, LockId, Release, Wait};
 use crate::time::{Moment, back_off};
 use crate::user_code::{contain_waker, log};
 

@@ -9,7 +9,7 @@ use tokio::sync::watch;
 
 use super::backend::Timing;
 use crate::error::Error;
-use crate::guard::Hold;
+use crate::lock::Hold;
 
 pub(super) struct Context {
     /// The servers' addresses, without credentials.

@@ -6,8 +6,7 @@ use std::time::{Duration, Instant};
 use futures_util::FutureExt;
 
 use crate::error::{Error, LossReason};
-use crate::guard::{Confirmation, FencingToken, Guard, Hold, Lease, Release, USUAL_GRACE};
-use crate::id::LockId;
+use crate::lock::{Confirmation, FencingToken, Guard, Hold, Lease, LockId, Release, USUAL_GRACE};
 use crate::time::{Moment, off_timers, run_on_timers};
 
 /// The store's side of a [`Guard`], for a fake or for a store of your own.

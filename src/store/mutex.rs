@@ -2,12 +2,10 @@
 
 use super::worker::Worker;
 use crate::error::Error;
-use crate::guard::Guard;
-use crate::id::LockId;
-use crate::lock::Wait;
-use crate::reentry::forbid_nested_wait;
+use crate::lock::reentry::forbid_nested_wait;
+use crate::lock::verbs::{exclusive, verbs};
+use crate::lock::{Guard, LockId, Wait};
 use crate::telemetry::Waiting;
-use crate::verbs::{exclusive, verbs};
 
 /// Bytes. A row of a PostgreSQL index holds about 2,700.
 const LONGEST_PATH: usize = 1024;

@@ -4,7 +4,7 @@ use tokio::sync::watch;
 
 use super::backend::Delay;
 use crate::error::Error;
-use crate::guard::Hold;
+use crate::lock::Hold;
 use crate::time::Moment;
 
 #[derive(Default)]

@@ -4,8 +4,8 @@ use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use crate::guard::Hold;
 use crate::history::{History, Lock, Reading, Rewind, Tenure, Time};
+use crate::lock::Hold;
 use crate::machine::{self, Process, trace};
 use crate::model::{Cause, Effect, Tree, split};
 use crate::queue::node::Node;

@@ -15,9 +15,9 @@ use super::plan::{part, pick};
 use super::work::cancel_at;
 use super::{Fault, Run};
 use crate::error::{Blocker, Error};
+use crate::lock::reentry::Owner;
 use crate::locker::Locker;
 use crate::machine::{self, sleep, trace};
-use crate::reentry::Owner;
 use crate::time::timeout;
 
 const MUTEXES: [&str; 3] = ["/nested/a", "/nested/b", "/nested/c"];

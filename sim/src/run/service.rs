@@ -12,11 +12,11 @@ use tokio::sync::Notify;
 use super::Run;
 use super::judge::CHROOT;
 use super::plan::{part, pick};
+use crate::data::{Tree, TreeChange};
 use crate::error::Error;
 use crate::locker::Locker;
 use crate::machine::{self, sleep};
 use crate::model;
-use crate::recipe::{Tree, TreeChange};
 use crate::time::timeout;
 
 /// Observers of several kinds meet at each of these, and at some of them the locks' own watches too.

@@ -11,11 +11,11 @@ use futures_util::future::join_all;
 use super::plan::{part, pick};
 use super::{Fault, Run, curator, keys};
 use crate::error::{Error, LossReason};
-use crate::guard::{Guard, Hold};
 use crate::history::{Lock, PERMITS, Reading, Tenure, Write};
+use crate::lock::reentry::Owner;
+use crate::lock::{Guard, Hold};
 use crate::locker::Locker;
 use crate::machine::{sleep, trace};
-use crate::reentry::Owner;
 use crate::time::timeout;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

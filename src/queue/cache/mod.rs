@@ -20,7 +20,7 @@ use tokio::task::coop::consume_budget;
 
 use super::{Attempt, Data, Kind, Queues, confirm};
 use crate::error::{Error, LossReason};
-use crate::guard::{Confirmation, Guard, Hold, Release};
+use crate::lock::{Confirmation, Guard, Hold, Release};
 use crate::thread;
 use crate::time::Moment;
 use crate::user_code::contain_waker;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::sync::oneshot;
 
-use crate::guard::Hold;
+use crate::lock::Hold;
 use crate::queue::{Data, Kept};
 use crate::time::Moment;
 

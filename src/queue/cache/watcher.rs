@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::Cache;
 use super::state::State;
-use crate::guard::Hold;
+use crate::lock::Hold;
 use crate::queue::Listing;
 use crate::session::{Link, Links, Until};
 use crate::time::{Moment, local_sleep};

@@ -23,7 +23,7 @@ use super::inbox::Id;
 use super::node::Node;
 use super::{Held, Joined, Kind, Queues};
 use crate::error::Error;
-use crate::reentry::held_by_caller;
+use crate::lock::reentry::held_by_caller;
 use crate::thread;
 use crate::time::sleep;
 use crate::user_code::{contain_waker, log};

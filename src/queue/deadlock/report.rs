@@ -7,7 +7,8 @@ use std::rc::Rc;
 use super::graph;
 use super::notes::{Cycle, Notes};
 use crate::error::{Blocker, Error, write_cycle};
-use crate::queue::{Participant, ParticipantKind, Queues};
+use crate::lock::{Participant, ParticipantKind};
+use crate::queue::Queues;
 use crate::session::{Link, path};
 
 /// Holders that wait for each other's locks. `Display` names each lock and holder, safely for a terminal.

@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use super::Line;
 use crate::error::Error;
-use crate::guard::Hold;
+use crate::lock::Hold;
 use crate::queue::inbox::{Id, Rule};
 use crate::queue::node::Node;
 use crate::session::{Fault, Link, WatchState};

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use super::AbortOnDrop;
 use super::sorted::SortedMap;
 use crate::error::Error;
-use crate::guard::Hold;
+use crate::lock::Hold;
 use crate::queue::inbox::{Id, Release, Request};
 use crate::queue::node::Node;
 use crate::session::{Booking, WatchState};

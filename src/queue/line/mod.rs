@@ -33,7 +33,7 @@ use super::inbox::{Command, OpenInbox};
 use super::node::Node;
 use super::sweep::{Role, Sweeper};
 use crate::error::{Error, LossReason};
-use crate::id::{ClientId, LockId};
+use crate::lock::{ClientId, LockId};
 use crate::session::{Link, Links, path};
 
 /// What to do with the line once a request has been answered or a watch has fired.

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use super::grant::{Evidence, Verdict, decide};
 use super::members::Phase;
 use super::{AbortOnDrop, Line};
-use crate::guard::{FencingToken, Hold, Lease};
+use crate::lock::{FencingToken, Hold, Lease};
 use crate::queue::inbox::{Id, Rule};
 use crate::queue::node::{Kind, Node};
 use crate::session::{Demand, Link, Until, path};

@@ -9,15 +9,13 @@ use futures_util::stream::{BoxStream, StreamExt};
 use parking_lot::Mutex;
 
 use super::{Cluster, seat};
+use crate::data::observe_tree;
 use crate::error::Error;
 use crate::fence::transaction::Transaction;
-use crate::guard::{FencingToken, Guard, Hold};
-use crate::id::LockId;
-use crate::lock::Wait;
+use crate::lock::reentry::{Access, forbid_nested_wait};
+use crate::lock::{FencingToken, Guard, Hold, LockId, Wait};
 use crate::queue::{Claimant, Data, Queues, Seat};
 use crate::recipe::candidate::serve_term;
-use crate::recipe::observe_tree;
-use crate::reentry::{Access, forbid_nested_wait};
 use crate::session::{Link, Stat, path};
 use crate::user_code::log;
 
@@ -214,7 +212,7 @@ impl Roster {
     pub(super) fn observe(self, queues: &Arc<Queues>) -> BoxStream<'static, Result<Vec<BrokerInfo>, Error>> {
         let mut last = None;
         let trees = observe_tree(queues, self.0.clone());
-        let differing = move |tree: Result<crate::recipe::Tree, Error>| {
+        let differing = move |tree: Result<crate::data::Tree, Error>| {
             let brokers = tree.and_then(|tree| {
                 let nodes =
                     tree.children(&self.0).filter_map(|name| Some((name, tree.node(&path::join(&self.0, name))?)));

@@ -7,14 +7,12 @@ use futures_util::Stream;
 use serde_json::Value;
 
 use super::Cluster;
+use crate::data::observe::{Sight, Subject};
 use crate::error::Error;
-use crate::guard::{FencingToken, Guard, Hold};
-use crate::id::LockId;
-use crate::lock::Wait;
+use crate::lock::reentry::{Access, forbid_nested_wait};
+use crate::lock::{FencingToken, Guard, Hold, LockId, Wait};
 use crate::queue::{Claimant, Data, Seat, mzxid};
 use crate::recipe::candidate::serve_term;
-use crate::recipe::observe::{Sight, Subject};
-use crate::reentry::{Access, forbid_nested_wait};
 use crate::session::{Link, Stat, Until};
 
 /// A candidate in Kafka's controller election. There is no queue: when the controller goes, all

@@ -12,7 +12,7 @@ use controller::Office;
 pub use controller::{Controller, ControllerInfo, Term};
 use futures_util::Stream;
 
-use super::observe::Subject;
+use crate::data::observe::Subject;
 use crate::error::Error;
 use crate::queue::{Queues, Seat};
 use crate::session::{Link, path};

@@ -22,11 +22,9 @@ use reads::{check_path, has_more_than, until_contended, vet_path};
 use super::count::{CountNode, Reading, SharedCount};
 use super::verbs;
 use crate::error::Error;
-use crate::guard::Guard;
-use crate::id::LockId;
-use crate::lock::Wait;
-use crate::queue::{Attempt, Data, Guessed, Joined, Kind, PERMITS, Participant, Queues, Rule, TURNSTILE};
-use crate::reentry::{Access, Scope, enclosing_permits};
+use crate::lock::reentry::{Access, Scope, enclosing_permits};
+use crate::lock::{Guard, LockId, Participant, Wait};
+use crate::queue::{Attempt, Data, Guessed, Joined, Kind, PERMITS, Queues, Rule, TURNSTILE};
 use crate::session::{path, shared};
 use crate::time::sleep;
 

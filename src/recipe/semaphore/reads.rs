@@ -7,7 +7,7 @@ use futures_util::future::OptionFuture;
 
 use super::Limit;
 use crate::error::Error;
-use crate::guard::Hold;
+use crate::lock::Hold;
 use crate::queue::{Kind, Listing, PERMITS, TURNSTILE};
 use crate::session::{Link, Until, path};
 

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use tokio::sync::{Notify, OwnedSemaphorePermit};
 
 use crate::error::LossReason;
-use crate::guard::Hold;
+use crate::lock::Hold;
 
 /// Orders bookings, confirmations and listings.
 pub(super) type Serial = u64;

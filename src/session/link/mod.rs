@@ -55,7 +55,7 @@ use super::keeper::Keeper;
 use super::room::{Room, SESSION_BYTES};
 use super::{Acl, Config, Health, Sharing};
 use crate::error::LossReason;
-use crate::guard::Lease;
+use crate::lock::Lease;
 use crate::time::{Moment, local_timeout};
 use crate::user_code::log;
 

@@ -3,7 +3,7 @@
 /// For a type with `acquire(&self, Wait)` and `scope(&self, &Guard) -> Scope`.
 macro_rules! verbs {
     ($recipe:ty) => {
-        $crate::verbs::verbs!($recipe, "[`Error::WrongRecipe`], [`Error::LimitExceeded`],");
+        $crate::lock::verbs::verbs!($recipe, "[`Error::WrongRecipe`], [`Error::LimitExceeded`],");
     };
     ($recipe:ty, $own_errors:literal) => {
         impl $recipe {
@@ -205,7 +205,7 @@ macro_rules! reentrant_verbs {
                 wait: Wait,
                 body: impl FnOnce($crate::Hold) -> F,
             ) -> Result<F::Output, Error> {
-                let (scope, guard) = match $crate::reentry::reenter_enclosing(self.id(), self.access())? {
+                let (scope, guard) = match $crate::lock::reentry::reenter_enclosing(self.id(), self.access())? {
                     Some(entered) => entered,
                     None => {
                         let guard = Box::pin(self.acquire(wait, None, None)).await?;
@@ -222,8 +222,8 @@ macro_rules! reentrant_verbs {
 macro_rules! exclusive {
     ($recipe:ty) => {
         impl $recipe {
-            pub(crate) fn scope(&self, guard: &Guard) -> $crate::reentry::Scope {
-                $crate::reentry::Scope::new(&self.id, $crate::reentry::Access::MUTEX, guard)
+            pub(crate) fn scope(&self, guard: &Guard) -> $crate::lock::reentry::Scope {
+                $crate::lock::reentry::Scope::new(&self.id, $crate::lock::reentry::Access::MUTEX, guard)
             }
         }
 
@@ -244,4 +244,6 @@ macro_rules! exclusive {
     };
 }
 
-pub(crate) use {exclusive, reentrant_verbs, verbs};
+pub(crate) use exclusive;
+pub(crate) use reentrant_verbs;
+pub(crate) use verbs;

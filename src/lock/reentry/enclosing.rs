@@ -11,9 +11,7 @@ use tokio::task;
 
 use super::{Access, Owner, Scope};
 use crate::error::Error;
-use crate::guard::{Guard, WeakGuard};
-use crate::id::LockId;
-use crate::lock::Wait;
+use crate::lock::{Guard, LockId, Wait, WeakGuard};
 use crate::time::block_on;
 
 thread_local! {

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Locker;
 use crate::error::Error;
+use crate::locker::Locker;
 use crate::queue::{Detector, Dialect, Queues, Upkeep, revocation_in};
 use crate::session::connection::Network;
 use crate::session::{Acl, Config, Digest, Servers, Session, Tcp, path};

@@ -11,8 +11,8 @@ use futures_util::future::join_all;
 use tokio::task::yield_now;
 
 use super::snapshot::{Changes, Node, Nodes, TreeChange};
+use crate::data::Stat;
 use crate::error::Error;
-use crate::fence::znode::Stat;
 use crate::session::{Contents, Link, path};
 
 const MOST_NODES: usize = 1_000_000;

@@ -4,10 +4,12 @@ use std::sync::Arc;
 
 use futures_util::Stream;
 
-use super::Locker;
+use super::follow::{ChildrenAt, DataAt};
+use super::observe::Subject;
+use super::{Presence, Tree, observe_tree};
+use crate::data::Stat;
 use crate::error::Error;
-use crate::fence::znode::Stat;
-use crate::recipe::{ChildrenAt, DataAt, Presence, Subject, Tree, observe_tree};
+use crate::locker::Locker;
 use crate::session::{Name, path};
 
 impl Locker {

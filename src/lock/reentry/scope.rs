@@ -8,8 +8,7 @@ use std::task::Poll;
 use super::Access;
 use super::enclosing::inside;
 use crate::error::Error;
-use crate::guard::{Guard, Hold, WeakGuard};
-use crate::id::LockId;
+use crate::lock::{Guard, Hold, LockId, WeakGuard};
 
 pub(crate) struct Scope {
     locks: Locks,
@@ -99,8 +98,7 @@ mod tests {
 
     use super::*;
     use crate::error::LossReason;
-    use crate::guard::{Confirmation, FencingToken, Lease, Release};
-    use crate::id::ClientId;
+    use crate::lock::{ClientId, Confirmation, FencingToken, Lease, Release};
     use crate::time::{Moment, block_on};
 
     struct Nothing;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use rpds::RedBlackTreeMapSync;
 
-use crate::fence::znode::Stat;
+use crate::data::Stat;
 use crate::session::path;
 
 /// A node's data, and its versions.

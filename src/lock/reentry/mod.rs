@@ -13,8 +13,7 @@ pub use owner::Owner;
 pub(crate) use scope::Scope;
 
 use crate::error::Error;
-use crate::guard::Guard;
-use crate::id::LockId;
+use crate::lock::{Guard, LockId};
 
 /// A kind of lock. Those of one kind exclude each other on a path, and only they may re-enter each other.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]

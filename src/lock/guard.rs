@@ -1,9 +1,5 @@
 //! Ownership of a granted lock. Nothing here knows which store granted it.
 
-mod hold;
-mod lease;
-mod term;
-
 use std::fmt;
 use std::mem::replace;
 use std::ops::Deref;
@@ -11,11 +7,9 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, join_all};
-pub(crate) use hold::Epoch;
-pub use hold::{FencingToken, Hold};
-pub(crate) use lease::{Lease, USUAL_GRACE};
-use term::Tenure;
 
+use super::Hold;
+use super::term::Tenure;
 use crate::error::{Error, LossReason};
 use crate::telemetry::Holding;
 use crate::time::{block_on, timeout};

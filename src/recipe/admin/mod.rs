@@ -1,9 +1,17 @@
-//! A locker's calls for an operator's tools, which look at many locks at once.
+//! What an operator does to all the locks under a path.
 
-use super::Locker;
-use crate::admin::{self, Survey, Unused};
+mod prune;
+mod survey;
+mod unused;
+mod walk;
+
+pub use survey::Survey;
+pub use unused::Unused;
+
 use crate::error::Error;
-use crate::queue::{Deadlock, Participant};
+use crate::lock::Participant;
+use crate::locker::Locker;
+use crate::queue::Deadlock;
 
 impl Locker {
     /// Every lock in use at or under `root`, with its [`participants`](Self::participants). It lists the tree in
@@ -13,7 +21,7 @@ impl Locker {
     ///
     /// [`Error::InvalidInput`] for a bad `root`, or [`Error::Unreachable`] after the connect timeout.
     pub async fn survey(&self, root: &str) -> Result<Survey, Error> {
-        admin::survey(&self.queues.session, root).await
+        survey::survey(&self.queues.session, root).await
     }
 
     /// The cycles of waits in which any of `participants` holds a lock. Cancel safe.
@@ -37,7 +45,7 @@ impl Locker {
     ///
     /// As [`survey`](Self::survey).
     pub async fn find_unused(&self, root: &str, progress: impl FnMut(usize)) -> Result<Unused, Error> {
-        admin::find_unused(&self.queues, root, false, progress).await
+        unused::find_unused(&self.queues, root, false, progress).await
     }
 
     /// As [`find_unused`](Self::find_unused), and also every node that has had children, and now has neither those nor
@@ -47,7 +55,7 @@ impl Locker {
     ///
     /// As [`survey`](Self::survey).
     pub async fn find_emptied(&self, root: &str, progress: impl FnMut(usize)) -> Result<Unused, Error> {
-        admin::find_unused(&self.queues, root, true, progress).await
+        unused::find_unused(&self.queues, root, true, progress).await
     }
 
     /// Deletes those of the `unused` nodes that have not changed, and returns how many. `progress` is told that
@@ -61,6 +69,6 @@ impl Locker {
     ///
     /// If the future is dropped, some nodes may have been deleted.
     pub async fn prune(&self, unused: &mut Unused, progress: impl FnMut(usize)) -> Result<usize, Error> {
-        admin::prune(&self.queues.session, unused, progress).await
+        prune::prune(&self.queues.session, unused, progress).await
     }
 }

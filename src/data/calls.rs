@@ -1,10 +1,10 @@
 //! A locker's reads and writes of ordinary nodes.
 
-use super::Locker;
+use super::znode::{Stat, Znode};
 use crate::error::Error;
 use crate::fence::transaction::Transaction;
-use crate::fence::znode::{Stat, Znode};
-use crate::guard::Hold;
+use crate::lock::Hold;
+use crate::locker::Locker;
 use crate::session::path;
 
 impl Locker {

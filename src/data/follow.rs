@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::observe::{Sight, Subject};
+use crate::data::Stat;
 use crate::error::Error;
-use crate::fence::znode::Stat;
 use crate::queue::mzxid;
 use crate::session::{ChildrenVersion, Link, Until};
 

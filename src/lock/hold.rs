@@ -13,7 +13,7 @@ use tokio::sync::Notify;
 
 use super::Lease;
 use crate::error::{Error, LossReason};
-use crate::id::{ClientId, LockId};
+use crate::lock::{ClientId, LockId};
 use crate::time::{block_on, timeout};
 use crate::user_code::{contain_waker, log};
 

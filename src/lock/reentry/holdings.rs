@@ -12,7 +12,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::enclosing::stalled_guards;
-use crate::guard::{Guard, WeakGuard};
+use crate::lock::{Guard, WeakGuard};
 
 /// Whoever has guards, and releases none of them while it waits.
 pub(crate) trait Holder: Send + Sync {

@@ -1,19 +1,14 @@
 //! The entry point: a connection that hands out recipes.
 
-mod admin;
-mod builder;
-mod data;
-mod service;
-
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use builder::Builder;
 use futures_util::Stream;
 
+use crate::builder::Builder;
 use crate::error::Error;
-use crate::guard::Hold;
-use crate::queue::{Dialect, Participant, Queues};
+use crate::lock::{Hold, Participant};
+use crate::queue::{Dialect, Queues};
 use crate::recipe::{
     Cluster, Controller, Election, MultiLock, Mutex, ReentrantMultiLock, ReentrantMutex, RwLock, Semaphore, SharedCount,
 };
@@ -40,7 +35,7 @@ use crate::session::{LockerState, SessionEvent};
 #[derive(Debug, Clone)]
 pub struct Locker {
     pub(crate) queues: Arc<Queues>,
-    dialect: Dialect,
+    pub(crate) dialect: Dialect,
 }
 
 impl Locker {

@@ -8,9 +8,7 @@ use parking_lot::Mutex;
 
 use super::{Access, Holder, Recipe, forbid_nested_wait, on_behalf_of, revalidate};
 use crate::error::Error;
-use crate::guard::{Guard, WeakGuard};
-use crate::id::LockId;
-use crate::lock::Wait;
+use crate::lock::{Guard, LockId, Wait, WeakGuard};
 use crate::time::{Moment, timeout};
 
 /// Whoever locks with the same `Owner`, or a clone of it, re-enters instead of waiting.
