@@ -1,34 +1,44 @@
-//! The one error type, and the reasons for which a hold ends.
+//! The one error type.
 
 use std::fmt;
 use std::time::Duration;
+
+pub(crate) use crate::reasons::{Blocker, DeadlockKind, LossReason, RecipeKind};
 
 /// Why a call failed.
 ///
 /// Paths are printed in quotes with control characters escaped, so a message is safe to show on a
 /// terminal.
+///
+/// Where an error is about a multi-lock as a whole, `path` is its first path, and `other_paths` has the rest.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's text explains its fields")]
 pub enum Error {
-    /// Someone else had the lock at `path` for as long as the call was allowed to wait. For a
-    /// multi-lock, `path` is its first path and how many more it has. There is a `cause` if a
+    /// Someone else had the lock at `path` for as long as the call was allowed to wait. There is a `cause` if a
     /// [store](crate::store) cannot tell whether the last holder has stopped, and is waiting that out.
-    #[error("lock {path:?} is busy{}", cause.as_ref().map_or(String::new(), |cause| format!(": {cause}")))]
+    #[error("lock {} is busy{}", name(path, other_paths), cause.as_ref().map_or(String::new(), |cause| format!(": {cause}")))]
     #[non_exhaustive]
-    Busy { path: String, cause: Option<Box<str>> },
+    Busy { path: String, other_paths: Box<[String]>, cause: Option<Box<str>> },
 
     /// The call got no result from `servers` within `waited`. `answering` says whether they were slow
     /// or overloaded, as opposed to silent. If a locker or a store could not use them, `cause` says what its
     /// last attempts met. This says nothing about who has the lock.
     #[error(fmt = unreachable)]
     #[non_exhaustive]
-    Unreachable { path: String, servers: String, waited: Duration, answering: bool, cause: Option<Box<str>> },
+    Unreachable {
+        path: String,
+        other_paths: Box<[String]>,
+        servers: String,
+        waited: Duration,
+        answering: bool,
+        cause: Option<Box<str>>,
+    },
 
     /// The hold on `path` has ended, for good.
-    #[error("lock {path:?} is no longer held: {reason}")]
+    #[error("lock {} is no longer held: {reason}", name(path, other_paths))]
     #[non_exhaustive]
-    Lost { path: String, reason: LossReason },
+    Lost { path: String, other_paths: Box<[String]>, reason: LossReason },
 
     /// A transaction was refused because the term of `epoch`, on the controller node at `path`, is over.
     #[error("the controller at {path:?} has moved on from epoch {epoch}: {reason}; nothing was written")]
@@ -54,9 +64,9 @@ pub enum Error {
     InvalidInput { what: String, cause: String },
 
     /// The call would take the locker past one of its limits.
-    #[error("cannot use {path:?}: {cause}")]
+    #[error("cannot use {}: {cause}", name(path, other_paths))]
     #[non_exhaustive]
-    LimitExceeded { path: String, cause: String },
+    LimitExceeded { path: String, other_paths: Box<[String]>, cause: String },
 
     /// An ACL forbids `action` on `path`.
     #[error(fmt = permission_denied)]
@@ -75,7 +85,7 @@ pub enum Error {
     /// starts with the lock at `path`, the holder of each lock waits for the next, and the caller holds the last.
     #[error(fmt = deadlock)]
     #[non_exhaustive]
-    Deadlock { path: String, cause: &'static str, cycle: Vec<Blocker> },
+    Deadlock { path: String, cause: DeadlockKind, cycle: Vec<Blocker> },
 
     /// A run under the lock at `path` began too lately for another. It may start in `remaining`.
     #[error("lock {path:?} is cooling down from its last run, for another {remaining:?}")]
@@ -90,7 +100,7 @@ pub enum Error {
     /// `path` is in use by a recipe that would not exclude this one. `recipe` is the one to use.
     #[error("{path:?} is in use by another kind of lock; use {recipe} there, or choose another path")]
     #[non_exhaustive]
-    WrongRecipe { path: String, recipe: &'static str },
+    WrongRecipe { path: String, recipe: RecipeKind },
 
     /// `path` has handed out its last sequence number and could not be re-created.
     #[error(
@@ -140,17 +150,17 @@ pub enum Error {
 impl Error {
     /// An [`Error::Busy`].
     pub fn busy(path: &str) -> Self {
-        Self::Busy { path: path.into(), cause: None }
+        Self::Busy { path: path.into(), other_paths: Box::default(), cause: None }
     }
 
     /// An [`Error::Unreachable`], for servers that were silent.
     pub fn unreachable(path: &str, servers: &str, waited: Duration) -> Self {
-        Self::Unreachable { path: path.into(), servers: servers.into(), waited, answering: false, cause: None }
+        Self::unanswered(path, servers, waited, false, None)
     }
 
     /// An [`Error::Lost`].
     pub fn lost(path: &str, reason: LossReason) -> Self {
-        Self::Lost { path: path.into(), reason }
+        Self::Lost { path: path.into(), other_paths: Box::default(), reason }
     }
 
     /// An [`Error::Other`]. `action` is a verb, such as "lock".
@@ -159,29 +169,63 @@ impl Error {
     }
 
     /// For a wait that can be refused without asking anyone.
-    pub(crate) fn deadlock(path: &str, cause: &'static str) -> Self {
+    pub(crate) fn deadlock(path: &str, cause: DeadlockKind) -> Self {
         Self::Deadlock { path: path.into(), cause, cycle: Vec::new() }
     }
 
     pub(crate) fn invalid(what: impl Into<String>, cause: impl Into<String>) -> Self {
         Self::InvalidInput { what: what.into(), cause: cause.into() }
     }
+
+    pub(crate) fn unanswered(
+        path: &str,
+        servers: &str,
+        waited: Duration,
+        answering: bool,
+        cause: Option<Box<str>>,
+    ) -> Self {
+        let (path, other_paths, servers) = (path.into(), Box::default(), servers.into());
+        Self::Unreachable { path, other_paths, servers, waited, answering, cause }
+    }
+
+    pub(crate) fn limit(path: &str, cause: String) -> Self {
+        Self::LimitExceeded { path: path.into(), other_paths: Box::default(), cause }
+    }
+
+    /// The same error about the lock that covers `paths`, if it is of a kind that can be about several.
+    pub(crate) fn about<'a>(mut self, mut paths: impl Iterator<Item = &'a str>) -> Self {
+        if let Self::Busy { path, other_paths, .. }
+        | Self::Unreachable { path, other_paths, .. }
+        | Self::Lost { path, other_paths, .. }
+        | Self::LimitExceeded { path, other_paths, .. } = &mut self
+            && let Some(first) = paths.next()
+        {
+            (*path, *other_paths) = (first.into(), paths.map(String::from).collect());
+        }
+        self
+    }
+}
+
+fn name(path: &str, other_paths: &[String]) -> String {
+    if other_paths.is_empty() { format!("{path:?}") } else { format!("{path:?} and {} more", other_paths.len()) }
 }
 
 fn unreachable(
     path: &str,
+    other_paths: &[String],
     servers: &str,
     waited: &Duration,
     answering: &bool,
     cause: &Option<Box<str>>,
     f: &mut fmt::Formatter,
 ) -> fmt::Result {
+    let lock = name(path, other_paths);
     if let Some(cause) = cause {
-        write!(f, "no answer about {path:?} from {servers} within {waited:?}: {cause}")
+        write!(f, "no answer about {lock} from {servers} within {waited:?}: {cause}")
     } else if *answering {
-        write!(f, "{path:?} needs more than {waited:?} at the pace at which {servers} answers; allow more time")
+        write!(f, "{lock} needs more than {waited:?} at the pace at which {servers} answers; allow more time")
     } else {
-        write!(f, "no answer about {path:?} from {servers} within {waited:?}; check that a server is up and reachable")
+        write!(f, "no answer about {lock} from {servers} within {waited:?}; check that a server is up and reachable")
     }
 }
 
@@ -194,7 +238,7 @@ fn permission_denied(path: &str, action: &str, f: &mut fmt::Formatter) -> fmt::R
     f.write_str(if action == INHERIT { remedy } else { "" })
 }
 
-fn deadlock(path: &str, cause: &str, cycle: &[Blocker], f: &mut fmt::Formatter) -> fmt::Result {
+fn deadlock(path: &str, cause: &DeadlockKind, cycle: &[Blocker], f: &mut fmt::Formatter) -> fmt::Result {
     write!(f, "waiting for lock {path:?} would never end: {cause}{}", if cycle.is_empty() { "" } else { ": " })?;
     write_cycle(cycle, f)
 }
@@ -207,63 +251,8 @@ pub(crate) fn write_cycle(cycle: &[Blocker], f: &mut fmt::Formatter) -> fmt::Res
     Ok(())
 }
 
-/// A lock in a cycle of waits, and who holds it.
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Blocker {
-    /// The lock's path.
-    pub path: String,
-    /// The first 200 characters of the holder's identity. It comes from another process: escape it before
-    /// it goes to a terminal.
-    pub holder: String,
-    /// The holder's node, relative to the chroot.
-    pub node_path: String,
-}
-
-impl Blocker {
-    pub(crate) fn new(node_path: &str, identity: &[u8]) -> Self {
-        let path = node_path.rsplit_once('/').unwrap_or_default().0.into();
-        Self {
-            path,
-            holder: String::from_utf8_lossy(identity).chars().take(200).collect(),
-            node_path: node_path.into(),
-        }
-    }
-}
-
 /// The innermost message of a client's error. The outer ones say no more than "transport error".
 #[cfg(any(feature = "consul", feature = "etcd", feature = "kubernetes", feature = "postgres"))]
 pub(crate) fn root_cause(error: &dyn std::error::Error) -> String {
     error.source().map_or_else(|| error.to_string(), root_cause)
-}
-
-/// Why a [`Hold`](crate::Hold) ended.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum LossReason {
-    /// The servers did not confirm the session in time, so the lock may soon go to someone else.
-    LeaseExpired,
-    /// The session ended.
-    SessionExpired,
-    /// Someone deleted the holder's node.
-    NodeDeleted,
-    /// Someone rewrote a controller's or broker's node, or the node that counts its epochs.
-    Superseded,
-    /// The locker was closed.
-    Closed,
-    /// The guard was unlocked or dropped.
-    Released,
-}
-
-impl fmt::Display for LossReason {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::LeaseExpired => "its lease ran out",
-            Self::SessionExpired => "its session expired",
-            Self::NodeDeleted => "its node was deleted",
-            Self::Superseded => "its node or its epoch was rewritten",
-            Self::Closed => "its locker was closed",
-            Self::Released => "it was released",
-        })
-    }
 }

@@ -46,6 +46,7 @@ mod lock;
 mod locker;
 mod platform;
 mod queue;
+mod reasons;
 mod recipe;
 mod session;
 pub mod store;
@@ -61,12 +62,13 @@ mod user_code;
 pub use async_trait::async_trait;
 pub use builder::Builder;
 pub use data::{Presence, Stat, Tree, TreeChange};
-pub use error::{Blocker, Error, LossReason};
+pub use error::Error;
 pub use fence::transaction::Transaction;
 pub use lock::reentry::Owner;
 pub use lock::{DistributedLock, FencingToken, Guard, Hold, LockId, Participant, ParticipantKind};
 pub use locker::Locker;
 pub use queue::{Deadlock, Dialect};
+pub use reasons::{Blocker, DeadlockKind, LossReason, RecipeKind};
 pub use recipe::{
     Broker, BrokerInfo, CachedMutex, Candidate, Cluster, Controller, ControllerInfo, DistributedLockExt, Election,
     MultiLock, Mutex, PlainRwLockSide, ReentrantMultiLock, ReentrantMutex, RwLock, RwLockSide, Semaphore, SharedCount,

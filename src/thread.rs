@@ -5,7 +5,7 @@ use std::io;
 
 use tokio::sync::oneshot;
 
-use crate::error::Error;
+use crate::error::{DeadlockKind, Error};
 use crate::platform;
 pub(crate) use crate::platform::is_forked;
 
@@ -51,8 +51,7 @@ pub(crate) async fn unblock<T: Send + 'static>(call: impl FnOnce() -> T + Send +
 /// Refuses a caller that would wait in vain for one of our threads. `path` is for the error.
 pub(crate) fn check_caller(path: &str) -> Result<(), Error> {
     if ROLE.get() == Role::OursAndBlocked {
-        let cause = "a log subscriber, waker or destructor made a blocking call on zklock's own thread";
-        Err(Error::deadlock(path, cause))
+        Err(Error::deadlock(path, DeadlockKind::LibraryThread))
     } else if is_forked() {
         let cause = "this process was forked from one that had connected, and lacks its threads; \
                      connect only after forking";

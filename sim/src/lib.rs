@@ -29,6 +29,9 @@ mod locker;
 #[path = "../../src/queue/mod.rs"]
 #[allow(unused)]
 mod queue;
+#[path = "../../src/reasons.rs"]
+#[allow(unused)]
+mod reasons;
 #[path = "../../src/recipe/mod.rs"]
 #[allow(unused)]
 mod recipe;

@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::callers::Key;
 use super::cancel::wait_for;
 use super::{ReentrantGuard, thread, verbs};
-use crate::error::Error;
-use crate::lock::reentry::{HELD_BY_NEIGHBOUR, revalidate};
+use crate::error::{DeadlockKind, Error};
+use crate::lock::reentry::revalidate;
 use crate::lock::{DistributedLock, Hold, Participant, Wait};
 use crate::time::{Moment, block_on, timeout};
 
@@ -139,7 +139,7 @@ where
 {
     let start = Moment::now();
     let refusal = match enter(wait).await {
-        Err(refusal @ Error::Deadlock { cause: HELD_BY_NEIGHBOUR, .. }) => refusal,
+        Err(refusal @ Error::Deadlock { cause: DeadlockKind::SameThread, .. }) => refusal,
         outcome => return outcome,
     };
     let left = if let Wait::For(left) = wait.less(Moment::now().since(start)) { left } else { Duration::MAX };

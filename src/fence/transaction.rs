@@ -145,7 +145,7 @@ impl Transaction {
     pub async fn commit(self) -> Result<(), Error> {
         let term = self.hold.epoch().and_then(|epoch| epoch.term);
         match (self.send().await, term) {
-            (Err(Error::Lost { path, reason }), Some(epoch)) => Err(Error::ControllerMoved { path, epoch, reason }),
+            (Err(Error::Lost { path, reason, .. }), Some(epoch)) => Err(Error::ControllerMoved { path, epoch, reason }),
             (outcome, _) => outcome,
         }
     }

@@ -223,8 +223,8 @@ impl Hold {
         block_on(timeout(limit, self.contended())).is_some()
     }
 
-    /// The path of the lock. For a multi-lock it is a name for messages, such as `/a and 1 more`, so take keys
-    /// from [`paths`](Self::paths).
+    /// The path of the lock. For a multi-lock it is the first of its [`paths`](Self::paths), to which
+    /// [`token`](Self::token) belongs.
     pub fn path(&self) -> &str {
         self.0.lock.path()
     }
@@ -287,7 +287,7 @@ impl Hold {
     }
 
     pub(crate) fn error(&self, reason: LossReason) -> Error {
-        Error::lost(self.path(), reason)
+        Error::lost(self.path(), reason).about(self.paths())
     }
 
     /// Ends the hold, and returns the reason that stands: the first.

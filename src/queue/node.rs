@@ -2,7 +2,8 @@
 
 use std::rc::Rc;
 
-use crate::lock::reentry::{Access, Recipe};
+use crate::error::RecipeKind;
+use crate::lock::reentry::Access;
 
 /// Whose node names a lock uses, so that it can share its path with that client.
 ///
@@ -72,10 +73,10 @@ impl Kind {
     pub(crate) fn access(self) -> Access {
         match self {
             Self::Mutex | Self::KazooWrite | Self::Stranger => Access::MUTEX,
-            Self::KazooRead => Access::Shared(Recipe::Mutex),
-            Self::Write => Access::Exclusive(Recipe::ReadWrite),
-            Self::Read => Access::Shared(Recipe::ReadWrite),
-            Self::Latch => Access::Exclusive(Recipe::Latch),
+            Self::KazooRead => Access::Shared(RecipeKind::Mutex),
+            Self::Write => Access::Exclusive(RecipeKind::ReadWrite),
+            Self::Read => Access::Shared(RecipeKind::ReadWrite),
+            Self::Latch => Access::Exclusive(RecipeKind::Latch),
             Self::Permit => Access::Permits(1),
         }
     }
@@ -90,10 +91,10 @@ impl Kind {
     }
 
     /// The recipe to use instead, if Curator's recipe for `other` would not wait for our names.
-    pub(crate) fn clash(self, other: Self) -> Option<&'static str> {
+    pub(crate) fn clash(self, other: Self) -> Option<RecipeKind> {
         let recipe = |kind: Self| match kind {
-            Self::Mutex | Self::Latch | Self::Read | Self::Write => Some(kind.access().recipe().name()),
-            Self::Permit => Some("a semaphore on the parent path"),
+            Self::Mutex | Self::Latch | Self::Read | Self::Write => Some(kind.access().recipe()),
+            Self::Permit => Some(RecipeKind::ParentSemaphore),
             Self::KazooRead | Self::KazooWrite | Self::Stranger => None,
         };
         let kazoo_can_share = self.is_kazoo() && !matches!(other, Self::Latch | Self::Permit);

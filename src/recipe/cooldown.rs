@@ -18,7 +18,7 @@ pub(crate) async fn start_cooldown(queues: &Arc<Queues>, hold: &Hold, period: Du
     let invalid = |cause| Err(Error::invalid(format!("hold on {:?}", hold.path()), cause));
     if hold.client() != queues.client {
         return invalid("it comes from another locker");
-    } else if !hold.node_path().starts_with(hold.path()) {
+    } else if hold.paths().count() > 1 {
         return invalid("a cooldown belongs to one path, and a multi-lock has several");
     }
     let (session, stamps) = (&queues.session, Stamps::new(queues));

@@ -40,8 +40,6 @@ pub struct MultiLock {
     queues: Arc<Queues>,
     /// Sorted by path, without duplicates, and not empty.
     pub(super) ids: Arc<[LockId]>,
-    /// The paths, for messages.
-    pub(super) name: Arc<str>,
     kind: Kind,
     data: Data,
 }
@@ -57,12 +55,10 @@ impl MultiLock {
         let mut ids = paths.into_iter().map(|path| queues.lock_id(path.as_ref())).collect::<Result<Vec<_>, _>>()?;
         ids.sort_by(|a, b| a.path().cmp(b.path()));
         ids.dedup();
-        let name = match &ids[..] {
-            [] => return Err(Error::invalid("list of paths", "it is empty")),
-            [only] => only.path.clone(),
-            [first, rest @ ..] => format!("{} and {} more", first.path(), rest.len()).into(),
-        };
-        Ok(Self { queues, ids: ids.into(), name, kind: dialect.mutex(), data: Data::default() })
+        if ids.is_empty() {
+            return Err(Error::invalid("list of paths", "it is empty"));
+        }
+        Ok(Self { queues, ids: ids.into(), kind: dialect.mutex(), data: Data::default() })
     }
 
     /// A handle on the same locks whose nodes carry `data`, as [`Mutex::with_data`](crate::Mutex::with_data) describes.
@@ -71,7 +67,7 @@ impl MultiLock {
     ///
     /// As [`Mutex::with_data`](crate::Mutex::with_data).
     pub fn with_data(&self, data: impl Into<Vec<u8>>) -> Result<Self, Error> {
-        Ok(Self { data: Data::queued(&self.name, self.kind, data.into())?, ..self.clone() })
+        Ok(Self { data: Data::queued(self.ids[0].path(), self.kind, data.into())?, ..self.clone() })
     }
 
     /// The participants at each path, path by path.
@@ -87,13 +83,26 @@ impl MultiLock {
     pub(crate) async fn acquire(&self, wait: Wait) -> Result<Guard, Error> {
         self.check_fits()?;
         self.ids.iter().try_for_each(|id| forbid_nested_wait(id, wait))?;
-        self.queues.within(&self.name, wait, |attempt| self.take_all(attempt)).await
+        self.queues
+            .within(self.ids[0].path(), wait, |attempt| self.take_all(attempt))
+            .await
+            .map_err(|error| self.as_whole(error))
     }
 
     /// Refuses more paths than one locker can hold.
     pub(super) fn check_fits(&self) -> Result<(), Error> {
         let room = &self.queues.session.room;
-        room.check(&self.name, self.ids.iter().map(|id| room.bytes(id.path())).sum())
+        let paths = self.ids.iter().map(LockId::path);
+        room.check(self.ids[0].path(), paths.clone().map(|path| room.bytes(path)).sum())
+            .map_err(|error| error.about(paths))
+    }
+
+    /// A wait that has run out is about all the paths, whichever it had got to.
+    pub(super) fn as_whole(&self, error: Error) -> Error {
+        match error {
+            Error::Busy { .. } | Error::Unreachable { .. } => error.about(self.ids.iter().map(LockId::path)),
+            other => other,
+        }
     }
 
     /// Takes the mutex at one of its paths.
@@ -118,7 +127,7 @@ impl MultiLock {
                 }
             }
             // An early part may have been lost while we waited for a later one.
-            let guard = Guard::over(self.name.clone(), parts);
+            let guard = Guard::over(self.ids[0].path.clone(), parts);
             if guard.check().is_ok() {
                 return Ok(guard);
             }

@@ -86,7 +86,7 @@ impl ReentrantMultiLock {
             }
             // An early part may have been lost while we waited for a later one. If the caller
             // held that part before, the next round fails on it.
-            if let Ok(guard) = revalidate(Guard::over(self.lock.name.clone(), parts)) {
+            if let Ok(guard) = revalidate(Guard::over(self.lock.ids[0].path.clone(), parts)) {
                 return Ok(guard);
             }
         }
@@ -104,13 +104,10 @@ impl ReentrantMultiLock {
     }
 
     /// A part's `error`, with the name and the deadline that the caller knows.
-    fn as_whole(&self, error: Error, wait: Wait) -> Error {
-        match (error, wait) {
-            (Error::Busy { .. }, _) => Error::busy(&self.lock.name),
-            (Error::Unreachable { path, servers, answering, cause, .. }, Wait::For(waited)) => {
-                Error::Unreachable { path, servers, waited, answering, cause }
-            }
-            (error, _) => error,
+    fn as_whole(&self, mut error: Error, wait: Wait) -> Error {
+        if let (Error::Unreachable { waited, .. }, Wait::For(limit)) = (&mut error, wait) {
+            *waited = limit;
         }
+        self.lock.as_whole(error)
     }
 }

@@ -274,7 +274,7 @@ impl Session {
         let lately = (waited / 2).min(self.config.session_timeout / 4);
         let answering = Moment::now().since(self.health.heard()) < lately;
         let (servers, cause) = (self.servers.to_string(), self.health.attempts().map(Into::into));
-        self.health.refusal().unwrap_or(Error::Unreachable { path: path.into(), servers, waited, answering, cause })
+        self.health.refusal().unwrap_or(Error::unanswered(path, &servers, waited, answering, cause))
     }
 
     /// Ends the session, and waits at most `limit` for the server to confirm.

@@ -94,5 +94,5 @@ impl Room {
 fn exceeded(path: &str, details: &str) -> Error {
     let limit =
         format!("a locker's holders, waiters and other ephemeral nodes may have {SESSION_BYTES} bytes of path in all");
-    Error::LimitExceeded { path: path.into(), cause: format!("{limit}, {details}") }
+    Error::limit(path, format!("{limit}, {details}"))
 }

@@ -24,8 +24,7 @@ pub(super) struct Context {
 
 impl Context {
     pub(super) fn unreachable(&self, path: &str, waited: Duration, cause: Option<&str>) -> Error {
-        let (path, servers) = (path.into(), self.servers.clone());
-        Error::Unreachable { path, servers, waited, answering: false, cause: cause.map(Box::from) }
+        Error::unanswered(path, &self.servers, waited, false, cause.map(Box::from))
     }
 
     pub(super) async fn until_closed(&self) {

@@ -27,7 +27,11 @@ impl Status {
     }
 
     pub(super) fn busy_error(&self, path: &str) -> Error {
-        Error::Busy { path: path.into(), cause: self.delay.map(|delay| delay.to_string().into()) }
+        Error::Busy {
+            path: path.into(),
+            other_paths: Box::default(),
+            cause: self.delay.map(|delay| delay.to_string().into()),
+        }
     }
 
     /// Applies `change`, and wakes the contenders only if that makes the path busy. There can be thousands.

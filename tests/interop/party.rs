@@ -285,7 +285,7 @@ pub async fn assert_refused(theirs: (Client, Lock), ours: (Client, Lock), recipe
     let held = theirs.0.join(&world, "theirs").await.acquire(theirs.1).await;
     let (before, rust) = (world.queue(PATH).await, ours.0.join(&world, "ours").await);
     let refusal = soon(rust.take(ours.1, true)).await;
-    assert_err!(refusal, Error::WrongRecipe { recipe: named, .. } if named.contains(recipe));
+    assert_err!(refusal, Error::WrongRecipe { recipe: named, .. } if named.to_string().contains(recipe));
     settle().await;
     // Curator's empty containers may have been reaped meanwhile.
     let added: Vec<_> = world.queue(PATH).await.into_iter().filter(|node| !before.contains(node)).collect();

@@ -144,7 +144,7 @@ impl Mirror {
             return Ok(());
         };
         let cause = format!("a tree that is observed may have at most {limit}; observe smaller parts of it");
-        Err(Error::LimitExceeded { path: self.root.to_string(), cause })
+        Err(Error::limit(&self.root, cause))
     }
 }
 

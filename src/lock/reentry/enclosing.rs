@@ -10,7 +10,7 @@ use std::mem::{ManuallyDrop, replace};
 use tokio::task;
 
 use super::{Access, Owner, Scope};
-use crate::error::Error;
+use crate::error::{DeadlockKind, Error};
 use crate::lock::{Guard, LockId, Wait, WeakGuard};
 use crate::time::block_on;
 
@@ -19,10 +19,6 @@ thread_local! {
     static STACK: ManuallyDrop<RefCell<Stack>> =
         const { ManuallyDrop::new(RefCell::new(Stack { scopes: Vec::new(), parked: None })) };
 }
-
-/// The cause of the [`Error::Deadlock`] for a wait behind another task of a parked thread.
-pub(crate) const HELD_BY_NEIGHBOUR: &str = "another task took it on this thread, and cannot release it while the thread waits; \
-    use the async API in tasks, and release what a `spawn_blocking` job has acquired before it returns";
 
 struct Stack {
     /// Outermost first, each with its task.
@@ -85,10 +81,9 @@ pub(crate) fn reenter_enclosing(id: &LockId, access: Access) -> Result<Option<(S
 pub(crate) fn forbid_nested_wait(id: &LockId, wait: Wait) -> Result<(), Error> {
     let cause = |stack: &mut Stack| {
         if stack.parked.iter().flatten().any(|neighbour| neighbour.holds(id)) {
-            return Some(HELD_BY_NEIGHBOUR);
+            return Some(DeadlockKind::SameThread);
         }
-        let cause = "an enclosing `with_lock` holds it; to re-enter, use `with_lock` on a reentrant lock, or make the outer call `with_lock_as`";
-        stack.stalled(id).next().map(|_| cause)
+        stack.stalled(id).next().map(|_| DeadlockKind::Nested)
     };
     let cause = if wait == Wait::Never { None } else { with_stack(cause).flatten() };
     cause.map_or(Ok(()), |cause| Err(Error::deadlock(id.path(), cause)))

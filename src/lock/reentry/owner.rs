@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{Access, Holder, Recipe, forbid_nested_wait, on_behalf_of, revalidate};
-use crate::error::Error;
+use super::{Access, Holder, forbid_nested_wait, on_behalf_of, revalidate};
+use crate::error::{Error, RecipeKind};
 use crate::lock::{Guard, LockId, Wait, WeakGuard};
 use crate::time::{Moment, timeout};
 
@@ -28,7 +28,7 @@ struct Slot {
 /// What an owner holds of one lock.
 #[derive(Debug, Clone, Default)]
 struct Held {
-    recipe: Recipe,
+    recipe: Option<RecipeKind>,
     exclusive: WeakGuard,
     shared: WeakGuard,
 }
@@ -36,17 +36,21 @@ struct Held {
 impl Held {
     /// `None` for another recipe's access.
     fn get(&self, access: Access) -> Option<&WeakGuard> {
-        (self.recipe == access.recipe()).then_some(if access.is_exclusive() { &self.exclusive } else { &self.shared })
+        (self.recipe == Some(access.recipe())).then_some(if access.is_exclusive() {
+            &self.exclusive
+        } else {
+            &self.shared
+        })
     }
 
     fn set(&mut self, access: Access, guard: WeakGuard) {
-        self.recipe = access.recipe();
+        self.recipe = Some(access.recipe());
         *(if access.is_exclusive() { &mut self.exclusive } else { &mut self.shared }) = guard;
     }
 
     fn strongest(&self) -> Option<Access> {
-        let exclusive = (self.exclusive.count() > 0).then_some(Access::Exclusive(self.recipe));
-        exclusive.or((self.shared.count() > 0).then_some(Access::Shared(self.recipe)))
+        let exclusive = (self.exclusive.count() > 0).then_some(Access::Exclusive(self.recipe?));
+        exclusive.or((self.shared.count() > 0).then_some(Access::Shared(self.recipe?)))
     }
 
     fn is_empty(&self) -> bool {

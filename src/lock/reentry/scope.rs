@@ -122,7 +122,7 @@ mod tests {
             resumed.set(true);
         };
         let outcome = block_on(Scope::new(&id, Access::MUTEX, &guard).run(guard, body));
-        assert_eq!(outcome, Err(Error::Lost { path: "/a".into(), reason: LossReason::LeaseExpired }));
+        assert_eq!(outcome, Err(Error::lost("/a", LossReason::LeaseExpired)));
         assert!(!resumed.get());
     }
 }

@@ -19,7 +19,7 @@ use tokio::sync::{Notify, mpsc, watch};
 
 use super::note::Note;
 use super::notes::{Cycle, Notes};
-use crate::error::Error;
+use crate::error::{DeadlockKind, Error};
 use crate::queue::Queues;
 use crate::queue::inbox::{Id, Inboxes};
 use crate::session::{Ephemeral, Fault, Link, Name, Share, Until, path};
@@ -222,7 +222,7 @@ impl<'a> Task<'a> {
             let Some(victim) = own(victim) else { continue };
             let Entry { lock, id, .. } = &victim.0;
             if behind.is_empty() {
-                let cause = "the caller is the last to have joined a cycle of waits";
+                let cause = DeadlockKind::Cycle;
                 self.inboxes.refuse(
                     lock,
                     *id,

@@ -69,7 +69,7 @@ impl Line {
                 (_, LockerNode::Draining) if !request.waits() => self.report_busy(link, id),
                 // The drain would wait for the caller's other permits, and those for this one.
                 (rule, LockerNode::Draining) if self.has_queued_for_same_call(rule) => {
-                    let error = Error::Lost { path: self.path().to_string(), reason: LossReason::NodeDeleted };
+                    let error = Error::lost(self.path(), LossReason::NodeDeleted);
                     self.refuse(Some(link), id, error);
                 }
                 _ => {}

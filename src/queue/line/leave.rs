@@ -115,7 +115,7 @@ impl Line {
             member.owes_child = false;
             self.members.shift(id, |_| Phase::Unsent);
         } else {
-            self.fail(id, |line| Error::Lost { path: line.path().to_string(), reason });
+            self.fail(id, |line| Error::lost(line.path(), reason));
         }
     }
 

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use super::Line;
 use super::members::Phase;
 use super::view::View;
-use crate::error::Error;
+use crate::error::{Error, RecipeKind};
 use crate::queue::listing::{Listing, Strangers};
 use crate::queue::node::Node;
 use crate::session::{ChildrenVersion, Link};
@@ -81,7 +81,7 @@ impl Line {
                 missing.push(id);
             } else if members.unlisted.contains_key(node) {
                 let clash = firsts.iter().filter(|first| **first < node).find_map(|first| node.kind.clash(first.kind));
-                shown.push((id, clash.or(semaphore.then_some("a semaphore"))));
+                shown.push((id, clash.or(semaphore.then_some(RecipeKind::Semaphore))));
             }
         }
         for id in missing {

@@ -21,7 +21,7 @@ use reads::{check_path, has_more_than, until_contended, vet_path};
 
 use super::count::{CountNode, Reading, SharedCount};
 use super::verbs;
-use crate::error::Error;
+use crate::error::{DeadlockKind, Error};
 use crate::lock::reentry::{Access, Scope, enclosing_permits};
 use crate::lock::{Guard, LockId, Participant, Wait};
 use crate::queue::{Attempt, Data, Guessed, Joined, Kind, PERMITS, Queues, Rule, TURNSTILE};
@@ -139,8 +139,7 @@ impl Semaphore {
             && wait != Wait::Never
             && enclosing_permits(&self.id) > limit - self.permits
         {
-            let cause = "enclosing `with_lock` calls hold too many of its permits";
-            return Err(Error::deadlock(self.id.path(), cause));
+            return Err(Error::deadlock(self.id.path(), DeadlockKind::NestedPermits));
         }
         let room = &self.queues.session.room;
         let permits = room.bytes(&self.permits_path).saturating_mul(self.permits);

@@ -6,14 +6,15 @@ use std::sync::Arc;
 use futures_util::future::OptionFuture;
 
 use super::Limit;
-use crate::error::Error;
+use crate::error::{Error, RecipeKind};
 use crate::lock::Hold;
 use crate::queue::{Kind, Listing, PERMITS, TURNSTILE};
 use crate::session::{Link, Until, path};
 
 /// Other recipes keep their nodes directly under the path, where a semaphore never looks.
 pub(super) async fn check_path(link: Rc<Link>, path: Arc<str>) -> Result<(), Error> {
-    let recipe = Listing::first(&link, &path).await?.map(|node| Kind::Permit.clash(node.kind).unwrap_or("a mutex"));
+    let recipe =
+        Listing::first(&link, &path).await?.map(|node| Kind::Permit.clash(node.kind).unwrap_or(RecipeKind::Mutex));
     recipe.map_or(Ok(()), |recipe| Err(Error::WrongRecipe { path: path.to_string(), recipe }))
 }
 
@@ -21,7 +22,7 @@ pub(super) async fn check_path(link: Rc<Link>, path: Arc<str>) -> Result<(), Err
 pub(super) async fn vet_path(link: Rc<Link>, path: Arc<str>) -> Result<(), Error> {
     let beside = format!("{path}-__lock__");
     match tokio::join!(link.stat(&beside), check_path(link.clone(), path.clone())) {
-        (Ok(Some(_)), _) => Err(Error::WrongRecipe { path: path.to_string(), recipe: "kazoo's own Semaphore" }),
+        (Ok(Some(_)), _) => Err(Error::WrongRecipe { path: path.to_string(), recipe: RecipeKind::KazooSemaphore }),
         (_, checked) => checked,
     }
 }
