@@ -42,7 +42,7 @@ test-conda: deps
 	$(WITH_CONDA) cargo test --workspace --all-features --test conda
 
 sim:
-	@cargo run --quiet --profile sim --package zklock-sim
+	@cargo run --quiet --profile sim --features sim --bin sim-campaign
 
 chaos:
 ifeq ($(STORE),zookeeper)

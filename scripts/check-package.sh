@@ -12,7 +12,7 @@ export CARGO_TARGET_DIR=$repository/target/package-check CARGO_PROFILE_DEV_DEBUG
 export ZKLOCK_TEST_BACKEND=local
 
 cd "$repository"
-cargo package --workspace --exclude zklock-demo --exclude zklock-sim
+cargo package --workspace --exclude zklock-demo
 for crate in "$CARGO_TARGET_DIR"/package/*.crate; do
     tar -xzf "$crate" -C "$work"
 done

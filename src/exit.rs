@@ -22,8 +22,11 @@ pub(crate) struct Unfinished(());
 impl Unfinished {
     pub(crate) fn new() -> Self {
         static HOOK: Once = Once::new();
-        HOOK.call_once(|| platform::at_exit(wait));
-        LATEST.store(Moment::now().0, SeqCst);
+        // A simulated moment means nothing to the real clock, by which the exit waits.
+        if !platform::is_simulated() {
+            HOOK.call_once(|| platform::at_exit(wait));
+            LATEST.store(Moment::now().0, SeqCst);
+        }
         UNFINISHED.fetch_add(1, SeqCst);
         Self(())
     }

@@ -49,6 +49,9 @@ mod queue;
 mod reasons;
 mod recipe;
 mod session;
+#[cfg(feature = "sim")]
+#[doc(hidden)]
+pub mod sim;
 pub mod store;
 mod telemetry;
 mod thread;

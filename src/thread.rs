@@ -31,7 +31,10 @@ pub(crate) fn start<F: Future + 'static>(
 ) -> Result<(), Error> {
     check_caller(servers)?;
     let started = platform::start_thread(name, tokio_io, || {
-        ROLE.set(Role::Ours);
+        // A simulated thread is only a task on the caller's.
+        if !platform::is_simulated() {
+            ROLE.set(Role::Ours);
+        }
         work()
     });
     started.map_err(|error| Error::Other {

@@ -1,10 +1,11 @@
 //! What the client processes report, and the clock that they share.
+//!
+//! `make sim` uses these types too. It is no test, and so has no serde.
 
 use std::collections::BTreeMap;
 use std::pin::pin;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
 /// A reading of the host's monotonic clock, which is the same in every process.
@@ -16,7 +17,8 @@ pub(crate) fn now() -> Time {
 
 pub(crate) const PERMITS: usize = 2;
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[cfg_attr(test, derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Lock {
     /// The busiest: many tasks, and most holds end at once.
     #[default]
@@ -65,7 +67,8 @@ impl Lock {
 }
 
 /// One hold, reported when it is over.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default)]
+#[cfg_attr(test, derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Tenure {
     pub(crate) client: usize,
     pub(crate) session: Option<i64>,
@@ -106,7 +109,8 @@ pub(crate) async fn observe(tenure: &mut Tenure, valid_for: impl Fn() -> Option<
 }
 
 /// One life of a locker node. The node is made anew when its sequence numbers run out.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[cfg_attr(test, derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Generation {
     #[default]
     First,
@@ -116,7 +120,8 @@ pub(crate) enum Generation {
     Unknown,
 }
 
-#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default)]
+#[cfg_attr(test, derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Reading {
     pub(crate) value: i32,
     /// How many writes have landed. It passes the value once one of them rests on a stale read.
@@ -129,7 +134,8 @@ impl Reading {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[cfg_attr(test, derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Write {
     Acknowledged,
     Refused,
@@ -137,7 +143,8 @@ pub(crate) enum Write {
 }
 
 /// One line of a client's output.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug)]
+#[cfg_attr(test, derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Report {
     Held(Tenure),
     /// An attempt was cancelled, timed out or found the lock busy.

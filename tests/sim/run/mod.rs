@@ -1,0 +1,305 @@
+//! One run: clients work while faults strike, all is healed, and the outcome is judged.
+
+mod faults;
+mod judge;
+mod keys;
+mod nesting;
+mod plan;
+mod plots;
+mod rewinds;
+mod service;
+mod work;
+
+use std::cell::{Cell, RefCell};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::rc::Rc;
+
+use faults::Fault;
+use futures_util::StreamExt;
+use futures_util::future::join_all;
+use judge::{CHROOT, Judge};
+use nesting::Nesting;
+use plan::{Plan, part, pick};
+use service::Service;
+use tokio::sync::Notify;
+use work::{Task, Work};
+use zklock::sim::machine::{self, Ending, Process, sleep, trace};
+use zklock::sim::model::{self, Effect};
+use zklock::{Dialect, Locker, Permissions};
+
+use crate::history::Lock;
+
+/// What came of one run.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(crate) struct Outcome {
+    /// How many faults struck.
+    pub(crate) faults: usize,
+    /// How many holds there were.
+    pub(crate) grants: usize,
+    /// How many cycles of waits were broken.
+    pub(crate) deadlocks: usize,
+    /// Each broken promise, in words.
+    pub(crate) flaws: Vec<String>,
+    /// A hash of who held what and when.
+    pub(crate) digest: u64,
+    /// Every request, reply, commit, fault and grant, if that was asked for.
+    pub(crate) trace: String,
+}
+
+/// Makes the run that `seed` stands for.
+pub(crate) fn run(seed: u64, traced: bool) -> Outcome {
+    let Ending { output, panics, trace } =
+        machine::run(seed, traced, async { Run::start(Plan::draw()).finish().await });
+    let mut outcome = Outcome { trace, ..output.unwrap_or_default() };
+    outcome.flaws.splice(..0, panics);
+    outcome
+}
+
+struct Run {
+    plan: Plan,
+    clients: Vec<Client>,
+    judge: Rc<Judge>,
+    service: Service,
+    /// The keys on which a writer of data is at work.
+    written: RefCell<Vec<&'static str>>,
+    nesting: Nesting,
+    attempts: Cell<usize>,
+    /// Tasks that have not ended.
+    busy: Cell<usize>,
+    /// While this is set, holders keep holding and no attempt starts.
+    frozen: Cell<bool>,
+    thawed: Notify,
+    stopping: Cell<bool>,
+    /// Nodes from which a fault has taken a right.
+    restricted: RefCell<Vec<String>>,
+}
+
+struct Client {
+    process: Process,
+    locker: Locker,
+    /// Whether its observer last saw a controller.
+    sees_controller: Cell<bool>,
+}
+
+/// A locker in the current process.
+fn connect(plan: &Plan, client: usize) -> Locker {
+    let servers = Vec::from_iter((1..=plan.ensemble.members).map(|port| format!("zk:{port}"))).join(",") + CHROOT;
+    let builder = Locker::builder().identity("").session_timeout(plan.timeout).connect_timeout(plan.timeout / 2);
+    let builder =
+        builder.container_parents(plan.containers).dialect(if plan.kazoo { Dialect::Kazoo } else { Dialect::Curator });
+    let builder = builder.detect_deadlocks(plan.nesting_tasks > 0);
+    zklock::sim::connect(builder, &servers, client, plan.timeout).expect("the settings are valid")
+}
+
+/// The chroot and the registers.
+fn first_nodes() -> Vec<Effect> {
+    let paths = ["".into(), "/registers".into()].into_iter().chain(Lock::ALL.iter().map(|lock| lock.register()));
+    let create = |path| Effect::Create {
+        path: format!("{CHROOT}{path}"),
+        data: "0".into(),
+        rights: Permissions::ALL,
+        owner: 0,
+        container: false,
+    };
+    paths.map(create).collect()
+}
+
+impl Run {
+    fn start(plan: Plan) -> Rc<Self> {
+        trace!("{plan:?}");
+        let judge = Rc::new(Judge::default());
+        machine::set_lag(plan.lag);
+        model::start(plan.ensemble, plan.rates.len());
+        let theirs = judge.clone();
+        model::with(|model| {
+            model.on_commit = Box::new(move |effect, tree, cause| theirs.commit(effect, tree, cause));
+            model.operate(|_| first_nodes());
+        });
+        let client = |(client, rate): (usize, &f64)| {
+            let process = machine::add_process(*rate);
+            Client {
+                process,
+                locker: machine::inside(process, || connect(&plan, client)),
+                sees_controller: Cell::new(false),
+            }
+        };
+        let (clients, (service, written, nesting, attempts, busy, frozen, thawed, stopping, restricted)) =
+            (plan.rates.iter().enumerate().map(client).collect(), Default::default());
+        let run = Rc::new(Self {
+            plan,
+            clients,
+            judge,
+            service,
+            written,
+            nesting,
+            attempts,
+            busy,
+            frozen,
+            thawed,
+            stopping,
+            restricted,
+        });
+        for (client, tasks) in run.plan.work.iter().enumerate() {
+            for &work in tasks {
+                let (task, ended) = (Task::new(&run, client, work), run.clone());
+                run.busy.update(|busy| busy + 1);
+                machine::spawn(run.clients[client].process, async move {
+                    task.run().await;
+                    ended.busy.update(|busy| busy - 1);
+                });
+            }
+        }
+        machine::spawn(run.clients[0].process, run.clone().observe(0));
+        Service::start(&run);
+        Nesting::start(&run);
+        run
+    }
+
+    async fn observe(self: Rc<Self>, client: usize) {
+        let Client { locker, sees_controller, .. } = &self.clients[client];
+        let (mut controllers, mut highest) = (locker.cluster("/").expect("a valid path").observe(), 0);
+        let mut setbacks = 0;
+        while let Some(seen) = controllers.next().await {
+            let Ok(controller) = seen else { continue };
+            sees_controller.set(controller.is_some());
+            let epoch = controller.map_or(highest, |controller| controller.epoch);
+            setbacks += usize::from(std::mem::replace(&mut highest, epoch) > epoch);
+            assert!(setbacks <= self.judge.rewinds(), "an observer went back to epoch {epoch}");
+        }
+    }
+
+    /// Waits a little. False once it is time to stop changing things.
+    async fn think(&self) -> bool {
+        sleep(part(self.plan.timeout, 0.0, pick(&[0.01, 0.5, 2.0]))).await;
+        self.unless_frozen().await;
+        self.attempts.update(|attempts| attempts + 1);
+        !self.stopping.get()
+    }
+
+    async fn unless_frozen(&self) {
+        if self.frozen.get() {
+            self.thawed.notified().await;
+        }
+    }
+
+    /// Whether `done` comes true within this many session timeouts.
+    async fn within(&self, timeouts: usize, done: impl Fn() -> bool) -> bool {
+        for _ in 0..timeouts * 4 {
+            if done() {
+                return true;
+            }
+            sleep(self.plan.timeout / 4).await;
+        }
+        done()
+    }
+
+    /// Leaves out the reads that only use up an xid.
+    fn requests(&self) -> usize {
+        model::with(|model| {
+            model.uplinks.iter().map(|uplink| uplink.requests - uplink.skips + uplink.connections).sum()
+        })
+    }
+
+    async fn finish(self: Rc<Self>) -> Outcome {
+        let (plan, t) = (&self.plan, self.plan.timeout);
+        // Until the registers are committed.
+        sleep(plan.ensemble.latency * 4).await;
+        // A slow disk behind a slow link would pass the documented latency.
+        let only = pick(&plan.kinds);
+        let strike = async |_| {
+            sleep(part(plan.length, 0.0, 1.0)).await;
+            if plan.gentle { only } else { pick(&plan.kinds) }.inflict(&self).await
+        };
+        let faults = join_all((0..plan.faults).map(strike)).await.into_iter().filter(|struck| *struck).count();
+        trace!("HEALED");
+        sleep(plan.ensemble.sync_limit + t).await;
+        faults::restore_rights(&self.restricted.borrow());
+        if fastrand::bool() {
+            self.check_nothing_spins().await;
+        }
+        self.check_progress_and_leaks().await;
+        self.check_cost(faults);
+
+        let history = self.judge.finish();
+        let mut flaws = self.judge.flaws.take();
+        flaws.extend(
+            crate::checker::check(&history).flaws.into_iter().map(|(flaw, details)| format!("{flaw:?}: {details}")),
+        );
+        let mut digest = DefaultHasher::new();
+        history
+            .tenures
+            .iter()
+            .for_each(|tenure| (tenure.client, tenure.token, tenure.granted, tenure.released).hash(&mut digest));
+        let (grants, deadlocks) = (history.tenures.len(), self.nesting.deadlocks());
+        Outcome { faults, grants, deadlocks, flaws, digest: digest.finish(), trace: String::new() }
+    }
+
+    /// While every holder holds and every waiter waits, next to nothing but heartbeats may be sent.
+    async fn check_nothing_spins(&self) {
+        trace!("FROZEN");
+        self.frozen.set(true);
+        sleep(self.plan.timeout * 8).await;
+        let before = self.requests();
+        sleep(self.plan.timeout).await;
+        // On a fast clock, a session sends up to 16 heartbeats, and lists its nodes up to three times.
+        let sessions = model::with(|model| model.servers[0].tree.sessions.len());
+        let sent = self.requests() - before;
+        if sent > sessions * 20 {
+            self.judge.flaw(format!("{sessions} idle sessions sent {sent} requests in one timeout"));
+        }
+        self.judge.check_holders_were_told();
+        self.frozen.set(false);
+        self.thawed.notify_waiters();
+    }
+
+    async fn check_progress_and_leaks(&self) {
+        trace!("STOPPING");
+        self.stopping.set(true);
+        // Each task may yet hold for 1.5 T, and wind down for as long.
+        if !self.within(10 + 4 * self.busy.get(), || self.busy.get() == 0).await {
+            self.judge.history.borrow_mut().stalls.push(format!("{} tasks were never served", self.busy.get()));
+        }
+        self.check_service().await;
+        // The sessions are still open, so any node that is left is one that nobody owns.
+        // The observer's watches on the controller and its epoch stay.
+        let left = || {
+            model::with(|model| {
+                let watches = model
+                    .servers
+                    .iter()
+                    .flat_map(|server| server.watched())
+                    .filter(|path| !path.starts_with("/sim/controller"));
+                (model.servers[0].tree.ephemerals().count(), watches.count())
+            })
+        };
+        self.within(4, || left() == (0, 0) && !self.clients[0].sees_controller.get()).await;
+        if self.clients[0].sees_controller.get() {
+            self.judge.flaw("an observer still sees a controller that has gone".into());
+        }
+        sleep(self.plan.ensemble.latency * 10).await;
+        let mut history = self.judge.history.borrow_mut();
+        (history.left, history.registers) = (left(), model::with(|model| judge::registers(&model.servers[0].tree)));
+    }
+
+    /// Requests must stay in proportion to the attempts, the faults and the time.
+    fn check_cost(&self, faults: usize) {
+        let tasks = |kinds: &[Work]| self.plan.work.iter().flatten().filter(|work| kinds.contains(work)).count();
+        let sessions = self.clients.len() + tasks(&[Work::Curator, Work::Keys]);
+        let timeouts = machine::now().div_duration_f64(self.plan.timeout) as usize;
+        // A seat has no queue, so every claimant looks again when it changes hands.
+        let per_attempt = 40 + 6 * tasks(&[Work::Controller, Work::Broker]);
+        let allowed = per_attempt * self.attempts.get() + 100 * faults + 40 * sessions * timeouts;
+        // A connection may have to skip the numbers of all the writes that earlier ones have lately abandoned.
+        // Those are mostly heartbeats: up to 64 a timeout, for 16 timeouts.
+        if model::with(|model| model.uplinks.iter().any(|uplink| uplink.skips > 1024 * uplink.connections)) {
+            self.judge.flaw("too many reads only use up an xid".into());
+        }
+        if self.requests() > allowed {
+            self.judge.flaw(format!(
+                "{} requests for {} attempts and {faults} faults",
+                self.requests(),
+                self.attempts.get()
+            ));
+        }
+    }
+}
