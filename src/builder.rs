@@ -3,11 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::blocking;
 use crate::error::Error;
 use crate::locker::Locker;
 use crate::queue::{Detector, Dialect, Queues, Upkeep, revocation_in};
 use crate::session::connection::Network;
 use crate::session::{Acl, Config, Digest, Servers, Session, Tcp, path};
+use crate::time::block_on;
 
 /// Settings for a [`Locker`]. They are checked when it connects, and apply to all its sessions.
 ///
@@ -196,6 +198,11 @@ impl Builder {
         let chroot = Some(session.servers.chroot.as_str()).filter(|chroot| !chroot.is_empty());
         session.ask(chroot.unwrap_or("/"), |_| async { Ok(()) }).await?;
         Ok(locker)
+    }
+
+    /// As [`connect`](Self::connect), errors included, for threads.
+    pub fn connect_blocking(self, servers: &str) -> Result<blocking::Locker, Error> {
+        block_on(self.connect(servers)).map(blocking::Locker::from)
     }
 
     /// Returns at once and connects in the background, for a service that must start while

@@ -21,7 +21,7 @@
 //! | readers together | [`RwLock`] |
 //! | up to N holders | [`Semaphore`] |
 //! | several locks at once | [`MultiLock`], [`ReentrantMultiLock`] |
-//! | one leader among several processes | [`Election`], or a [`Candidate`] on any store |
+//! | one leader among several processes | [`Election`], on any store |
 //! | Kafka's controller, epochs and broker list | [`Controller`], [`Cluster`] |
 //! | word of changes to ordinary nodes | [`Locker::observe_data`], [`Locker::observe_children`], [`Locker::observe_tree`] |
 //! | a node that stays while this process lives | [`Presence`] |
@@ -32,6 +32,7 @@
 //! | the same lock on etcd, Redis, PostgreSQL, Kubernetes or Consul, or in a unit test | [`store`] |
 
 #![deny(unsafe_code)]
+#![allow(private_bounds, reason = "the traits behind the generic locks and wrappers are not for users")]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
 pub mod blocking;
@@ -64,18 +65,20 @@ mod user_code;
 #[doc(no_inline)]
 pub use async_trait::async_trait;
 pub use builder::Builder;
-pub use data::{Presence, Stat, Tree, TreeChange};
+pub use data::{Presence, Stat, Tree, TreeChange, Updates};
 pub use error::Error;
 pub use fence::transaction::Transaction;
 pub use lock::reentry::Owner;
-pub use lock::{DistributedLock, FencingToken, Guard, Hold, LockId, Participant, ParticipantKind};
+pub use lock::{
+    DistributedLock, DistributedLockExt, FencingToken, Guard, Hold, Lock, LockId, Participant, ParticipantKind,
+    Reentrant, ReentrantMutex,
+};
 pub use locker::Locker;
 pub use queue::{Deadlock, Dialect};
 pub use reasons::{Blocker, DeadlockKind, LossReason, RecipeKind};
 pub use recipe::{
-    Broker, BrokerInfo, CachedMutex, Candidate, Cluster, Controller, ControllerInfo, DistributedLockExt, Election,
-    MultiLock, Mutex, PlainRwLockSide, ReentrantMultiLock, ReentrantMutex, RwLock, RwLockSide, Semaphore, SharedCount,
-    Survey, Term, Unused,
+    Broker, BrokerInfo, CachedMutex, Cluster, Controller, ControllerInfo, Election, MultiLock, Mutex, PlainRwLockSide,
+    ReentrantMultiLock, RwLock, RwLockSide, Semaphore, SharedCount, Survey, Term, Unused,
 };
 pub use session::{Acl, LockerState, Permissions, SessionEvent};
 #[cfg(feature = "tls")]

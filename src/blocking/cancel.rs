@@ -1,23 +1,15 @@
 //! Ending another thread's wait.
 
-use std::cell::RefCell;
 use std::future::pending;
-use std::mem::ManuallyDrop;
+use std::pin::pin;
 use std::sync::Arc;
 
 use futures_util::future::select_all;
-use futures_util::{Stream, StreamExt};
 use tokio::sync::Semaphore;
 
-use super::thread::{holding_all, neighbours};
 use crate::error::Error;
-use crate::lock::reentry::park_for_lock;
+use crate::lock::reentry::{Entries, Frame, inside, on_behalf_of, with_frames};
 use crate::time::block_on;
-
-thread_local! {
-    /// Those whose `run` this thread is in. It has no destructor, so it works in those of other thread-locals.
-    static RUNNING: ManuallyDrop<RefCell<Vec<Cancel>>> = const { ManuallyDrop::new(RefCell::new(Vec::new())) };
-}
 
 /// Lets one thread end the waits of another, as an interrupt does on the JVM. Clones are the same switch.
 ///
@@ -55,15 +47,7 @@ impl Cancel {
     ///
     /// What the thread holds, it keeps, and can re-enter. Reads, writes and releases go on as usual.
     pub fn run<T>(&self, body: impl FnOnce() -> T) -> T {
-        let _ = RUNNING.try_with(|running| running.borrow_mut().push(self.clone()));
-        scopeguard::defer! {
-            let _ = RUNNING.try_with(|running| {
-                let mut running = running.borrow_mut();
-                running.pop();
-                running.shrink_to_fit();
-            });
-        }
-        body()
+        inside(&mut Some(Frame::Cancellable(self.0.clone())), body)
     }
 
     /// Ends the waits inside [`run`](Self::run), on every thread, now and for good.
@@ -77,13 +61,14 @@ impl Cancel {
     }
 }
 
-async fn unless_cancelled<T>(work: impl Future<Output = T>) -> Option<T> {
-    let running = RUNNING.try_with(|running| running.borrow().clone()).unwrap_or_default();
+pub(super) async fn unless_cancelled<T>(work: impl Future<Output = T>) -> Option<T> {
+    let switch = |frame: &Frame| if let Frame::Cancellable(switch) = frame { Some(switch.clone()) } else { None };
+    let running = with_frames(|frames| Vec::from_iter(frames.iter().filter_map(switch)));
     let cancelled = async {
         if running.is_empty() {
             pending::<()>().await;
         }
-        let _ = select_all(running.iter().map(|cancel| Box::pin(cancel.0.acquire()))).await;
+        let _ = select_all(running.iter().map(|switch| Box::pin(switch.acquire()))).await;
     };
     tokio::select! {
         biased;
@@ -92,12 +77,10 @@ async fn unless_cancelled<T>(work: impl Future<Output = T>) -> Option<T> {
     }
 }
 
-/// Parks this thread until `acquire` is done or cancelled.
-pub(super) fn wait_for<T>(acquire: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-    park_for_lock(neighbours(), unless_cancelled(holding_all(acquire))).unwrap_or(Err(Error::Cancelled))
-}
-
-/// Each step parks its thread until there is an item, or that thread's wait is cancelled.
-pub(super) fn iterate<S: Stream + Unpin>(mut stream: S) -> impl Iterator<Item = S::Item> {
-    std::iter::from_fn(move || block_on(unless_cancelled(stream.next()))?)
+/// Parks this thread until `wait` is done or cancelled. Meanwhile, its caller counts as holding all that the thread does.
+pub(super) fn wait_for<T>(wait: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+    let Entries { reentrant, plain, .. } = Entries::of_this_task();
+    let mut parked = Some(Frame::Parked(reentrant.neighbours()));
+    let wait = async { on_behalf_of(reentrant, pin!(on_behalf_of(plain, pin!(wait)))).await };
+    inside(&mut parked, || block_on(unless_cancelled(wait))).unwrap_or(Err(Error::Cancelled))
 }

@@ -2,10 +2,10 @@
 
 use std::ops::Deref;
 
-use super::thread::OnThisThread;
 use crate::error::Error;
-use crate::lock::Hold;
-use crate::time::block_on;
+use crate::lock::reentry::{OnThisThread, Scope};
+use crate::lock::{BRIEFLY, Hold};
+use crate::time::{block_on, timeout};
 
 /// Owns a granted lock, and derefs to its [`Hold`]. It can move between threads.
 ///
@@ -22,40 +22,57 @@ use crate::time::block_on;
 /// }
 /// ```
 #[derive(Debug)]
-#[must_use = "dropping a guard releases the lock"]
-pub struct Guard(Option<crate::Guard>);
+#[must_use = "dropping it releases its lock, term or presence"]
+pub struct Guard<T: Owned = crate::Guard>(Option<T>);
 
-impl Guard {
-    /// A view of this grant that can be cloned and sent, and does not keep the lock.
-    pub fn hold(&self) -> Hold {
-        Hold::clone(self)
-    }
+/// What a [`Guard`] can own.
+pub(crate) trait Owned {
+    /// Gives it up, and waits briefly for the server to confirm that.
+    fn give_up(self);
+}
 
-    /// Releases the lock and waits for the server to confirm it.
-    ///
-    /// # Errors
-    ///
-    /// As the async [`Guard::unlock`](crate::Guard::unlock).
-    pub fn unlock(mut self) -> Result<(), Error> {
-        self.0.take().map_or(Ok(()), |guard| block_on(guard.unlock()))
-    }
-
-    pub(super) fn new(guard: crate::Guard) -> Self {
-        Self(Some(guard))
-    }
-
-    /// Releases after a body has run, which fails if the release finds the lock gone.
-    pub(super) fn finish<T>(mut self, outcome: Result<T, Error>) -> Result<T, Error> {
-        let lost = self.0.take().and_then(crate::Guard::unlock_blocking);
-        outcome.and_then(|output| lost.map_or(Ok(output), Err))
-    }
-
-    pub(super) fn inner(&self) -> &crate::Guard {
-        self.0.as_ref().expect("only `unlock` and `drop` take the guard")
+impl Owned for crate::Guard {
+    fn give_up(self) {
+        self.unlock_blocking();
     }
 }
 
-impl Deref for Guard {
+impl Owned for crate::Term {
+    fn give_up(self) {
+        crate::Guard::from(self).give_up();
+    }
+}
+
+impl Owned for crate::Presence {
+    fn give_up(self) {
+        block_on(timeout(BRIEFLY, self.remove()));
+    }
+}
+
+impl<T: Owned> Guard<T> {
+    pub(super) fn new(owned: T) -> Self {
+        Self(Some(owned))
+    }
+
+    pub(crate) fn inner(&self) -> &T {
+        self.0.as_ref().expect("only a guard's end takes what it owns")
+    }
+
+    pub(crate) fn into_inner(mut self) -> T {
+        self.0.take().expect("only a guard's end takes what it owns")
+    }
+}
+
+impl Guard {
+    /// Runs `body` in `scope` and releases. It fails if the hold has ended, or the release finds the lock gone.
+    pub(super) fn run<T>(self, scope: Scope, body: impl FnOnce(Hold) -> T) -> Result<T, Error> {
+        let outcome = scope.run_blocking(&self, body);
+        let lost = self.into_inner().unlock_blocking();
+        outcome.and_then(|output| lost.map_or(Ok(output), Err))
+    }
+}
+
+impl<T: Owned + Deref<Target = Hold>> Deref for Guard<T> {
     type Target = Hold;
 
     fn deref(&self) -> &Hold {
@@ -63,11 +80,9 @@ impl Deref for Guard {
     }
 }
 
-impl Drop for Guard {
+impl<T: Owned> Drop for Guard<T> {
     fn drop(&mut self) {
-        if let Some(guard) = self.0.take() {
-            guard.unlock_blocking();
-        }
+        self.0.take().into_iter().for_each(T::give_up);
     }
 }
 
@@ -93,7 +108,7 @@ impl Drop for Guard {
 #[derive(Debug)]
 #[must_use = "dropping a guard releases the lock"]
 pub struct ReentrantGuard {
-    guard: Guard,
+    pub(super) guard: Guard,
     _thread: OnThisThread,
 }
 
@@ -114,14 +129,6 @@ impl ReentrantGuard {
 
     pub(super) fn new(guard: crate::Guard) -> Self {
         Self { guard: Guard::new(guard), _thread: OnThisThread::default() }
-    }
-
-    pub(super) fn finish<T>(self, outcome: Result<T, Error>) -> Result<T, Error> {
-        self.guard.finish(outcome)
-    }
-
-    pub(super) fn inner(&self) -> &crate::Guard {
-        self.guard.inner()
     }
 }
 

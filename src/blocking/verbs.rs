@@ -1,63 +1,96 @@
-//! The verbs that every blocking recipe has, written once.
+//! The verbs that differ on a thread: a body is a plain closure that nothing can stop, and the thread counts as the holder.
 
-/// For a type with `take(&self, Wait) -> Result<$guard, Error>`, around an async recipe in field 0.
-macro_rules! verbs {
-    ($recipe:ty, $guard:ty) => {
-        impl $recipe {
-            /// Parks this thread until it has the lock, through outages and session expiry.
-            ///
-            /// # Errors
-            ///
-            /// As the async lock inside: see [`Mutex::lock`](crate::Mutex::lock) for ZooKeeper, and
-            /// [`store::Mutex::lock`](crate::store::Mutex::lock) for the other stores. Re-entering a hold that has ended
-            /// fails with [`Error::Lost`].
-            pub fn lock(&self) -> Result<$guard, Error> {
-                self.take(Wait::Forever)
-            }
+use std::time::Duration;
 
-            /// Takes the lock if it is free. It never waits for a holder.
-            ///
-            /// # Errors
-            ///
-            /// As the async [`Mutex::try_lock`](crate::Mutex::try_lock).
-            pub fn try_lock(&self) -> Result<$guard, Error> {
-                self.take(Wait::Never)
-            }
+use super::cancel::wait_for;
+use super::{Broker, Controller, Election, Guard, Lock};
+use crate::error::Error;
+use crate::lock::reentry::{Entries, Scope};
+use crate::lock::{Hold, Recipe, Wait, acquire};
+use crate::recipe::pause_after;
+use crate::time::block_on;
 
-            /// Waits for the lock for at most `timeout`. Zero means [`try_lock`](Self::try_lock).
-            ///
-            /// # Errors
-            ///
-            /// As the async [`Mutex::lock_timeout`](crate::Mutex::lock_timeout).
-            pub fn lock_timeout(&self, timeout: Duration) -> Result<$guard, Error> {
-                self.take(timeout.into())
-            }
+impl<R: Recipe> Lock<R> {
+    /// Parks this thread until it has the lock, as the async [`lock`](crate::Lock::lock) waits.
+    pub fn lock(&self) -> Result<Guard, Error> {
+        self.take(Wait::Forever)
+    }
 
-            /// Runs `body` under the lock. Nothing can stop a thread, so a long body should call
-            /// [`Hold::check`] as it goes.
-            ///
-            /// # Errors
-            ///
-            /// [`Error::Lost`] if the hold ended before the body did, and those of
-            /// [`lock`](Self::lock). The body does not start on a hold that has ended.
-            pub fn with_lock<T>(&self, body: impl FnOnce(Hold) -> T) -> Result<T, Error> {
-                let guard = self.lock()?;
-                let outcome = self.0.scope(guard.inner()).run_blocking(&guard, body);
-                guard.finish(outcome)
-            }
+    /// Takes the lock if it is free, as the async [`try_lock`](crate::Lock::try_lock) does.
+    pub fn try_lock(&self) -> Result<Guard, Error> {
+        self.take(Wait::Never)
+    }
 
-            /// As [`with_lock`](Self::with_lock). `timeout` limits the wait, not the body.
-            ///
-            /// # Errors
-            ///
-            /// Those of [`with_lock`](Self::with_lock) and [`lock_timeout`](Self::lock_timeout).
-            pub fn with_lock_timeout<T>(&self, timeout: Duration, body: impl FnOnce(Hold) -> T) -> Result<T, Error> {
-                let guard = self.lock_timeout(timeout)?;
-                let outcome = self.0.scope(guard.inner()).run_blocking(&guard, body);
-                guard.finish(outcome)
-            }
-        }
-    };
+    /// Waits for the lock for at most `timeout`, as the async [`lock_timeout`](crate::Lock::lock_timeout) does.
+    pub fn lock_timeout(&self, timeout: Duration) -> Result<Guard, Error> {
+        self.take(timeout.into())
+    }
+
+    /// Runs `body` under the lock. Nothing can stop a thread, so a long body should call [`Hold::check`] as it goes.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Lost`] if the hold ended before the body did, and those of
+    /// [`lock`](crate::Lock::lock). The body does not start on a hold that has ended.
+    pub fn with_lock<T>(&self, body: impl FnOnce(Hold) -> T) -> Result<T, Error> {
+        run(&self.0.0, self.lock()?, body)
+    }
+
+    /// As `with_lock`. `timeout` limits the wait, not the body.
+    pub fn with_lock_timeout<T>(&self, timeout: Duration, body: impl FnOnce(Hold) -> T) -> Result<T, Error> {
+        run(&self.0.0, self.lock_timeout(timeout)?, body)
+    }
+
+    /// For deadlock detection, the guard counts as this thread's.
+    fn take(&self, wait: Wait) -> Result<Guard, Error> {
+        wait_for(acquire(&self.0.0, wait)).map(|guard| Guard::new(Entries::of_this_task().plain.add(guard)))
+    }
 }
 
-pub(super) use verbs;
+pub(super) fn run<T>(recipe: &impl Recipe, guard: Guard, body: impl FnOnce(Hold) -> T) -> Result<T, Error> {
+    let scope = recipe.scope(guard.inner());
+    guard.run(scope, body)
+}
+
+impl Election {
+    /// Runs `body` in each term, until it returns while still leading. Nothing can stop a thread, so
+    /// the body should call [`Hold::check`] as it goes, and return when that fails. Until it
+    /// does, a lost term on ZooKeeper keeps its node while its session lives, so no successor starts beside it.
+    pub fn lead<T>(&self, mut body: impl FnMut(Hold) -> T) -> Result<T, Error> {
+        loop {
+            let guard = wait_for(self.0.win(Wait::Forever))?;
+            if let Some(output) = serve_term(self.0.scope(&guard), guard, &mut body) {
+                return Ok(output);
+            }
+        }
+    }
+}
+
+impl Controller {
+    /// As the blocking [`Election`]'s `lead`. `body` also gets each term's epoch.
+    pub fn lead<T>(&self, mut body: impl FnMut(Hold, i32) -> T) -> Result<T, Error> {
+        loop {
+            let (guard, epoch) = wait_for(self.0.win(Wait::Forever))?;
+            if let Some(output) = serve_term(self.0.scope(&guard), guard, |hold| body(hold, epoch)) {
+                return Ok(output);
+            }
+        }
+    }
+}
+
+impl Broker {
+    /// Runs `body` while registered, as the blocking [`Election`]'s `lead` does while leading.
+    pub fn serve<T>(&self, mut body: impl FnMut(Hold) -> T) -> Result<T, Error> {
+        loop {
+            let guard = wait_for(self.0.win(Wait::Forever))?;
+            if let Some(output) = serve_term(self.0.scope(&guard), guard, &mut body) {
+                return Ok(output);
+            }
+        }
+    }
+}
+
+/// Runs `body` and releases. `None` if the hold ended first, so that it is time to stand again.
+fn serve_term<T>(scope: Scope, guard: crate::Guard, body: impl FnOnce(Hold) -> T) -> Option<T> {
+    Guard::new(guard).run(scope, body).map_err(|error| block_on(pause_after(error))).ok()
+}

@@ -6,10 +6,12 @@ pub(crate) mod observe;
 mod presence;
 mod recursive;
 mod service;
+mod stat;
 mod tree;
-mod znode;
+mod updates;
 
 pub use presence::Presence;
+pub use stat::Stat;
 pub(crate) use tree::observe_tree;
 pub use tree::{Tree, TreeChange};
-pub use znode::Stat;
+pub use updates::Updates;

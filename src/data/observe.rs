@@ -4,8 +4,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::stream::{self, BoxStream, FuturesUnordered, StreamExt};
+use futures_util::stream::{self, FuturesUnordered, StreamExt};
 
+use super::Updates;
 use crate::error::Error;
 use crate::queue::Queues;
 use crate::session::{Link, Until, digest};
@@ -32,7 +33,7 @@ pub(crate) trait Subject: Clone + Send + Sync + 'static {
     }
 
     /// The value now, and then whenever it differs from the last. Ends when the locker closes.
-    fn observe(self, queues: &Arc<Queues>) -> BoxStream<'static, Result<Self::Value, Error>> {
+    fn observe(self, queues: &Arc<Queues>) -> Updates<Result<Self::Value, Error>> {
         let queues = queues.clone();
         let step = move |last| {
             let (queues, subject) = (queues.clone(), self.clone());
@@ -41,7 +42,7 @@ pub(crate) trait Subject: Clone + Send + Sync + 'static {
                 Some((seen.as_ref().map(|look| look.value.clone()).map_err(Error::clone), Some(seen)))
             }
         };
-        stream::unfold(None, step).fuse().boxed()
+        Updates::new(stream::unfold(None, step))
     }
 }
 

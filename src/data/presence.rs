@@ -9,6 +9,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
+use crate::blocking::also_blocking;
 use crate::error::Error;
 use crate::exit::Unfinished;
 use crate::queue::{Queues, confirm};
@@ -66,6 +67,69 @@ struct State {
     removal: Option<Unfinished>,
 }
 
+also_blocking!(
+    /// Its node.
+    impl Presence {
+        /// The path of its node. A sequential one gets a new number each time that it is made.
+        pub fn path(&self) -> String {
+            self.shared.state.lock().path.clone()
+        }
+
+        /// Replaces its data, and waits until the node has that, or the data of a later call.
+        ///
+        /// # Errors
+        ///
+        /// [`Error::InvalidInput`] for more than about 1,000,000 bytes, and [`Error::Closed`]. After any other
+        /// error the presence keeps the new data, and writes it when it can. After the connect timeout, that is
+        /// [`Error::Unreachable`], or [`Error::NodeExists`] if another session's node has taken its place.
+        ///
+        /// # Cancel safety
+        ///
+        /// If the future is dropped after its first poll, the data is written all the same.
+        pub async fn set(&self, data: impl Into<Vec<u8>>) -> Result<(), Error> {
+            let (session, Shared { name, state, changed }) = (&self.queues.session, &*self.shared);
+            thread::check_caller(name.path())?;
+            let (data, (reply, written)) = (checked(&self.queues, name, data.into())?, oneshot::channel());
+            {
+                let mut state = state.lock();
+                let edition = state.edition + 1;
+                (state.data, state.edition) = (data, edition);
+                state.waiting.retain(|(_, other)| !other.is_closed());
+                state.waiting.push((edition, reply));
+            }
+            changed.notify_one();
+            if session.status().closing {
+                return Err(Error::Closed);
+            }
+            let last_step = || (!state.lock().blocked).then(Moment::default);
+            session.while_advancing(session.answer(written), last_step).await.unwrap_or_else(|waited| {
+                Err(if state.lock().blocked {
+                    Fault::NodeExists.at("create", name.path())
+                } else {
+                    session.unreachable(name.path(), waited)
+                })
+            })
+        }
+
+        /// Deletes the node, and waits for the server to confirm that.
+        ///
+        /// # Errors
+        ///
+        /// [`Error::PermissionDenied`], or [`Error::Unreachable`] after the connect timeout. Either way the
+        /// deletion goes on until it is confirmed or the session ends.
+        ///
+        /// # Cancel safety
+        ///
+        /// Dropping the future is the same as dropping the presence.
+        pub async fn remove(mut self) -> Result<(), Error> {
+            let (queues, shared, removal) = (self.queues.clone(), self.shared.clone(), self.removal.take());
+            drop(self);
+            let Some(removal) = removal else { return Ok(()) };
+            confirm(&queues.session, shared.name.path(), removal).await
+        }
+    }
+);
+
 impl Presence {
     pub(crate) async fn start(queues: Arc<Queues>, name: Name, data: Vec<u8>) -> Result<Self, Error> {
         thread::check_caller(name.path())?;
@@ -84,64 +148,6 @@ impl Presence {
         queues.session.spawn(|links| task.run(links));
         let presence = Self { queues, shared, want: Some(want), removal: Some(removal), _share };
         presence.queues.session.answer(created).await.map(|()| presence)
-    }
-
-    /// The path of its node. A sequential one gets a new number each time that it is made.
-    pub fn path(&self) -> String {
-        self.shared.state.lock().path.clone()
-    }
-
-    /// Replaces its data, and waits until the node has that, or the data of a later call.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::InvalidInput`] for more than about 1,000,000 bytes, and [`Error::Closed`]. After any other
-    /// error the presence keeps the new data, and writes it when it can. After the connect timeout, that is
-    /// [`Error::Unreachable`], or [`Error::NodeExists`] if another session's node has taken its place.
-    ///
-    /// # Cancel safety
-    ///
-    /// If the future is dropped after its first poll, the data is written all the same.
-    pub async fn set(&self, data: impl Into<Vec<u8>>) -> Result<(), Error> {
-        let (session, Shared { name, state, changed }) = (&self.queues.session, &*self.shared);
-        thread::check_caller(name.path())?;
-        let (data, (reply, written)) = (checked(&self.queues, name, data.into())?, oneshot::channel());
-        {
-            let mut state = state.lock();
-            let edition = state.edition + 1;
-            (state.data, state.edition) = (data, edition);
-            state.waiting.retain(|(_, other)| !other.is_closed());
-            state.waiting.push((edition, reply));
-        }
-        changed.notify_one();
-        if session.status().closing {
-            return Err(Error::Closed);
-        }
-        let last_step = || (!state.lock().blocked).then(Moment::default);
-        session.while_advancing(session.answer(written), last_step).await.unwrap_or_else(|waited| {
-            Err(if state.lock().blocked {
-                Fault::NodeExists.at("create", name.path())
-            } else {
-                session.unreachable(name.path(), waited)
-            })
-        })
-    }
-
-    /// Deletes the node, and waits for the server to confirm that.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::PermissionDenied`], or [`Error::Unreachable`] after the connect timeout. Either way the
-    /// deletion goes on until it is confirmed or the session ends.
-    ///
-    /// # Cancel safety
-    ///
-    /// Dropping the future is the same as dropping the presence.
-    pub async fn remove(mut self) -> Result<(), Error> {
-        let (queues, shared, removal) = (self.queues.clone(), self.shared.clone(), self.removal.take());
-        drop(self);
-        let Some(removal) = removal else { return Ok(()) };
-        confirm(&queues.session, shared.name.path(), removal).await
     }
 }
 

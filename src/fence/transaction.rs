@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use futures_util::future::try_join_all;
 
 use super::steps::{Found, IfExists, Step, Steps};
+use crate::blocking::also_blocking;
 use crate::error::{Error, LossReason};
 use crate::lock::Hold;
 use crate::queue::Queues;
@@ -65,56 +66,85 @@ pub struct Transaction {
     steps: Steps,
 }
 
+also_blocking!(
+    /// The steps, and the commit.
+    impl Transaction {
+        /// Creates a persistent node, with the locker's [`acl`](crate::Builder::acl). Its parent must exist,
+        /// unless the transaction is [`with_parents`](Self::with_parents).
+        pub fn create(self, path: &str, data: impl Into<Vec<u8>>) -> Self {
+            self.push_create(path, data.into(), Mode::Persistent, IfExists::Fail)
+        }
+
+        /// Creates a node that goes with the locker's present session, and not with the hold. Unlike a
+        /// [`Presence`](crate::Presence), it does not come back.
+        pub fn create_ephemeral(self, path: &str, data: impl Into<Vec<u8>>) -> Self {
+            self.push_create(path, data.into(), Mode::Ephemeral, IfExists::Fail)
+        }
+
+        /// As [`create_ephemeral`](Self::create_ephemeral), in place of any session's ephemeral node at `path`. So a new
+        /// leader can publish its address while the last one's process lives. A persistent node there is [`Error::NodeExists`].
+        /// The commit takes one more round trip, to see what is there.
+        pub fn replace_ephemeral(self, path: &str, data: impl Into<Vec<u8>>) -> Self {
+            self.push_create(path, data.into(), Mode::Ephemeral, IfExists::Replace)
+        }
+
+        /// Replaces a node's data if it exists, and otherwise [creates](Self::create) it. The commit then
+        /// takes one more round trip, to see which. It fails if the node is another session's ephemeral one, which would take the data with it.
+        pub fn create_or_set(self, path: &str, data: impl Into<Vec<u8>>) -> Self {
+            self.push_create(path, data.into(), Mode::Persistent, IfExists::Set)
+        }
+
+        /// Has every create of this transaction, earlier or later, make its missing parents too. They are
+        /// persistent, and fenced like the rest. The commit then takes one more round trip, to see which are missing.
+        pub fn with_parents(mut self) -> Self {
+            self.steps.parents = true;
+            self
+        }
+
+        /// Replaces a node's data.
+        pub fn set_data(self, path: &str, data: impl Into<Vec<u8>>) -> Self {
+            self.push(Op::SetData { path: path.into(), data: data.into(), version: None })
+        }
+
+        /// Deletes a node that has no children.
+        pub fn delete(self, path: &str) -> Self {
+            self.push(Op::Delete { path: path.into(), version: None })
+        }
+
+        /// Requires that a node is at `version`, from its [`Stat`](crate::Stat).
+        pub fn check_version(self, path: &str, version: i32) -> Self {
+            self.push(Op::Check { path: path.into(), version: Some(version) })
+        }
+
+        /// Sends the writes, once.
+        ///
+        /// # Errors
+        ///
+        /// [`Error::UnknownOutcome`] if the reply was lost: see [above](Self#after-a-lost-reply). After any other error nothing was written:
+        /// [`Error::Lost`] if the hold has ended, or [`Error::ControllerMoved`] if it is a
+        /// [`Term`](crate::Term)'s; [`Error::InvalidInput`] for a bad path, too much data or
+        /// another locker's hold, [`Error::LimitExceeded`] for too many ephemeral nodes, [`Error::Unreachable`], or the failure of a step ([`Error::NoNode`],
+        /// [`Error::NodeExists`], [`Error::NotEmpty`], [`Error::BadVersion`],
+        /// [`Error::PermissionDenied`]).
+        ///
+        /// # Cancel safety
+        ///
+        /// If the future is dropped, the outcome is unknown. The writes are fenced all the same.
+        pub async fn commit(self) -> Result<(), Error> {
+            let term = self.hold.epoch().and_then(|epoch| epoch.term);
+            match (self.send().await, term) {
+                (Err(Error::Lost { path, reason, .. }), Some(epoch)) => {
+                    Err(Error::ControllerMoved { path, epoch, reason })
+                }
+                (outcome, _) => outcome,
+            }
+        }
+    }
+);
+
 impl Transaction {
     pub(crate) fn new(queues: Arc<Queues>, hold: &Hold) -> Self {
         Self { queues, hold: hold.clone(), steps: Steps::default() }
-    }
-
-    /// Creates a persistent node, with the locker's [`acl`](crate::Builder::acl). Its parent must exist,
-    /// unless the transaction is [`with_parents`](Self::with_parents).
-    pub fn create(self, path: &str, data: impl Into<Vec<u8>>) -> Self {
-        self.push_create(path, data.into(), Mode::Persistent, IfExists::Fail)
-    }
-
-    /// Creates a node that goes with the locker's present session, and not with the hold. Unlike a
-    /// [`Presence`](crate::Presence), it does not come back.
-    pub fn create_ephemeral(self, path: &str, data: impl Into<Vec<u8>>) -> Self {
-        self.push_create(path, data.into(), Mode::Ephemeral, IfExists::Fail)
-    }
-
-    /// As [`create_ephemeral`](Self::create_ephemeral), in place of any session's ephemeral node at `path`. So a new
-    /// leader can publish its address while the last one's process lives. A persistent node there is [`Error::NodeExists`].
-    /// The commit takes one more round trip, to see what is there.
-    pub fn replace_ephemeral(self, path: &str, data: impl Into<Vec<u8>>) -> Self {
-        self.push_create(path, data.into(), Mode::Ephemeral, IfExists::Replace)
-    }
-
-    /// Replaces a node's data if it exists, and otherwise [creates](Self::create) it. The commit then
-    /// takes one more round trip, to see which. It fails if the node is another session's ephemeral one, which would take the data with it.
-    pub fn create_or_set(self, path: &str, data: impl Into<Vec<u8>>) -> Self {
-        self.push_create(path, data.into(), Mode::Persistent, IfExists::Set)
-    }
-
-    /// Has every create of this transaction, earlier or later, make its missing parents too. They are
-    /// persistent, and fenced like the rest. The commit then takes one more round trip, to see which are missing.
-    pub fn with_parents(mut self) -> Self {
-        self.steps.parents = true;
-        self
-    }
-
-    /// Replaces a node's data.
-    pub fn set_data(self, path: &str, data: impl Into<Vec<u8>>) -> Self {
-        self.push(Op::SetData { path: path.into(), data: data.into(), version: None })
-    }
-
-    /// Deletes a node that has no children.
-    pub fn delete(self, path: &str) -> Self {
-        self.push(Op::Delete { path: path.into(), version: None })
-    }
-
-    /// Requires that a node is at `version`, from its [`Stat`](crate::Stat).
-    pub fn check_version(self, path: &str, version: i32) -> Self {
-        self.push(Op::Check { path: path.into(), version: Some(version) })
     }
 
     fn push(mut self, op: Op) -> Self {
@@ -126,28 +156,6 @@ impl Transaction {
         let acl = self.queues.session.config.node_acl.clone();
         self.steps.list.push(Step { op: Op::Create { path: path.into(), data, mode, acl }, if_exists });
         self
-    }
-
-    /// Sends the writes, once.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::UnknownOutcome`] if the reply was lost: see [above](Self#after-a-lost-reply). After any other error nothing was written:
-    /// [`Error::Lost`] if the hold has ended, or [`Error::ControllerMoved`] if it is a
-    /// [`Term`](crate::Term)'s; [`Error::InvalidInput`] for a bad path, too much data or
-    /// another locker's hold, [`Error::LimitExceeded`] for too many ephemeral nodes, [`Error::Unreachable`], or the failure of a step ([`Error::NoNode`],
-    /// [`Error::NodeExists`], [`Error::NotEmpty`], [`Error::BadVersion`],
-    /// [`Error::PermissionDenied`]).
-    ///
-    /// # Cancel safety
-    ///
-    /// If the future is dropped, the outcome is unknown. The writes are fenced all the same.
-    pub async fn commit(self) -> Result<(), Error> {
-        let term = self.hold.epoch().and_then(|epoch| epoch.term);
-        match (self.send().await, term) {
-            (Err(Error::Lost { path, reason, .. }), Some(epoch)) => Err(Error::ControllerMoved { path, epoch, reason }),
-            (outcome, _) => outcome,
-        }
     }
 
     async fn send(self) -> Result<(), Error> {

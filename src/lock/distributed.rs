@@ -1,12 +1,14 @@
 //! What every exclusive lock offers, whichever store it lives in.
 
 use std::fmt::Debug;
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 
+use super::reentry::{Access, Scope, forbid_nested_wait};
+use super::{Guard, Hold, Lock, LockId, Participant, Recipe, Wait, acquire};
 use crate::error::Error;
-use crate::lock::{Guard, LockId, Wait};
 
 /// An exclusive lock. It is object safe, so a service can hold an `Arc<dyn DistributedLock>`.
 ///
@@ -33,32 +35,132 @@ pub trait DistributedLock: Debug + Send + Sync {
     ///
     /// # Errors
     ///
-    /// As [`Mutex::lock`](crate::Mutex::lock).
+    /// As [`Lock::lock`].
     async fn lock(&self) -> Result<Guard, Error>;
 
     /// Waits for the lock for at most `timeout`. Zero means [`try_lock`](Self::try_lock).
     ///
     /// # Errors
     ///
-    /// As [`Mutex::lock_timeout`](crate::Mutex::lock_timeout).
+    /// As [`Lock::lock_timeout`].
     async fn lock_timeout(&self, timeout: Duration) -> Result<Guard, Error>;
 
     /// Takes the lock if it is free.
     ///
     /// # Errors
     ///
-    /// As [`Mutex::try_lock`](crate::Mutex::try_lock).
+    /// As [`Lock::try_lock`].
     async fn try_lock(&self) -> Result<Guard, Error> {
         self.lock_timeout(Duration::ZERO).await
     }
+
+    /// The same lock with `data` for others to read, if its store can keep any.
+    ///
+    /// # Errors
+    ///
+    /// As [`Lock::with_data`]. Unless a lock provides this method, [`Error::InvalidInput`].
+    fn with_data(&self, _data: Vec<u8>) -> Result<Arc<dyn DistributedLock>, Error> {
+        Err(Error::invalid(format!("data for {:?}", self.id().path()), "only a lock on ZooKeeper can carry any"))
+    }
+
+    /// The holder, then the waiters in order, if its store can list them.
+    ///
+    /// # Errors
+    ///
+    /// As [`Lock::participants`]. Unless a lock provides this method, [`Error::InvalidInput`].
+    async fn participants(&self) -> Result<Vec<Participant>, Error> {
+        let request = format!("request for the participants of {:?}", self.id().path());
+        Err(Error::invalid(request, "only a lock on ZooKeeper can list them"))
+    }
 }
 
+/// A recipe with one holder at one path, whose [`Lock`] is therefore a [`DistributedLock`].
+pub(crate) trait Exclusive: Recipe {}
+
+#[async_trait]
+impl<R: Exclusive> DistributedLock for Lock<R> {
+    fn id(&self) -> &LockId {
+        self.0.id()
+    }
+
+    async fn lock(&self) -> Result<Guard, Error> {
+        acquire(&self.0, Wait::Forever).await
+    }
+
+    async fn lock_timeout(&self, timeout: Duration) -> Result<Guard, Error> {
+        acquire(&self.0, timeout.into()).await
+    }
+
+    fn with_data(&self, data: Vec<u8>) -> Result<Arc<dyn DistributedLock>, Error> {
+        Ok(Arc::new(Self(self.0.with_data(data)?)))
+    }
+
+    async fn participants(&self) -> Result<Vec<Participant>, Error> {
+        self.0.participants().await
+    }
+}
+
+/// `with_lock` for code that is generic over the lock. Every [`DistributedLock`] has it.
+///
+/// ```
+/// use zklock::{DistributedLock, DistributedLockExt, Error};
+///
+/// async fn back_up(lock: &impl DistributedLock) -> Result<(), Error> {
+///     lock.with_lock(|hold| async move { println!("token {}", hold.token()) }).await
+/// }
+/// # #[tokio::main] async fn main() -> Result<(), Error> { back_up(&zklock::store::Store::local()?.mutex("/a")?).await }
+/// ```
+pub trait DistributedLockExt: DistributedLock {
+    /// Runs `body` under the lock, as [`Lock::with_lock`] does.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Lost`] if the hold ended before the body did, and those of [`DistributedLock::lock`].
+    fn with_lock<F: Future>(&self, body: impl FnOnce(Hold) -> F) -> impl Future<Output = Result<F::Output, Error>>;
+
+    /// As `with_lock`. `timeout` limits the wait, not the body.
+    ///
+    /// # Errors
+    ///
+    /// Those of `with_lock` and [`DistributedLock::lock_timeout`].
+    fn with_lock_timeout<F: Future>(
+        &self,
+        timeout: Duration,
+        body: impl FnOnce(Hold) -> F,
+    ) -> impl Future<Output = Result<F::Output, Error>>;
+}
+
+impl<L: DistributedLock + ?Sized> DistributedLockExt for L {
+    async fn with_lock<F: Future>(&self, body: impl FnOnce(Hold) -> F) -> Result<F::Output, Error> {
+        forbid_nested_wait(self.id(), Wait::Forever)?;
+        let guard = self.lock().await?;
+        Scope::new(self.id(), Access::MUTEX, &guard).run(guard, body).await
+    }
+
+    async fn with_lock_timeout<F: Future>(
+        &self,
+        timeout: Duration,
+        body: impl FnOnce(Hold) -> F,
+    ) -> Result<F::Output, Error> {
+        forbid_nested_wait(self.id(), timeout.into())?;
+        let guard = self.lock_timeout(timeout).await?;
+        Scope::new(self.id(), Access::MUTEX, &guard).run(guard, body).await
+    }
+}
+
+/// A trait object has those of [`DistributedLockExt`] with no import.
 impl dyn DistributedLock + '_ {
-    pub(crate) async fn acquire(&self, wait: Wait) -> Result<Guard, Error> {
-        match wait {
-            Wait::Forever => self.lock().await,
-            Wait::Never => self.try_lock().await,
-            Wait::For(limit) => self.lock_timeout(limit).await,
-        }
+    /// As [`Lock::with_lock`], errors included.
+    pub async fn with_lock<F: Future>(&self, body: impl FnOnce(Hold) -> F) -> Result<F::Output, Error> {
+        DistributedLockExt::with_lock(self, body).await
+    }
+
+    /// As [`Lock::with_lock_timeout`], errors included.
+    pub async fn with_lock_timeout<F: Future>(
+        &self,
+        timeout: Duration,
+        body: impl FnOnce(Hold) -> F,
+    ) -> Result<F::Output, Error> {
+        DistributedLockExt::with_lock_timeout(self, timeout, body).await
     }
 }

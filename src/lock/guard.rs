@@ -10,6 +10,7 @@ use futures_util::future::{BoxFuture, join_all};
 
 use super::Hold;
 use super::term::Tenure;
+use crate::blocking::also_blocking;
 use crate::error::{Error, LossReason};
 use crate::telemetry::Holding;
 use crate::time::{block_on, timeout};
@@ -59,6 +60,36 @@ enum Owns {
     Nothing,
 }
 
+also_blocking!(
+    /// Viewing and releasing.
+    impl Guard {
+        /// A view of this grant that can be cloned and sent, and does not keep the lock.
+        pub fn hold(&self) -> Hold {
+            self.0.hold.clone()
+        }
+
+        /// Releases the lock and waits for the server to confirm it. After re-entry, only the last
+        /// guard releases.
+        ///
+        /// # Errors
+        ///
+        /// [`Error::Lost`] if the hold had ended before the call, so that the work under it may have
+        /// overlapped someone else's. On [other stores](crate::store) also if the release finds the lock gone. [`Error::Unreachable`] if no server confirms within the connect
+        /// timeout. Either way the release goes on until it is confirmed or the session ends.
+        ///
+        /// # Cancel safety
+        ///
+        /// Dropping the future is the same as dropping the guard.
+        pub async fn unlock(self) -> Result<(), Error> {
+            if let Err(lost) = self.check() {
+                self.unlock_briefly().await;
+                return Err(lost);
+            }
+            confirmed(self.release()).await
+        }
+    }
+);
+
 impl Guard {
     pub(crate) fn new(hold: Hold, release: impl Release + 'static) -> Self {
         log!(debug, path = hold.path(), token = hold.token().get(), "granted");
@@ -75,31 +106,6 @@ impl Guard {
     /// The same grant, which releases itself a session timeout after its loss.
     pub(crate) fn into_term(self) -> Self {
         Self(Arc::new(Grant { hold: self.hold(), owns: Owns::Term(Tenure::new(self)) }))
-    }
-
-    /// A view of this grant that can be cloned and sent, and does not keep the lock.
-    pub fn hold(&self) -> Hold {
-        self.0.hold.clone()
-    }
-
-    /// Releases the lock and waits for the server to confirm it. After re-entry, only the last
-    /// guard releases.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::Lost`] if the hold had ended before the call, so that the work under it may have
-    /// overlapped someone else's. On [other stores](crate::store) also if the release finds the lock gone. [`Error::Unreachable`] if no server confirms within the connect
-    /// timeout. Either way the release goes on until it is confirmed or the session ends.
-    ///
-    /// # Cancel safety
-    ///
-    /// Dropping the future is the same as dropping the guard.
-    pub async fn unlock(self) -> Result<(), Error> {
-        if let Err(lost) = self.check() {
-            self.unlock_briefly().await;
-            return Err(lost);
-        }
-        confirmed(self.release()).await
     }
 
     /// Releases, and waits just long enough that a program which then exits leaves no lock behind.

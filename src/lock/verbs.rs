@@ -1,249 +1,170 @@
-//! The verbs that every recipe has, written once.
+//! The verbs of every lock, written once over whatever a [`Recipe`] takes.
 
-/// For a type with `acquire(&self, Wait)` and `scope(&self, &Guard) -> Scope`.
-macro_rules! verbs {
-    ($recipe:ty) => {
-        $crate::lock::verbs::verbs!($recipe, "[`Error::WrongRecipe`], [`Error::LimitExceeded`],");
-    };
-    ($recipe:ty, $own_errors:literal) => {
-        impl $recipe {
-            /// Waits for the lock for as long as it takes, through outages and session expiry.
-            ///
-            /// # Errors
-            ///
-            /// [`Error::Deadlock`] inside a `with_lock` on the same lock,
-            #[doc = $own_errors]
-            /// [`Error::PermissionDenied`], [`Error::AuthFailed`] or [`Error::Closed`].
-            ///
-            /// # Cancel safety
-            ///
-            /// Dropping the future gives up the place in the queue and leaves nothing behind.
-            pub async fn lock(&self) -> Result<$crate::Guard, Error> {
-                self.acquire($crate::lock::Wait::Forever).await
-            }
+use std::fmt::Debug;
+use std::time::Duration;
 
-            /// Takes the lock if it is free. It asks the server, but never waits for a holder.
-            ///
-            /// # Errors
-            ///
-            /// [`Error::Busy`] if the lock is taken, [`Error::Unreachable`] if no server answers
-            /// within the connect timeout, and those of [`lock`](Self::lock).
-            ///
-            /// # Cancel safety
-            ///
-            /// As [`lock`](Self::lock).
-            pub async fn try_lock(&self) -> Result<$crate::Guard, Error> {
-                self.acquire($crate::lock::Wait::Never).await
-            }
+use super::reentry::{Access, Owner, Scope, forbid_nested_wait};
+use super::{Guard, Hold, LockId, Participant, Wait};
+use crate::blocking::also_blocking;
+use crate::error::Error;
 
-            /// Waits for the lock for at most `timeout`, whether or not a server is up. Zero means
-            /// [`try_lock`](Self::try_lock).
-            ///
-            /// # Errors
-            ///
-            /// [`Error::Busy`] if the time ran out behind a holder, [`Error::Unreachable`] if it ran
-            /// out while waiting for a server, and those of [`lock`](Self::lock).
-            ///
-            /// # Cancel safety
-            ///
-            /// As [`lock`](Self::lock).
-            pub async fn lock_timeout(&self, timeout: std::time::Duration) -> Result<$crate::Guard, Error> {
-                self.acquire(timeout.into()).await
-            }
+/// What is particular to one kind of lock. [`Lock`] and [`Reentrant`](super::Reentrant) add the rest.
+pub(crate) trait Recipe: Clone + Debug + Send + Sync + 'static {
+    /// Handles with equal ids are the same lock, for re-entry.
+    fn id(&self) -> &LockId;
 
-            /// Runs `body` under the lock, and drops it at its next await if the lock is lost.
-            ///
-            /// The hold is checked once more after the body. A release that is slow or fails does
-            /// not discard the output: after a second it goes on in the background.
-            ///
-            /// # Errors
-            ///
-            /// [`Error::Lost`] if the hold ended before the body did, and those of
-            /// [`lock`](Self::lock).
-            ///
-            /// # Cancel safety
-            ///
-            /// Dropping the future drops the body, then releases the lock. Work that the body has spawned is
-            /// not dropped with it. So give such work the guard, and the lock stays taken until it has ended:
-            ///
-            /// ```
-            /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
-            /// # let (mutex, work) = (zklock::store::Store::local()?.mutex("/a")?, |_| ());
-            /// let guard = mutex.lock().await?;
-            /// let job = tokio::task::spawn_blocking(move || (work(guard.token()), guard));
-            /// let (output, guard) = job.await?;
-            /// guard.unlock().await?;
-            /// # Ok(()) }
-            /// ```
-            ///
-            /// For async work that has to outlast its caller, spawn the whole `with_lock` call.
-            pub async fn with_lock<F: Future>(&self, body: impl FnOnce($crate::Hold) -> F) -> Result<F::Output, Error> {
-                let guard = self.lock().await?;
-                self.scope(&guard).run(guard, body).await
-            }
+    /// Gets the lock from its store. Dropping the future must leave nothing behind.
+    fn take(&self, wait: Wait) -> impl Future<Output = Result<Guard, Error>> + Send;
 
-            /// As [`with_lock`](Self::with_lock). `timeout` limits the wait, not the body.
-            ///
-            /// # Errors
-            ///
-            /// Those of [`with_lock`](Self::with_lock) and [`lock_timeout`](Self::lock_timeout).
-            pub async fn with_lock_timeout<F: Future>(
-                &self,
-                timeout: std::time::Duration,
-                body: impl FnOnce($crate::Hold) -> F,
-            ) -> Result<F::Output, Error> {
-                let guard = self.lock_timeout(timeout).await?;
-                self.scope(&guard).run(guard, body).await
-            }
-        }
-    };
+    fn with_data(&self, data: Vec<u8>) -> Result<Self, Error>;
+
+    fn participants(&self) -> impl Future<Output = Result<Vec<Participant>, Error>> + Send;
+
+    /// How a caller holds it, which decides what that caller may re-enter.
+    fn access(&self) -> Access {
+        Access::MUTEX
+    }
+
+    /// Refuses a wait for something that the caller itself holds.
+    fn check_wait(&self, wait: Wait) -> Result<(), Error> {
+        forbid_nested_wait(self.id(), wait)
+    }
+
+    /// What a `with_lock` body holds through `guard`.
+    fn scope(&self, guard: &Guard) -> Scope {
+        Scope::new(self.id(), self.access(), guard)
+    }
+
+    /// Gets the lock for a reentrant caller that cannot simply re-enter it. A `with_lock` has no `owner`.
+    /// `writer` is the owner's guard of the same lock for writing.
+    fn take_reentrant(
+        &self,
+        wait: Wait,
+        _owner: Option<&Owner>,
+        _writer: Option<Guard>,
+    ) -> impl Future<Output = Result<Guard, Error>> + Send {
+        acquire(self, wait)
+    }
 }
 
-/// For a type with `id()`, `access()`, `scope(&self, &Guard)` and `acquire(&self, Wait, Option<&Owner>,
-/// Option<Guard>)`. That gets no owner from `with_lock`. Its last argument is the owner's write guard, if any.
-macro_rules! reentrant_verbs {
-    ($recipe:ty) => {
-        impl $recipe {
-            /// Re-enters, with no I/O, if `owner` holds the lock. Otherwise waits for it for as long
-            /// as it takes. The lock is released with the owner's last guard.
-            ///
-            /// # Errors
-            ///
-            /// [`Error::Lost`] if the owner still has a guard of a hold that has ended,
-            /// [`Error::Deadlock`] if it would wait for itself, [`Error::WrongRecipe`] if it holds the path
-            /// through another kind of lock, and those of
-            /// [`Mutex::lock`](crate::Mutex::lock).
-            ///
-            /// # Cancel safety
-            ///
-            /// Dropping the future gives up the place in the queue and leaves nothing behind.
-            pub async fn lock(&self, owner: &Owner) -> Result<Guard, Error> {
-                self.enter(owner, Wait::Forever).await
-            }
-
-            /// As [`lock`](Self::lock), but never waits for a holder.
-            ///
-            /// # Errors
-            ///
-            /// Those of [`lock`](Self::lock) and [`Mutex::try_lock`](crate::Mutex::try_lock).
-            pub async fn try_lock(&self, owner: &Owner) -> Result<Guard, Error> {
-                self.enter(owner, Wait::Never).await
-            }
-
-            /// As [`lock`](Self::lock), for at most `timeout`. Zero means [`try_lock`](Self::try_lock).
-            ///
-            /// # Errors
-            ///
-            /// Those of [`lock`](Self::lock) and [`Mutex::lock_timeout`](crate::Mutex::lock_timeout).
-            pub async fn lock_timeout(&self, owner: &Owner, timeout: std::time::Duration) -> Result<Guard, Error> {
-                self.enter(owner, timeout.into()).await
-            }
-
-            /// As [`Mutex::with_lock`](crate::Mutex::with_lock), but re-enters inside another
-            /// `with_lock` on the same lock. A spawned task is not inside; a `join!` branch is.
-            ///
-            /// It knows nothing of [`Owner`]s: called under a guard from [`lock`](Self::lock), it waits
-            /// for ever. Use [`with_lock_as`](Self::with_lock_as) there.
-            ///
-            /// # Errors
-            ///
-            /// [`Error::Lost`] if the hold ended before the body did, and those of
-            /// [`lock`](Self::lock).
-            ///
-            /// # Cancel safety
-            ///
-            /// Dropping the future drops the body, then releases its share of the lock.
-            pub async fn with_lock<F: Future>(&self, body: impl FnOnce($crate::Hold) -> F) -> Result<F::Output, Error> {
-                self.run(Wait::Forever, body).await
-            }
-
-            /// As [`with_lock`](Self::with_lock). `timeout` limits the wait, not the body.
-            ///
-            /// # Errors
-            ///
-            /// Those of [`with_lock`](Self::with_lock) and [`lock_timeout`](Self::lock_timeout).
-            pub async fn with_lock_timeout<F: Future>(
-                &self,
-                timeout: std::time::Duration,
-                body: impl FnOnce($crate::Hold) -> F,
-            ) -> Result<F::Output, Error> {
-                self.run(timeout.into(), body).await
-            }
-
-            /// Joins the two forms of re-entry. It enters as [`lock`](Self::lock) does for `owner`, and runs `body` as
-            /// [`with_lock`](Self::with_lock) does. Inside the body, both `with_lock` and `lock(owner)` re-enter this
-            /// lock. Any other lock that `owner` holds needs a call of its own.
-            ///
-            /// # Errors
-            ///
-            /// As [`with_lock`](Self::with_lock).
-            ///
-            /// # Cancel safety
-            ///
-            /// As [`with_lock`](Self::with_lock).
-            pub async fn with_lock_as<F: Future>(
-                &self,
-                owner: &Owner,
-                body: impl FnOnce($crate::Hold) -> F,
-            ) -> Result<F::Output, Error> {
-                let guard = self.lock(owner).await?;
-                self.scope(&guard).run(guard, body).await
-            }
-
-            /// How many guards `owner` has of this lock, valid or not.
-            pub fn hold_count(&self, owner: &Owner) -> usize {
-                owner.count(self.id(), self.access())
-            }
-
-            pub(crate) async fn enter(&self, owner: &Owner, wait: Wait) -> Result<Guard, Error> {
-                let acquire = |wait, writer| Box::pin(self.acquire(wait, Some(owner), writer));
-                owner.enter(self.id(), self.access(), wait, acquire).await
-            }
-
-            async fn run<F: Future>(
-                &self,
-                wait: Wait,
-                body: impl FnOnce($crate::Hold) -> F,
-            ) -> Result<F::Output, Error> {
-                let (scope, guard) = match $crate::lock::reentry::reenter_enclosing(self.id(), self.access())? {
-                    Some(entered) => entered,
-                    None => {
-                        let guard = Box::pin(self.acquire(wait, None, None)).await?;
-                        (self.scope(&guard), guard)
-                    }
-                };
-                scope.run(guard, body).await
-            }
-        }
-    };
+/// Every call for a lock comes through here.
+pub(crate) async fn acquire(recipe: &impl Recipe, wait: Wait) -> Result<Guard, Error> {
+    recipe.check_wait(wait)?;
+    recipe.take(wait).await
 }
 
-/// Makes a plain exclusive lock of a type with the field `id` and `acquire(&self, Wait)`.
-macro_rules! exclusive {
-    ($recipe:ty) => {
-        impl $recipe {
-            pub(crate) fn scope(&self, guard: &Guard) -> $crate::lock::reentry::Scope {
-                $crate::lock::reentry::Scope::new(&self.id, $crate::lock::reentry::Access::MUTEX, guard)
-            }
-        }
+/// A lock that is not reentrant. Every call contends on its own, so two tasks exclude each other even through one handle.
+///
+/// Your code names it as [`Mutex`](crate::Mutex), [`CachedMutex`](crate::CachedMutex), [`Semaphore`](crate::Semaphore),
+/// [`MultiLock`](crate::MultiLock), [`PlainRwLockSide`](crate::PlainRwLockSide) or [`store::Mutex`](crate::store::Mutex).
+#[derive(Debug, Clone)]
+pub struct Lock<R>(pub(crate) R);
 
-        #[async_trait::async_trait]
-        impl $crate::lock::DistributedLock for $recipe {
-            fn id(&self) -> &LockId {
-                &self.id
-            }
+impl<R: Recipe> Lock<R> {
+    /// Waits for the lock for as long as it takes, through outages and session expiry.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Deadlock`] inside a `with_lock` on the same lock, [`Error::PermissionDenied`], [`Error::AuthFailed`]
+    /// or [`Error::Closed`]. On ZooKeeper also [`Error::WrongRecipe`] and [`Error::LimitExceeded`]. On another store also
+    /// [`Error::Unreachable`] if it has never reached a server, and [`Error::Other`] if a server refuses.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future gives up the place in the queue and leaves nothing behind.
+    pub async fn lock(&self) -> Result<Guard, Error> {
+        acquire(&self.0, Wait::Forever).await
+    }
 
-            async fn lock(&self) -> Result<Guard, Error> {
-                self.acquire(Wait::Forever).await
-            }
+    /// Takes the lock if it is free. It asks the server, but never waits for a holder. Cancel safe.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Busy`] if the lock is taken, [`Error::Unreachable`] if no server answers
+    /// within the connect timeout, and those of [`lock`](Self::lock).
+    pub async fn try_lock(&self) -> Result<Guard, Error> {
+        acquire(&self.0, Wait::Never).await
+    }
 
-            async fn lock_timeout(&self, timeout: std::time::Duration) -> Result<Guard, Error> {
-                self.acquire(timeout.into()).await
-            }
-        }
-    };
+    /// Waits for the lock for at most `timeout`, whether or not a server is up. Zero means
+    /// [`try_lock`](Self::try_lock). Cancel safe.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Busy`] if the time ran out behind a holder, [`Error::Unreachable`] if it ran
+    /// out while waiting for a server, and those of [`lock`](Self::lock).
+    pub async fn lock_timeout(&self, timeout: Duration) -> Result<Guard, Error> {
+        acquire(&self.0, timeout.into()).await
+    }
+
+    /// Runs `body` under the lock, and drops it at its next await if the lock is lost.
+    ///
+    /// The hold is checked once more after the body. A release that is slow or fails does
+    /// not discard the output: after a second it goes on in the background.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Lost`] if the hold ended before the body did, and those of [`lock`](Self::lock).
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future drops the body, then releases the lock. Work that the body has spawned is
+    /// not dropped with it. So give such work the guard, and the lock stays taken until it has ended:
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let (mutex, work) = (zklock::store::Store::local()?.mutex("/a")?, |_| ());
+    /// let guard = mutex.lock().await?;
+    /// let job = tokio::task::spawn_blocking(move || (work(guard.token()), guard));
+    /// let (output, guard) = job.await?;
+    /// guard.unlock().await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// For async work that has to outlast its caller, spawn the whole `with_lock` call.
+    pub async fn with_lock<F: Future>(&self, body: impl FnOnce(Hold) -> F) -> Result<F::Output, Error> {
+        let guard = self.lock().await?;
+        self.0.scope(&guard).run(guard, body).await
+    }
+
+    /// As [`with_lock`](Self::with_lock). `timeout` limits the wait, not the body.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`with_lock`](Self::with_lock) and [`lock_timeout`](Self::lock_timeout).
+    pub async fn with_lock_timeout<F: Future>(
+        &self,
+        timeout: Duration,
+        body: impl FnOnce(Hold) -> F,
+    ) -> Result<F::Output, Error> {
+        let guard = self.lock_timeout(timeout).await?;
+        self.0.scope(&guard).run(guard, body).await
+    }
 }
 
-pub(crate) use exclusive;
-pub(crate) use reentrant_verbs;
-pub(crate) use verbs;
+also_blocking!(
+    /// What others see of the lock.
+    impl<R: Recipe> Lock<R> {
+        /// A handle on the same lock whose nodes carry `data` in place of the locker's
+        /// [`identity`](crate::Builder::identity). Others read it as [`Participant::data`], for as long as this
+        /// handle's caller holds or waits.
+        ///
+        /// # Errors
+        ///
+        /// [`Error::InvalidInput`] for more than 65,536 bytes, for the text `__REVOKE__` alone or before a colon, in
+        /// [`Dialect::Kazoo`](crate::Dialect::Kazoo) for data that is not UTF-8, and on any other store than ZooKeeper.
+        pub fn with_data(&self, data: impl Into<Vec<u8>>) -> Result<Self, Error> {
+            self.0.with_data(data.into()).map(Self)
+        }
+
+        /// The holders, then the waiters in order. A multi-lock lists them path by path, and a semaphore has an
+        /// entry for each permit that is held. Cancel safe.
+        ///
+        /// # Errors
+        ///
+        /// As [`Locker::participants`](crate::Locker::participants). [`Error::InvalidInput`] on any other store than ZooKeeper.
+        pub async fn participants(&self) -> Result<Vec<Participant>, Error> {
+            self.0.participants().await
+        }
+    }
+);

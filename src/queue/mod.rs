@@ -37,7 +37,7 @@ pub(crate) use listing::{Listing, PERMITS, TURNSTILE};
 pub use node::Dialect;
 pub(crate) use node::Kind;
 use parking_lot::Mutex;
-pub(crate) use participants::{describe, everyone};
+pub(crate) use participants::describe;
 use sweep::Sweeper;
 pub(crate) use sweep::Upkeep;
 use ticket::{Held, Kept, Ticket};
@@ -55,7 +55,7 @@ use crate::time::{Moment, timeout};
 use crate::user_code::contain;
 
 /// The data by which Curator asks a holder to let go.
-const REVOKE: &[u8] = b"__REVOKE__";
+pub(crate) const REVOKE: &[u8] = b"__REVOKE__";
 /// How a contender of ours starts its node's data once it has seen that request. Its own data follows.
 const REVOKED: &[u8] = b"__REVOKE__:";
 
@@ -121,17 +121,6 @@ impl Queues {
             Err(_) if attempt.is_blocked() && self.session.status().connected => Err(Error::busy(path)),
             Err(waited) => Err(self.session.unreachable(path, waited)),
         })
-    }
-
-    /// The whole of a plain acquisition.
-    pub(crate) async fn acquire(
-        self: &Arc<Self>,
-        id: &LockId,
-        kind: Kind,
-        data: &Data,
-        wait: Wait,
-    ) -> Result<Guard, Error> {
-        self.within(id.path(), wait, |attempt| async move { attempt.take_turn(&id.path, kind, data).await }).await
     }
 
     /// One node's part of the locker's room. Cached nodes that are idle make way for it.

@@ -2,17 +2,19 @@
 
 use std::time::Duration;
 
-use super::{Mutex, exclusive, verbs};
+use super::mutex::{Mutex, MutexRecipe};
+use crate::blocking::also_blocking;
 use crate::error::Error;
-use crate::lock::reentry::forbid_nested_wait;
-use crate::lock::{Guard, LockId, Participant, Wait};
+use crate::lock::{Exclusive, Guard, Lock, LockId, Participant, Recipe, Wait};
 use crate::queue::Attempt;
 
 /// A [`Mutex`] whose release keeps the node for a while, so that this locker can lock it again with no I/O.
-/// [`Mutex::cached`] makes one.
+/// [`Mutex::cached`] makes one, and [`Lock`] has its verbs.
 ///
 /// It gives the node up as soon as anyone else queues, in any process or language. Until then, all the
 /// cached handles of one locker and path take turns on it. Each turn has a [`Hold`](crate::Hold) of its own.
+/// A kept node serves only the handles that have the same [data](Lock::with_data). Among the
+/// [participants](Lock::participants) it shows as the holder, and callers that wait for a turn on it do not show.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -40,48 +42,43 @@ use crate::queue::Attempt;
 /// [Deadlock detection](crate::Builder::detect_deadlocks) does not see a caller that waits for another's turn in
 /// the same locker. A locker that has used half of its room for nodes keeps none after a release, and a full
 /// one gives up those that are idle.
+pub type CachedMutex = Lock<CachedMutexRecipe>;
+
 #[derive(Debug, Clone)]
-pub struct CachedMutex {
-    mutex: Mutex,
-    id: LockId,
+pub struct CachedMutexRecipe {
+    mutex: MutexRecipe,
     keep: Duration,
 }
 
-verbs!(CachedMutex);
-exclusive!(CachedMutex);
-
-impl Mutex {
-    /// A handle on the same lock whose release keeps the node for up to `keep`, or until someone else
-    /// asks for it. [`CachedMutex`] says what that trades.
-    pub fn cached(&self, keep: Duration) -> CachedMutex {
-        CachedMutex { mutex: self.clone(), id: self.id.clone(), keep }
+also_blocking!(
+    /// Keeping the node between calls.
+    impl Mutex {
+        /// A handle on the same lock whose release keeps the node for up to `keep`, or until someone else
+        /// asks for it. [`CachedMutex`] says what that trades.
+        pub fn cached(&self, keep: Duration) -> CachedMutex {
+            Lock(CachedMutexRecipe { mutex: self.0.clone(), keep })
+        }
     }
-}
+);
 
-impl CachedMutex {
-    /// As [`Mutex::with_data`]. A kept node serves only the handles that have the same data.
-    ///
-    /// # Errors
-    ///
-    /// As [`Mutex::with_data`].
-    pub fn with_data(&self, data: impl Into<Vec<u8>>) -> Result<Self, Error> {
-        Ok(self.mutex.with_data(data)?.cached(self.keep))
+impl Exclusive for CachedMutexRecipe {}
+
+impl Recipe for CachedMutexRecipe {
+    fn id(&self) -> &LockId {
+        &self.mutex.id
     }
 
-    /// The holder, then the waiters in order. A kept node shows as the holder, and callers that
-    /// wait for a turn on it do not show.
-    ///
-    /// # Errors
-    ///
-    /// As [`Locker::participants`](crate::Locker::participants).
-    pub async fn participants(&self) -> Result<Vec<Participant>, Error> {
-        self.mutex.participants().await
-    }
-
-    pub(crate) async fn acquire(&self, wait: Wait) -> Result<Guard, Error> {
-        forbid_nested_wait(&self.id, wait)?;
-        let Mutex { queues, id, kind, data } = &self.mutex;
+    async fn take(&self, wait: Wait) -> Result<Guard, Error> {
+        let MutexRecipe { queues, id, kind, data } = &self.mutex;
         let take = |attempt: Attempt| async move { attempt.take_cached(&id.path, *kind, data, self.keep).await };
         queues.within(id.path(), wait, take).await
+    }
+
+    fn with_data(&self, data: Vec<u8>) -> Result<Self, Error> {
+        Ok(Self { mutex: self.mutex.with_data(data)?, keep: self.keep })
+    }
+
+    fn participants(&self) -> impl Future<Output = Result<Vec<Participant>, Error>> {
+        self.mutex.participants()
     }
 }

@@ -7,14 +7,52 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
+use crate::blocking::also_blocking;
 use crate::error::Error;
 use crate::fence::transaction::Transaction;
 use crate::lock::Hold;
+use crate::locker::Locker;
 use crate::platform::uuid;
 use crate::queue::Queues;
 use crate::session::{Contents, Fault, Link, Mode, MultiFault, Op, Session, path};
 
-pub(crate) async fn start_cooldown(queues: &Arc<Queues>, hold: &Hold, period: Duration) -> Result<(), Error> {
+also_blocking!(
+    /// At most one run per period.
+    impl Locker {
+        /// Records that a run begins under `hold`, unless one on that path began less than `period` ago, in any process.
+        ///
+        /// A lock alone keeps runs from overlapping. This keeps a short job from running once on each host that starts
+        /// it at about the same time. Both times are by the servers' clock, and only runs that call this count.
+        ///
+        /// ```
+        /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+        /// # let zk = zklock_testcontainers::ZooKeeper::start()?;
+        /// # let locker = zklock::Locker::connect(&zk.connect_string()).await?;
+        /// let (report, period) = (locker.mutex("/jobs/report")?, std::time::Duration::from_secs(600));
+        /// let guard = report.lock().await?;
+        /// locker.start_cooldown(&guard, period).await?;
+        /// guard.unlock().await?;
+        ///
+        /// let guard = report.lock().await?;
+        /// assert!(matches!(locker.start_cooldown(&guard, period).await, Err(zklock::Error::CoolingDown { .. })));
+        /// # Ok(()) }
+        /// ```
+        ///
+        /// # Errors
+        ///
+        /// [`Error::CoolingDown`] if it is too early, [`Error::Lost`], [`Error::PermissionDenied`], [`Error::Unreachable`],
+        /// or [`Error::InvalidInput`] for a multi-lock's hold or another locker's.
+        ///
+        /// # Cancel safety
+        ///
+        /// If the future is dropped or no server answers, the run may have been recorded.
+        pub async fn start_cooldown(&self, hold: &Hold, period: Duration) -> Result<(), Error> {
+            start(&self.queues, hold, period).await
+        }
+    }
+);
+
+async fn start(queues: &Arc<Queues>, hold: &Hold, period: Duration) -> Result<(), Error> {
     let invalid = |cause| Err(Error::invalid(format!("hold on {:?}", hold.path()), cause));
     if hold.client() != queues.client {
         return invalid("it comes from another locker");

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use futures_util::TryFutureExt;
 
+use crate::blocking::also_blocking;
 use crate::error::Error;
 use crate::queue::Queues;
 use crate::session::{Fault, Link, Mode, MultiFault, Op, Until, path};
@@ -36,47 +37,52 @@ pub(super) struct CountNode {
     seed: i32,
 }
 
+also_blocking!(
+    /// Reading and setting.
+    impl SharedCount {
+        /// The current value. A missing node is made, with the seed. Cancel safe.
+        ///
+        /// # Errors
+        ///
+        /// [`Error::BadData`] if the node holds something else, [`Error::PermissionDenied`], or
+        /// [`Error::Unreachable`] after the connect timeout.
+        pub async fn get(&self) -> Result<i32, Error> {
+            let node = self.node.clone();
+            Ok(self.queues.session.ask(&self.node.path, move |link| node.clone().read(link)).await?.value)
+        }
+
+        /// Sets the value. A semaphore's holders keep their permits when its limit drops.
+        ///
+        /// # Errors
+        ///
+        /// [`Error::UnknownOutcome`] if the reply is lost, and those of [`get`](Self::get). A node that
+        /// holds something else is left as it is.
+        ///
+        /// # Cancel safety
+        ///
+        /// If the future is dropped, the value may or may not be set.
+        pub async fn set(&self, value: i32) -> Result<(), Error> {
+            let (session, mut turn) = (&self.queues.session, None);
+            loop {
+                let node = self.node.clone();
+                let version = Some(session.ask(&self.node.path, move |link| node.clone().read(link)).await?.version);
+                let op = Op::SetData { path: self.node.path.to_string(), data: value.to_be_bytes().into(), version };
+                match session.commit(vec![op], None).await? {
+                    Ok(_) => return Ok(()),
+                    Err(MultiFault { fault: Fault::BadVersion | Fault::NoNode, .. }) => {}
+                    Err(MultiFault { fault, .. }) => return Err(fault.at("write", &self.node.path)),
+                }
+                if turn.is_none() {
+                    turn = Some(session.turn(&self.node.path).await?);
+                }
+            }
+        }
+    }
+);
+
 impl SharedCount {
     pub(crate) fn new(queues: Arc<Queues>, path: &str, seed: i32) -> Result<Self, Error> {
         Ok(Self { node: CountNode { path: queues.lock_id(path)?.path, seed }, queues })
-    }
-
-    /// The current value. A missing node is made, with the seed. Cancel safe.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::BadData`] if the node holds something else, [`Error::PermissionDenied`], or
-    /// [`Error::Unreachable`] after the connect timeout.
-    pub async fn get(&self) -> Result<i32, Error> {
-        let node = self.node.clone();
-        Ok(self.queues.session.ask(&self.node.path, move |link| node.clone().read(link)).await?.value)
-    }
-
-    /// Sets the value. A semaphore's holders keep their permits when its limit drops.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::UnknownOutcome`] if the reply is lost, and those of [`get`](Self::get). A node that
-    /// holds something else is left as it is.
-    ///
-    /// # Cancel safety
-    ///
-    /// If the future is dropped, the value may or may not be set.
-    pub async fn set(&self, value: i32) -> Result<(), Error> {
-        let (session, mut turn) = (&self.queues.session, None);
-        loop {
-            let node = self.node.clone();
-            let version = Some(session.ask(&self.node.path, move |link| node.clone().read(link)).await?.version);
-            let op = Op::SetData { path: self.node.path.to_string(), data: value.to_be_bytes().into(), version };
-            match session.commit(vec![op], None).await? {
-                Ok(_) => return Ok(()),
-                Err(MultiFault { fault: Fault::BadVersion | Fault::NoNode, .. }) => {}
-                Err(MultiFault { fault, .. }) => return Err(fault.at("write", &self.node.path)),
-            }
-            if turn.is_none() {
-                turn = Some(session.turn(&self.node.path).await?);
-            }
-        }
     }
 }
 

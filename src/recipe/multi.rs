@@ -10,21 +10,25 @@ use std::sync::Arc;
 use futures_util::future::join;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
-use super::verbs;
+use super::mutex::MutexRecipe;
+use super::participants;
 use crate::error::Error;
-use crate::lock::reentry::{Scope, Taken, forbid_nested_wait, on_behalf_of};
-use crate::lock::{Guard, LockId, Participant, Wait};
-use crate::queue::{Attempt, Data, Dialect, Guess, Guessed, Kind, Queues, Rule};
+use crate::lock::reentry::{
+    Access, Owner, Scope, Taken, forbid_nested_wait, on_behalf_of, reenter_enclosing, revalidate,
+};
+use crate::lock::{Guard, Lock, LockId, Participant, Recipe, Reentrant, Wait, acquire};
+use crate::queue::{Attempt, Data, Guess, Guessed, Kind, Queues, Rule};
+use crate::time::Moment;
 
 /// Paths whose participants are read at once. Each read has a deadline of its own.
 const READS_IN_FLIGHT: usize = 64;
 
-/// The mutexes at several paths, taken all or none.
+/// The mutexes at several paths, taken all or none. [`Lock`] has its verbs.
 ///
 /// If all are free, that takes one round trip. Otherwise it takes them in sorted order from the first that is
 /// not. A try always takes them one by one. One deadline covers them all. A call that fails or is cancelled releases what it has taken, and
 /// the hold is lost when any part is. Each path has its own token: see
-/// [`Hold::token_for`](crate::Hold::token_for). For re-entry, use a [`ReentrantMultiLock`](crate::ReentrantMultiLock).
+/// [`Hold::token_for`](crate::Hold::token_for). For re-entry, use a [`ReentrantMultiLock`].
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -35,22 +39,93 @@ const READS_IN_FLIGHT: usize = 64;
 /// transfer.unlock().await?;
 /// # Ok(()) }
 /// ```
+pub type MultiLock = Lock<MultiLockRecipe>;
+
+/// A [`MultiLock`] that its holder can enter again, by the rules of [`Reentrant`], which has its verbs.
+///
+/// Each path counts by itself: the caller re-enters those that it holds already, through any reentrant
+/// mutex or multi-lock of this locker, and waits for the rest. Whoever holds one path and then asks for
+/// one that sorts before it can deadlock with another caller, so use a timeout or
+/// [`detect_deadlocks`](crate::Builder::detect_deadlocks) there.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let zk = zklock_testcontainers::ZooKeeper::start()?;
+/// # let locker = zklock::Locker::connect(&zk.connect_string()).await?;
+/// let owner = zklock::Owner::new();
+/// let both = locker.reentrant_multi_lock(["/accounts/3", "/accounts/7"])?.lock(&owner).await?;
+/// let one = locker.reentrant_mutex("/accounts/7")?.lock(&owner).await?;
+/// assert_eq!(both.token_for("/accounts/7"), Some(one.token()));
+/// # Ok(()) }
+/// ```
+pub type ReentrantMultiLock = Reentrant<MultiLockRecipe>;
+
 #[derive(Debug, Clone)]
-pub struct MultiLock {
+pub struct MultiLockRecipe {
     queues: Arc<Queues>,
     /// Sorted by path, without duplicates, and not empty.
-    pub(super) ids: Arc<[LockId]>,
+    ids: Arc<[LockId]>,
+    /// Stands for this very set of paths in an [`Owner`].
+    id: LockId,
     kind: Kind,
     data: Data,
 }
 
-verbs!(MultiLock);
+impl Recipe for MultiLockRecipe {
+    fn id(&self) -> &LockId {
+        &self.id
+    }
 
-impl MultiLock {
+    async fn take(&self, wait: Wait) -> Result<Guard, Error> {
+        self.check_fits()?;
+        let outcome = self.queues.within(self.ids[0].path(), wait, |attempt| self.take_all(attempt)).await;
+        outcome.map_err(|error| self.as_whole(error, wait))
+    }
+
+    fn with_data(&self, data: Vec<u8>) -> Result<Self, Error> {
+        Ok(Self { data: Data::queued(self.ids[0].path(), self.kind, data)?, ..self.clone() })
+    }
+
+    async fn participants(&self) -> Result<Vec<Participant>, Error> {
+        let lists = stream::iter(0..self.ids.len()).map(|index| participants::at(&self.queues, &self.ids[index].path));
+        lists.buffered(READS_IN_FLIGHT).try_concat().await
+    }
+
+    fn check_wait(&self, wait: Wait) -> Result<(), Error> {
+        self.ids.iter().try_for_each(|id| forbid_nested_wait(id, wait))
+    }
+
+    fn scope(&self, guard: &Guard) -> Scope {
+        Scope::of_parts(self.ids.clone(), guard)
+    }
+
+    /// It goes path by path, since the caller may hold some already.
+    async fn take_reentrant(&self, wait: Wait, owner: Option<&Owner>, _writer: Option<Guard>) -> Result<Guard, Error> {
+        self.check_fits()?;
+        let start = Moment::now();
+        loop {
+            let (mut parts, taken) = (Vec::new(), Arc::<Taken>::default());
+            for id in self.ids.iter() {
+                let part = pin!(self.enter_part(id, wait.less(Moment::now().since(start)), owner));
+                match on_behalf_of(taken.clone(), part).await {
+                    Ok(part) => parts.push(taken.add(part)),
+                    Err(error) => return Err(Guard::roll_back(parts, self.as_whole(error, wait)).await),
+                }
+            }
+            // An early part may have been lost while we waited for a later one. If the caller
+            // held that part before, the next round fails on it.
+            if let Ok(guard) = revalidate(Guard::over(self.ids[0].path.clone(), parts)) {
+                return Ok(guard);
+            }
+        }
+    }
+}
+
+impl MultiLockRecipe {
     pub(crate) fn new(
         queues: Arc<Queues>,
         paths: impl IntoIterator<Item: AsRef<str>>,
-        dialect: Dialect,
+        kind: Kind,
     ) -> Result<Self, Error> {
         let mut ids = paths.into_iter().map(|path| queues.lock_id(path.as_ref())).collect::<Result<Vec<_>, _>>()?;
         ids.sort_by(|a, b| a.path().cmp(b.path()));
@@ -58,57 +133,40 @@ impl MultiLock {
         if ids.is_empty() {
             return Err(Error::invalid("list of paths", "it is empty"));
         }
-        Ok(Self { queues, ids: ids.into(), kind: dialect.mutex(), data: Data::default() })
+        // No lock has such a path, since none contains a line break.
+        let id = queues.client.lock(&String::from_iter(ids.iter().flat_map(|id| [id.path(), "\n"])));
+        Ok(Self { queues, ids: ids.into(), id, kind, data: Data::default() })
     }
 
-    /// A handle on the same locks whose nodes carry `data`, as [`Mutex::with_data`](crate::Mutex::with_data) describes.
-    ///
-    /// # Errors
-    ///
-    /// As [`Mutex::with_data`](crate::Mutex::with_data).
-    pub fn with_data(&self, data: impl Into<Vec<u8>>) -> Result<Self, Error> {
-        Ok(Self { data: Data::queued(self.ids[0].path(), self.kind, data.into())?, ..self.clone() })
-    }
-
-    /// The participants at each path, path by path.
-    ///
-    /// # Errors
-    ///
-    /// As [`Locker::participants`](crate::Locker::participants).
-    pub async fn participants(&self) -> Result<Vec<Participant>, Error> {
-        let lists = stream::iter(0..self.ids.len()).map(|index| self.queues.participants(&self.ids[index].path));
-        lists.buffered(READS_IN_FLIGHT).try_concat().await
-    }
-
-    pub(crate) async fn acquire(&self, wait: Wait) -> Result<Guard, Error> {
-        self.check_fits()?;
-        self.ids.iter().try_for_each(|id| forbid_nested_wait(id, wait))?;
-        self.queues
-            .within(self.ids[0].path(), wait, |attempt| self.take_all(attempt))
-            .await
-            .map_err(|error| self.as_whole(error))
+    fn paths(&self) -> impl Iterator<Item = &str> {
+        self.ids.iter().map(LockId::path)
     }
 
     /// Refuses more paths than one locker can hold.
-    pub(super) fn check_fits(&self) -> Result<(), Error> {
+    fn check_fits(&self) -> Result<(), Error> {
         let room = &self.queues.session.room;
-        let paths = self.ids.iter().map(LockId::path);
-        room.check(self.ids[0].path(), paths.clone().map(|path| room.bytes(path)).sum())
-            .map_err(|error| error.about(paths))
+        let bytes = self.paths().map(|path| room.bytes(path)).sum();
+        room.check(self.ids[0].path(), bytes).map_err(|error| error.about(self.paths()))
     }
 
-    /// A wait that has run out is about all the paths, whichever it had got to.
-    pub(super) fn as_whole(&self, error: Error) -> Error {
-        match error {
-            Error::Busy { .. } | Error::Unreachable { .. } => error.about(self.ids.iter().map(LockId::path)),
-            other => other,
+    /// A wait that has run out is about all the paths and the caller's deadline, however far it had got.
+    fn as_whole(&self, mut error: Error, wait: Wait) -> Error {
+        if let (Error::Unreachable { waited, .. }, Wait::For(limit)) = (&mut error, wait) {
+            *waited = limit;
         }
+        if matches!(error, Error::Busy { .. } | Error::Unreachable { .. }) { error.about(self.paths()) } else { error }
     }
 
-    /// Takes the mutex at one of its paths.
-    pub(super) async fn acquire_part(&self, id: &LockId, wait: Wait) -> Result<Guard, Error> {
-        forbid_nested_wait(id, wait)?;
-        self.queues.acquire(id, self.kind, &self.data, wait).await
+    async fn enter_part(&self, id: &LockId, wait: Wait, owner: Option<&Owner>) -> Result<Guard, Error> {
+        let part =
+            &MutexRecipe { queues: self.queues.clone(), id: id.clone(), kind: self.kind, data: self.data.clone() };
+        match owner {
+            Some(owner) => owner.enter(id, Access::MUTEX, wait, |wait, _| acquire(part, wait)).await,
+            None => match reenter_enclosing(id, Access::MUTEX)? {
+                Some((_, guard)) => revalidate(guard),
+                None => acquire(part, wait).await,
+            },
+        }
     }
 
     async fn take_all(&self, attempt: Attempt) -> Result<Guard, Error> {
@@ -144,9 +202,5 @@ impl MultiLock {
                 join(Guess::withdraw_all(std::mem::take(guesses)), attempt.await_turn(place)).await.1
             }
         }
-    }
-
-    pub(crate) fn scope(&self, guard: &Guard) -> Scope {
-        Scope::of_parts(self.ids.clone(), guard)
     }
 }

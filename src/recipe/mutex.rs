@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use super::{exclusive, verbs};
+use super::participants;
 use crate::error::Error;
-use crate::lock::reentry::forbid_nested_wait;
-use crate::lock::{Guard, LockId, Participant, Wait};
-use crate::queue::{Data, Dialect, Kind, Queues};
+use crate::lock::reentry::Access;
+use crate::lock::{Exclusive, Guard, Lock, LockId, Participant, Recipe, Wait};
+use crate::queue::{Data, Kind, Queues};
 
 /// A fair, fenced lock that is not reentrant. It shares a path with Curator's `InterProcessMutex`.
 ///
-/// Every call contends on its own, so two tasks exclude each other even through one handle.
+/// [`Locker::mutex`](crate::Locker::mutex) makes one, and [`Lock`] has its verbs.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -27,45 +27,44 @@ use crate::queue::{Data, Dialect, Kind, Queues};
 /// assert!(second > first);
 /// # Ok(()) }
 /// ```
+pub type Mutex = Lock<MutexRecipe>;
+
+/// One node in one queue. Read/write locks and elections differ only in its `kind`.
 #[derive(Debug, Clone)]
-pub struct Mutex {
+pub struct MutexRecipe {
     pub(super) queues: Arc<Queues>,
     pub(super) id: LockId,
     pub(super) kind: Kind,
     pub(super) data: Data,
 }
 
-verbs!(Mutex);
-exclusive!(Mutex);
+impl MutexRecipe {
+    pub(crate) fn new(queues: Arc<Queues>, path: &str, kind: Kind) -> Result<Self, Error> {
+        Ok(Self { id: queues.lock_id(path)?, queues, kind, data: Data::default() })
+    }
+}
 
-impl Mutex {
-    pub(crate) fn new(queues: Arc<Queues>, path: &str, dialect: Dialect) -> Result<Self, Error> {
-        Ok(Self { id: queues.lock_id(path)?, queues, kind: dialect.mutex(), data: Data::default() })
+impl Exclusive for MutexRecipe {}
+
+impl Recipe for MutexRecipe {
+    fn id(&self) -> &LockId {
+        &self.id
     }
 
-    /// A handle on the same lock whose nodes carry `data` in place of the locker's
-    /// [`identity`](crate::Builder::identity). Others read it as [`Participant::data`], for as long as this
-    /// handle's caller holds or waits. Re-entry keeps the data of the first entry.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::InvalidInput`] for more than 65,536 bytes, for the text `__REVOKE__` alone or before a colon, and in
-    /// [`Dialect::Kazoo`] for data that is not UTF-8.
-    pub fn with_data(&self, data: impl Into<Vec<u8>>) -> Result<Self, Error> {
-        Ok(Self { data: Data::queued(self.id.path(), self.kind, data.into())?, ..self.clone() })
+    async fn take(&self, wait: Wait) -> Result<Guard, Error> {
+        let Self { queues, id, kind, data } = self;
+        queues.within(id.path(), wait, |attempt| async move { attempt.take_turn(&id.path, *kind, data).await }).await
     }
 
-    /// The holder, then the waiters in order.
-    ///
-    /// # Errors
-    ///
-    /// As [`Locker::participants`](crate::Locker::participants).
-    pub async fn participants(&self) -> Result<Vec<Participant>, Error> {
-        self.queues.participants(&self.id.path).await
+    fn with_data(&self, data: Vec<u8>) -> Result<Self, Error> {
+        Ok(Self { data: Data::queued(self.id.path(), self.kind, data)?, ..self.clone() })
     }
 
-    pub(crate) async fn acquire(&self, wait: Wait) -> Result<Guard, Error> {
-        forbid_nested_wait(&self.id, wait)?;
-        self.queues.acquire(&self.id, self.kind, &self.data, wait).await
+    fn participants(&self) -> impl Future<Output = Result<Vec<Participant>, Error>> {
+        participants::at(&self.queues, &self.id.path)
+    }
+
+    fn access(&self) -> Access {
+        self.kind.access()
     }
 }

@@ -2,16 +2,17 @@
 
 use std::sync::Arc;
 
-use super::{reentrant_verbs, verbs};
+use super::mutex::MutexRecipe;
+use crate::blocking::{self, Blocking, also_blocking};
 use crate::error::Error;
-use crate::lock::reentry::{Access, Owner, Scope, forbid_nested_wait, revalidate};
-use crate::lock::{Guard, LockId, Participant, Wait};
-use crate::queue::{Data, Dialect, Kind, Queues, Rule};
+use crate::lock::reentry::{Access, Owner, revalidate};
+use crate::lock::{Guard, Lock, LockId, Participant, Recipe, Reentrant, Wait, acquire};
+use crate::queue::{Attempt, Dialect, Queues, Rule};
 
 /// A fair, reentrant read/write lock. It shares a path with Curator's `InterProcessReadWriteLock`.
 ///
 /// Grants follow the queue, and neighbouring readers hold together. Re-entry follows the rules of
-/// [`ReentrantMutex`](crate::ReentrantMutex).
+/// [`Reentrant`].
 ///
 /// To downgrade, take the read lock while holding the write lock, then drop the write guard: no
 /// writer gets in between, and the token stays. An upgrade would wait for itself, so it fails at
@@ -35,111 +36,108 @@ use crate::queue::{Data, Dialect, Kind, Queues, Rule};
 /// ```
 #[derive(Debug, Clone)]
 pub struct RwLock {
-    read: RwLockSide,
-    write: RwLockSide,
+    /// They are kept wrapped, so that both forms of the lock can lend them out.
+    read: blocking::RwLockSide,
+    write: blocking::RwLockSide,
 }
 
-/// The read side or the write side of a [`RwLock`].
-#[derive(Debug, Clone)]
-pub struct RwLockSide {
-    queues: Arc<Queues>,
-    id: LockId,
-    kind: Kind,
-    data: Data,
-}
+/// The read side or the write side of a [`RwLock`]. [`Reentrant`] has its verbs.
+pub type RwLockSide = Reentrant<RwLockRecipe>;
+
+/// A side of a [`RwLock`] for callers who never re-enter, so it needs no [`Owner`]. [`RwLockSide::plain`] makes one,
+/// and [`Lock`] has its verbs.
+///
+/// Every call queues by itself. A caller that holds the read side and asks for it again can wait for ever,
+/// behind a writer that waits for its first guard.
+pub type PlainRwLockSide = Lock<RwLockRecipe>;
 
 impl RwLock {
     pub(crate) fn new(queues: Arc<Queues>, path: &str, dialect: Dialect) -> Result<Self, Error> {
-        let id = queues.lock_id(path)?;
-        let [read, write] = dialect.read_write().map(|kind| RwLockSide {
-            queues: queues.clone(),
-            id: id.clone(),
-            kind,
-            data: Data::default(),
-        });
-        Ok(Self { read, write })
-    }
-
-    /// A handle on the same lock whose nodes carry `data`, as [`Mutex::with_data`](crate::Mutex::with_data) describes.
-    ///
-    /// # Errors
-    ///
-    /// As [`Mutex::with_data`](crate::Mutex::with_data).
-    pub fn with_data(&self, data: impl Into<Vec<u8>>) -> Result<Self, Error> {
-        let data = Data::queued(self.read.id.path(), self.read.kind, data.into())?;
-        let [read, write] = [&self.read, &self.write].map(|side| RwLockSide { data: data.clone(), ..side.clone() });
-        Ok(Self { read, write })
+        let side =
+            |kind| MutexRecipe::new(queues.clone(), path, kind).map(|side| Blocking(Reentrant(RwLockRecipe(side))));
+        let [read, write] = dialect.read_write().map(side);
+        Ok(Self { read: read?, write: write? })
     }
 
     /// The side that is held together with other readers.
     pub fn read(&self) -> &RwLockSide {
-        &self.read
+        &self.read.0
     }
 
     /// The side that is held alone.
     pub fn write(&self) -> &RwLockSide {
-        &self.write
-    }
-
-    /// The holders, then the waiters in order.
-    ///
-    /// # Errors
-    ///
-    /// As [`Locker::participants`](crate::Locker::participants).
-    pub async fn participants(&self) -> Result<Vec<Participant>, Error> {
-        self.read.queues.participants(&self.read.id.path).await
+        &self.write.0
     }
 }
 
-reentrant_verbs!(RwLockSide);
+impl blocking::RwLock {
+    /// The side that is held together with other readers.
+    pub fn read(&self) -> &blocking::RwLockSide {
+        &self.0.read
+    }
 
-/// A side of a [`RwLock`] for callers who never re-enter, so it needs no [`Owner`]. [`RwLockSide::plain`] makes one.
-///
-/// Every call queues by itself. A caller that holds the read side and asks for it again can wait for ever,
-/// behind a writer that waits for its first guard.
+    /// The side that is held alone.
+    pub fn write(&self) -> &blocking::RwLockSide {
+        &self.0.write
+    }
+}
+
+also_blocking!(
+    /// What others see of the lock.
+    impl RwLock {
+        /// As [`Lock::with_data`], for both sides.
+        pub fn with_data(&self, data: impl Into<Vec<u8>>) -> Result<Self, Error> {
+            let data = data.into();
+            Ok(Self { read: self.read.with_data(data.clone())?, write: self.write.with_data(data)? })
+        }
+
+        /// As [`Lock::participants`], for both sides.
+        pub async fn participants(&self) -> Result<Vec<Participant>, Error> {
+            self.read().participants().await
+        }
+    }
+);
+
+also_blocking!(
+    /// Without re-entry.
+    impl RwLockSide {
+        /// The same side without re-entry, whose calls take no [`Owner`].
+        pub fn plain(&self) -> PlainRwLockSide {
+            Lock(self.0.clone())
+        }
+    }
+);
+
 #[derive(Debug, Clone)]
-pub struct PlainRwLockSide(RwLockSide);
+pub struct RwLockRecipe(MutexRecipe);
 
-verbs!(PlainRwLockSide);
-
-impl PlainRwLockSide {
-    async fn acquire(&self, wait: Wait) -> Result<Guard, Error> {
-        self.0.acquire(wait, None, None).await
+impl Recipe for RwLockRecipe {
+    fn id(&self) -> &LockId {
+        self.0.id()
     }
 
-    fn scope(&self, guard: &Guard) -> Scope {
-        self.0.scope(guard)
-    }
-}
-
-impl RwLockSide {
-    /// The same side without re-entry, whose calls take no [`Owner`].
-    pub fn plain(&self) -> PlainRwLockSide {
-        PlainRwLockSide(self.clone())
+    fn take(&self, wait: Wait) -> impl Future<Output = Result<Guard, Error>> {
+        self.0.take(wait)
     }
 
-    pub(crate) fn id(&self) -> &LockId {
-        &self.id
+    fn with_data(&self, data: Vec<u8>) -> Result<Self, Error> {
+        self.0.with_data(data).map(Self)
     }
 
-    pub(crate) fn access(&self) -> Access {
-        self.kind.access()
+    fn participants(&self) -> impl Future<Output = Result<Vec<Participant>, Error>> {
+        self.0.participants()
     }
 
-    pub(crate) fn scope(&self, guard: &Guard) -> Scope {
-        Scope::new(&self.id, self.access(), guard)
+    fn access(&self) -> Access {
+        self.0.access()
     }
 
-    async fn acquire(&self, wait: Wait, _owner: Option<&Owner>, writer: Option<Guard>) -> Result<Guard, Error> {
-        let Some(writer) = writer else {
-            forbid_nested_wait(&self.id, wait)?;
-            return self.queues.acquire(&self.id, self.kind, &self.data, wait).await;
-        };
-        // `writer` keeps the write node until the read node stands beside it.
-        let beside = Rule::Beside(writer.hold());
-        let downgrade = |attempt: crate::queue::Attempt| async move {
-            revalidate(attempt.join(&self.id.path, self.kind, &self.data, beside)?.granted().await?)
-        };
-        self.queues.within(self.id.path(), wait, downgrade).await
+    /// A writer that asks to read downgrades. `writer` keeps the write node until the read node stands beside it.
+    async fn take_reentrant(&self, wait: Wait, _owner: Option<&Owner>, writer: Option<Guard>) -> Result<Guard, Error> {
+        let Some(writer) = writer else { return acquire(self, wait).await };
+        let (MutexRecipe { queues, id, kind, data }, beside) = (&self.0, Rule::Beside(writer.hold()));
+        let downgrade =
+            |attempt: Attempt| async move { revalidate(attempt.join(&id.path, *kind, data, beside)?.granted().await?) };
+        queues.within(id.path(), wait, downgrade).await
     }
 }

@@ -34,7 +34,7 @@ impl Grant {
     ///
     /// `release` is called once, when the guard is unlocked or dropped, even after a loss. It must start the release
     /// before it returns, without blocking. Its future only reports the outcome, and may never be polled.
-    /// A [`Candidate`](crate::Candidate) that keeps a lost guard has it called `lease` after the loss, and after 20 s at most.
+    /// An [`Election`](crate::Election)'s leader that keeps a lost guard has it called `lease` after the loss, and after 20 s at most.
     pub fn issue<F>(
         id: &LockId,
         token: FencingToken,

@@ -3,70 +3,74 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::mutex::Mutex;
+use super::mutex::{Key, Mutex};
 use super::worker::Worker;
+use crate::blocking::also_blocking;
 use crate::error::Error;
-use crate::recipe::{Candidate, ReentrantMutex};
+use crate::lock::ReentrantMutex;
+use crate::recipe::Election;
 
 /// A client of one store. It is a cheap clone, and works under any runtime or none.
 ///
 /// Its connections and renewals run on a thread of its own, which ends once the store, its locks
-/// and its guards have all been dropped.
+/// and its guards have all been dropped. For threads, convert it to a [`blocking::Store`](crate::blocking::Store).
 #[derive(Clone)]
 pub struct Store(pub(super) Worker);
 
-impl Store {
-    /// The lock named `path`. Does no I/O. Paths do not nest: `/a` and `/a/b` are unrelated.
-    /// For threads, pass it to [`blocking::AnyMutex::new`](crate::blocking::AnyMutex::new).
-    ///
-    /// # Errors
-    ///
-    /// [`Error::InvalidInput`] if `path` is empty, has a control character, or is over 1,024 bytes.
-    pub fn mutex(&self, path: &str) -> Result<Mutex, Error> {
-        Mutex::new(self.0.clone(), path)
-    }
+also_blocking!(
+    use crate::blocking::AnyMutex as Mutex;
+    /// Locks and elections, and closing.
+    impl Store {
+        /// The lock named `path`. Does no I/O. Paths do not nest: `/a` and `/a/b` are unrelated.
+        ///
+        /// # Errors
+        ///
+        /// [`Error::InvalidInput`] if `path` is empty, has a control character, or is over 1,024 bytes.
+        pub fn mutex(&self, path: &str) -> Result<Mutex, Error> {
+            Key::new(self.0.clone(), path).map(Mutex::new)
+        }
 
-    /// The same lock, with re-entry. For threads, pass a [`mutex`](Self::mutex) to
-    /// [`blocking::ReentrantMutex::new`](crate::blocking::ReentrantMutex::new).
-    ///
-    /// # Errors
-    ///
-    /// As [`mutex`](Self::mutex).
-    pub fn reentrant_mutex(&self, path: &str) -> Result<ReentrantMutex, Error> {
-        self.mutex(path).map(ReentrantMutex::new)
-    }
+        /// The same lock, with re-entry.
+        ///
+        /// # Errors
+        ///
+        /// As [`mutex`](Self::mutex).
+        pub fn reentrant_mutex(&self, path: &str) -> Result<ReentrantMutex, Error> {
+            Key::new(self.0.clone(), path).map(ReentrantMutex::new)
+        }
 
-    /// Leader election on the lock named `path`.
-    ///
-    /// # Errors
-    ///
-    /// As [`mutex`](Self::mutex).
-    pub fn election(&self, path: &str) -> Result<Candidate, Error> {
-        self.mutex(path).map(Candidate::new)
-    }
+        /// Leader election on the lock named `path`.
+        ///
+        /// # Errors
+        ///
+        /// As [`mutex`](Self::mutex).
+        pub fn election(&self, path: &str) -> Result<Election, Error> {
+            Key::new(self.0.clone(), path).map(Election::new)
+        }
 
-    /// The [TTL](super::Builder::ttl) in force.
-    pub fn ttl(&self) -> Duration {
-        self.0.ttl()
-    }
+        /// The [TTL](super::Builder::ttl) in force.
+        pub fn ttl(&self) -> Duration {
+            self.0.ttl()
+        }
 
-    /// For tests: ends this store's hold on `path` with
-    /// [`SessionExpired`](crate::LossReason::SessionExpired), and lets the next contender in while
-    /// the old guard still exists. Returns whether there was such a hold.
-    pub fn simulate_loss(&self, path: &str) -> bool {
-        self.0.simulate_loss(path)
-    }
+        /// For tests: ends this store's hold on `path` with
+        /// [`SessionExpired`](crate::LossReason::SessionExpired), and lets the next contender in while
+        /// the old guard still exists. Returns whether there was such a hold.
+        pub fn simulate_loss(&self, path: &str) -> bool {
+            self.0.simulate_loss(path)
+        }
 
-    /// Ends every hold and every wait, and gives the locks back. Later calls fail with
-    /// [`Error::Closed`]. It waits for the servers for at most the connect timeout.
-    ///
-    /// # Cancel safety
-    ///
-    /// Once polled, the closing goes on in the background.
-    pub async fn close(&self) {
-        self.0.close().await;
+        /// Ends every hold and every wait, and gives the locks back. Later calls fail with
+        /// [`Error::Closed`]. It waits for the servers for at most the connect timeout.
+        ///
+        /// # Cancel safety
+        ///
+        /// Once polled, the closing goes on in the background.
+        pub async fn close(&self) {
+            self.0.close().await;
+        }
     }
-}
+);
 
 impl fmt::Debug for Store {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

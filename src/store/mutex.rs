@@ -1,18 +1,19 @@
 //! The one lock type of every store.
 
+use std::time::Duration;
+
+use async_trait::async_trait;
+
 use super::worker::Worker;
 use crate::error::Error;
-use crate::lock::reentry::forbid_nested_wait;
-use crate::lock::verbs::{exclusive, verbs};
-use crate::lock::{Guard, LockId, Wait};
+use crate::lock::{AnyRecipe, DistributedLock, Guard, Lock, LockId, Wait};
 use crate::telemetry::Waiting;
 
 /// Bytes. A row of a PostgreSQL index holds about 2,700.
 const LONGEST_PATH: usize = 1024;
 
-/// A fenced lock in a [`Store`](super::Store) that is not reentrant.
-///
-/// Every call contends on its own, so two tasks exclude each other even through one handle.
+/// A fenced lock that is not reentrant, from a [`Store`](super::Store) or around any [`DistributedLock`].
+/// [`Lock`] has its verbs.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> Result<(), zklock::Error> {
@@ -23,16 +24,16 @@ const LONGEST_PATH: usize = 1024;
 /// guard.unlock().await?;
 /// # Ok(()) }
 /// ```
-#[derive(Debug, Clone)]
-pub struct Mutex {
+pub type Mutex = Lock<AnyRecipe>;
+
+/// The lock at one path of a store.
+#[derive(Debug)]
+pub(super) struct Key {
     worker: Worker,
     id: LockId,
 }
 
-verbs!(Mutex, "[`Error::Unreachable`] if the store has never reached a server, [`Error::Other`] if a server refuses,");
-exclusive!(Mutex);
-
-impl Mutex {
+impl Key {
     pub(super) fn new(worker: Worker, path: &str) -> Result<Self, Error> {
         let cause = if path.is_empty() {
             "it is empty".into()
@@ -46,8 +47,22 @@ impl Mutex {
         Err(Error::invalid(format!("path {:?}", path.chars().take(40).collect::<String>()), cause))
     }
 
-    async fn acquire(&self, wait: Wait) -> Result<Guard, Error> {
-        forbid_nested_wait(&self.id, wait)?;
+    async fn take(&self, wait: Wait) -> Result<Guard, Error> {
         Waiting::start().finish(self.worker.acquire(&self.id, wait).await)
+    }
+}
+
+#[async_trait]
+impl DistributedLock for Key {
+    fn id(&self) -> &LockId {
+        &self.id
+    }
+
+    async fn lock(&self) -> Result<Guard, Error> {
+        self.take(Wait::Forever).await
+    }
+
+    async fn lock_timeout(&self, timeout: Duration) -> Result<Guard, Error> {
+        self.take(timeout.into()).await
     }
 }

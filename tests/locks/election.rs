@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use futures_util::future::join_all;
 use futures_util::{Stream, StreamExt};
 use tokio::sync::mpsc;
-use zklock::{Candidate, Dialect, Error, Hold, Locker, LossReason, ParticipantKind, SessionEvent, blocking};
+use zklock::{Dialect, Election, Error, Hold, Locker, LossReason, ParticipantKind, SessionEvent, blocking};
 use zklock_testcontainers::{Cut, Proxy};
 
 use crate::support::*;
@@ -266,15 +266,15 @@ async fn a_lost_term_gives_its_node_up_after_a_session_timeout_and_a_lost_lock_d
         let guards = [
             election("/latch").campaign().await,
             election("/selector").selector_mode().try_campaign().await,
-            Candidate::new(mutex("/mutex")).campaign_timeout(DEADLINE).await,
-            Candidate::new(mutex("/cached").cached(QUIET)).campaign().await,
+            Election::new(mutex("/mutex")).campaign_timeout(DEADLINE).await,
+            Election::new(mutex("/cached").cached(QUIET)).campaign().await,
             cluster.controller(1).unwrap().campaign().await.map(Into::into),
             cluster.broker(1, "").unwrap().register().await,
         ]
         .map(Result::unwrap);
         let for_threads = [
             threaded.election("/threaded").unwrap().campaign().unwrap(),
-            blocking::Candidate::new(mutex("/any")).try_campaign().unwrap(),
+            blocking::Election::new(mutex("/any")).try_campaign().unwrap(),
             other.broker(1, "").unwrap().register_timeout(DEADLINE).unwrap(),
         ];
         let term = other.controller(1).unwrap().try_campaign().unwrap();
@@ -326,7 +326,7 @@ async fn a_lost_term_stays_while_a_blocking_body_runs() {
         };
         std::thread::spawn(move || match recipe {
             0 => threaded.election("/e")?.lead(body),
-            1 => blocking::Candidate::new(mutex).lead(body),
+            1 => blocking::Election::new(mutex).lead(body),
             2 => threaded.controller(1)?.lead(|hold, _| body(hold)),
             _ => threaded.cluster("/")?.broker(1, "")?.serve(body),
         })

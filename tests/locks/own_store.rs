@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use zklock::store::Grant;
 use zklock::{
-    Candidate, DistributedLock, DistributedLockExt, Error, FencingToken, Guard, LockId, LossReason, Owner,
+    DistributedLock, DistributedLockExt, Election, Error, FencingToken, Guard, LockId, LossReason, Owner,
     ReentrantMutex, blocking,
 };
 
@@ -69,7 +69,7 @@ async fn it_gets_reentry_elections_and_with_lock() {
     let fake = Fake::new(Duration::MAX);
     let (mutex, owner) = (ReentrantMutex::new(fake.clone()), Owner::new());
     let (outer, inner) = (mutex.lock(&owner).await.unwrap(), soon(mutex.lock(&owner)).await.unwrap());
-    assert_eq!(Candidate::new(fake.clone()).try_campaign().await.unwrap_err(), Error::busy("/fake"));
+    assert_eq!(Election::new(fake.clone()).try_campaign().await.unwrap_err(), Error::busy("/fake"));
     assert_err!(mutex.participants().await, Error::InvalidInput { .. });
     let for_threads = zklock::blocking::AnyMutex::new(fake.clone());
     assert_err!(std::thread::spawn(move || for_threads.try_lock().map(drop)).join().unwrap(), Error::Busy { .. });
@@ -108,7 +108,7 @@ async fn a_borrowed_id_does_not_pass_for_the_lockers_own_hold() {
 #[tokio::test]
 async fn a_lost_term_is_released_while_its_guard_is_kept() {
     let fake = Fake::new(Duration::from_millis(200));
-    let kept = Candidate::new(fake.clone()).campaign().await.unwrap();
+    let kept = Election::new(fake.clone()).campaign().await.unwrap();
     let _next = soon(fake.lock()).await.unwrap();
     assert_err!(kept.unlock().await, Error::Lost { reason: LossReason::LeaseExpired, .. });
 }
@@ -129,7 +129,7 @@ fn a_blocking_body_does_not_start_on_a_hold_that_has_ended() {
 #[tokio::test]
 async fn a_blocking_lead_pauses_between_terms_that_arrive_lost() {
     let (fake, cancel, start) = (Fake::new(Duration::ZERO), blocking::Cancel::new(), Instant::now());
-    let (candidate, theirs) = (blocking::Candidate::new(fake.clone()), cancel.clone());
+    let (candidate, theirs) = (blocking::Election::new(fake.clone()), cancel.clone());
     let leader = std::thread::spawn(move || theirs.run(|| candidate.lead::<()>(|_| panic!("the body ran"))));
     until("twenty campaigns", async || fake.tokens.load(Ordering::SeqCst) > 20 || leader.is_finished()).await;
     cancel.cancel();

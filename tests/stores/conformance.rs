@@ -9,7 +9,7 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use rustix::process::Signal;
 use tokio::time::{sleep, timeout};
-use zklock::{Candidate, Error, LossReason, Owner, ReentrantMutex};
+use zklock::{Election, Error, LossReason, Owner, ReentrantMutex};
 
 use crate::site::{Kind, Site};
 use crate::support::child::{self, Child};
@@ -89,8 +89,8 @@ pub(crate) async fn contenders_exclude_each_other_and_tokens_grow(kind: Kind) {
 pub(crate) async fn a_leader_is_followed_by_the_next_candidate(kind: Kind) {
     let site = Site::new(kind).await;
     let (first, second) = (site.client(QUIET).await, site.client(QUIET).await);
-    let term = soon(Candidate::from(first.mutex.clone()).campaign()).await.unwrap();
-    let (rival, for_threads) = (Candidate::from(second.mutex.clone()), zklock::blocking::AnyMutex::from(second.mutex));
+    let term = soon(Election::from(first.mutex.clone()).campaign()).await.unwrap();
+    let (rival, for_threads) = (Election::from(second.mutex.clone()), zklock::blocking::AnyMutex::from(second.mutex));
     assert_err!(rival.try_campaign().await, Error::Busy { .. });
     assert_err!(std::thread::spawn(move || for_threads.try_lock().map(drop)).join().unwrap(), Error::Busy { .. });
     let next = tokio::spawn(async move { rival.lead(async |hold| hold.token()).await });

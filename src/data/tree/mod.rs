@@ -12,12 +12,13 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use audience::{Audience, Unseen};
-use futures_util::stream::{self, BoxStream, StreamExt};
+use futures_util::stream::{self, StreamExt};
 use mirror::Mirror;
 use parking_lot::Mutex;
 pub use snapshot::{Tree, TreeChange};
 use tokio::sync::mpsc;
 
+use super::Updates;
 use super::observe::ERROR_PAUSE;
 use crate::error::Error;
 use crate::queue::Queues;
@@ -26,7 +27,7 @@ use crate::thread;
 use crate::time::local_sleep;
 use crate::user_code::contain_waker;
 
-pub(crate) fn observe_tree(queues: &Arc<Queues>, root: Arc<str>) -> BoxStream<'static, Result<Tree, Error>> {
+pub(crate) fn observe_tree(queues: &Arc<Queues>, root: Arc<str>) -> Updates<Result<Tree, Error>> {
     let (queues, unseen) = (queues.clone(), Arc::<Mutex<Unseen>>::default());
     let start = async move {
         if let Err(error) = thread::check_caller(&root) {
@@ -48,7 +49,7 @@ pub(crate) fn observe_tree(queues: &Arc<Queues>, root: Arc<str>) -> BoxStream<'s
         };
         stream::unfold((queues, unseen, rung), next).boxed()
     };
-    stream::once(start).flatten().fuse().boxed()
+    Updates::new(stream::once(start).flatten())
 }
 
 /// Keeps one reader in the audience, until that has gone or the tree is no longer followed.

@@ -1,13 +1,17 @@
-//! Re-entry, as a thin layer over any lock: by explicit owner, or by enclosing `with_lock`.
+//! Re-entry, as a thin layer over any lock: by thread, by explicit owner, or by enclosing `with_lock`.
 
+mod callers;
 mod enclosing;
-mod holdings;
 mod owner;
+mod record;
 mod scope;
 
-pub(crate) use enclosing::{enclosing_permits, forbid_nested_wait, park_for_lock, reenter_enclosing};
-pub(crate) use holdings::{Holder, Taken, held_by_caller, on_behalf_of};
+use callers::Callers;
+pub(crate) use enclosing::{
+    Holder, Taken, enclosing_permits, forbid_nested_wait, held_by_caller, on_behalf_of, reenter_enclosing,
+};
 pub use owner::Owner;
+pub(crate) use record::{Entries, Frame, OnThisThread, inside, with_frames};
 pub(crate) use scope::Scope;
 
 use crate::error::{DeadlockKind, Error, RecipeKind};

@@ -5,8 +5,9 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
 
-use super::Access;
-use super::enclosing::inside;
+use tokio::task;
+
+use super::{Access, Frame, inside};
 use crate::error::Error;
 use crate::lock::{Guard, Hold, LockId, WeakGuard};
 
@@ -60,14 +61,14 @@ impl Scope {
             // The destructors of a body that is stopped half way are inside too.
             let mut running = scopeguard::guard((Some(self), body), |(mut scope, mut body)| {
                 if body.is_some() {
-                    inside(&mut scope, || body.set(None));
+                    in_body(&mut scope, || body.set(None));
                 }
             });
             // After a pause of the process, the body can wake before the loss has been announced.
             let while_held = poll_fn(|cx| {
                 guard.check()?;
                 let (scope, body) = &mut *running;
-                let poll = inside(scope, || body.as_mut().as_pin_mut().map_or(Poll::Pending, |body| body.poll(cx)));
+                let poll = in_body(scope, || body.as_mut().as_pin_mut().map_or(Poll::Pending, |body| body.poll(cx)));
                 poll.map(|output| {
                     body.set(None);
                     guard.check().map(|()| output)
@@ -86,9 +87,20 @@ impl Scope {
     /// Runs `body` in this scope, on this thread, unless the hold has ended already.
     pub(crate) fn run_blocking<T>(self, hold: &Hold, body: impl FnOnce(Hold) -> T) -> Result<T, Error> {
         hold.check()?;
-        let output = inside(&mut Some(self), || body(hold.clone()));
+        let output = in_body(&mut Some(self), || body(hold.clone()));
         hold.check().map(|()| output)
     }
+}
+
+/// Runs `work` inside `scope`, as a part of the running task.
+fn in_body<T>(scope: &mut Option<Scope>, work: impl FnOnce() -> T) -> T {
+    let frame = scope.take().map(|scope| Frame::Body(task::try_id(), scope));
+    let mut frame = scopeguard::guard(frame, |frame| {
+        if let Some(Frame::Body(_, returned)) = frame {
+            *scope = Some(returned);
+        }
+    });
+    inside(&mut frame, work)
 }
 
 #[cfg(test)]

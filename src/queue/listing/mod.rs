@@ -19,7 +19,7 @@ pub(crate) struct Listing {
     /// How many children are not contenders.
     pub(super) others: usize,
     /// Whether a semaphore is in use at the path.
-    pub(super) semaphore: bool,
+    pub(crate) semaphore: bool,
     /// `None` if the locker node is missing, or if the listing shared its request with others.
     pub(crate) version: Option<ChildrenVersion>,
     /// Whether the locker node is known to have run out of numbers. Callers then wait without a node.

@@ -9,7 +9,8 @@ use super::walk::Walk;
 use crate::error::Error;
 use crate::lock::{Participant, ParticipantKind};
 use crate::queue::node::Node;
-use crate::queue::{PERMITS, TURNSTILE, everyone};
+use crate::queue::{PERMITS, TURNSTILE};
+use crate::recipe::participants::everyone;
 use crate::session::{Link, Session, path};
 
 /// How many locks are read at a time.

@@ -8,7 +8,7 @@ use super::walk::{Walk, skip};
 use crate::error::Error;
 use crate::queue::sweep::rules::{children_gone, would_lose_no_acl};
 use crate::queue::{PERMITS, Queues, TURNSTILE};
-use crate::recipe::Stamps;
+use crate::recipe::cooldown::Stamps;
 use crate::session::{Acl, AclOf, Link, Session, Stat, is_marked, path};
 
 /// What [`Locker::find_unused`](crate::Locker::find_unused) has found.

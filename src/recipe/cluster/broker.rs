@@ -5,17 +5,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{join_all, ready};
-use futures_util::stream::{BoxStream, StreamExt};
+use futures_util::stream::StreamExt;
 use parking_lot::Mutex;
 
 use super::{Cluster, seat};
-use crate::data::observe_tree;
+use crate::blocking::also_blocking;
+use crate::data::{Updates, observe_tree};
 use crate::error::Error;
 use crate::fence::transaction::Transaction;
-use crate::lock::reentry::{Access, forbid_nested_wait};
+use crate::lock::reentry::{Access, Scope, forbid_nested_wait};
 use crate::lock::{FencingToken, Guard, Hold, LockId, Wait};
 use crate::queue::{Claimant, Data, Queues, Seat};
-use crate::recipe::candidate::serve_term;
+use crate::recipe::election::serve_term;
 use crate::session::{Link, Stat, path};
 use crate::user_code::log;
 
@@ -30,77 +31,82 @@ pub struct Broker {
     entry: Entry,
 }
 
+also_blocking!(
+    /// Registering.
+    impl Broker {
+        /// A handle on the same member that registers with other data.
+        ///
+        /// # Errors
+        ///
+        /// [`Error::InvalidInput`] for more than 65,536 bytes.
+        pub fn with_data(&self, data: impl Into<Vec<u8>>) -> Result<Self, Error> {
+            Ok(Self { queues: self.queues.clone(), entry: Entry::new(self.entry.seat.clone(), data.into())? })
+        }
+
+        /// Replaces the data of `registration`, which stays valid and keeps its token. Later registrations of
+        /// this handle and its clones use the new data, even if this write fails.
+        ///
+        /// After a write whose outcome is unknown, one rewrite of the node by someone else may be taken for
+        /// that write, and then does not end the registration.
+        ///
+        /// # Errors
+        ///
+        /// [`Error::InvalidInput`] for more than 65,536 bytes or another lock's hold, and those of
+        /// [`Transaction::commit`].
+        ///
+        /// # Cancel safety
+        ///
+        /// If the future is dropped, the outcome is unknown.
+        pub async fn set(&self, registration: &Hold, data: impl Into<Vec<u8>>) -> Result<(), Error> {
+            let (path, data) = (self.id().path(), data.into());
+            if (registration.client(), registration.node_path()) != (self.id().client, path) {
+                return Err(Error::invalid(
+                    format!("hold on {:?}", registration.path()),
+                    format!("it is not this locker's registration at {path:?}"),
+                ));
+            }
+            *self.entry.data.lock() = Data::new(path, data.clone())?;
+            Transaction::new(self.queues.clone(), registration).set_data(path, data).commit().await
+        }
+
+        /// Registers until the guard is dropped or lost. While another session has the id, as it does
+        /// just after a crash and restart, this logs a warning and waits. Cancel safe.
+        ///
+        /// If a lost guard is kept, the node goes a session timeout after the loss.
+        ///
+        /// # Errors
+        ///
+        /// As [`Controller::campaign`](crate::Controller::campaign).
+        pub async fn register(&self) -> Result<Guard, Error> {
+            self.win(Wait::Forever).await.map(Guard::into_term)
+        }
+
+        /// Registers if the id is free. Cancel safe.
+        ///
+        /// # Errors
+        ///
+        /// [`Error::Busy`] if it is not; otherwise as
+        /// [`Controller::try_campaign`](crate::Controller::try_campaign).
+        pub async fn try_register(&self) -> Result<Guard, Error> {
+            self.win(Wait::Never).await.map(Guard::into_term)
+        }
+
+        /// Waits for the id for at most `timeout`. Zero means [`try_register`](Self::try_register).
+        /// Cancel safe.
+        ///
+        /// # Errors
+        ///
+        /// As [`Controller::campaign_timeout`](crate::Controller::campaign_timeout).
+        pub async fn register_timeout(&self, timeout: Duration) -> Result<Guard, Error> {
+            self.win(timeout.into()).await.map(Guard::into_term)
+        }
+    }
+);
+
 impl Broker {
     pub(super) fn new(cluster: &Cluster, id: i32, data: Vec<u8>) -> Result<Self, Error> {
         let seat = seat(&cluster.queues, &cluster.root, &format!("{IDS}/{id}"), &format!("{GENERATIONS}/{id}"))?;
         Ok(Self { queues: cluster.queues.clone(), entry: Entry::new(seat, data)? })
-    }
-
-    /// A handle on the same member that registers with other data.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::InvalidInput`] for more than 65,536 bytes.
-    pub fn with_data(&self, data: impl Into<Vec<u8>>) -> Result<Self, Error> {
-        Ok(Self { queues: self.queues.clone(), entry: Entry::new(self.entry.seat.clone(), data.into())? })
-    }
-
-    /// Replaces the data of `registration`, which stays valid and keeps its token. Later registrations of
-    /// this handle and its clones use the new data, even if this write fails.
-    ///
-    /// After a write whose outcome is unknown, one rewrite of the node by someone else may be taken for
-    /// that write, and then does not end the registration.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::InvalidInput`] for more than 65,536 bytes or another lock's hold, and those of
-    /// [`Transaction::commit`].
-    ///
-    /// # Cancel safety
-    ///
-    /// If the future is dropped, the outcome is unknown.
-    pub async fn set(&self, registration: &Hold, data: impl Into<Vec<u8>>) -> Result<(), Error> {
-        let (path, data) = (self.id().path(), data.into());
-        if (registration.client(), registration.node_path()) != (self.id().client, path) {
-            return Err(Error::invalid(
-                format!("hold on {:?}", registration.path()),
-                format!("it is not this locker's registration at {path:?}"),
-            ));
-        }
-        *self.entry.data.lock() = Data::new(path, data.clone())?;
-        Transaction::new(self.queues.clone(), registration).set_data(path, data).commit().await
-    }
-
-    /// Registers until the guard is dropped or lost. While another session has the id, as it does
-    /// just after a crash and restart, this logs a warning and waits. Cancel safe.
-    ///
-    /// If a lost guard is kept, the node goes a session timeout after the loss.
-    ///
-    /// # Errors
-    ///
-    /// As [`Controller::campaign`](crate::Controller::campaign).
-    pub async fn register(&self) -> Result<Guard, Error> {
-        self.acquire(Wait::Forever).await.map(Guard::into_term)
-    }
-
-    /// Registers if the id is free. Cancel safe.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::Busy`] if it is not; otherwise as
-    /// [`Controller::try_campaign`](crate::Controller::try_campaign).
-    pub async fn try_register(&self) -> Result<Guard, Error> {
-        self.acquire(Wait::Never).await.map(Guard::into_term)
-    }
-
-    /// Waits for the id for at most `timeout`. Zero means [`try_register`](Self::try_register).
-    /// Cancel safe.
-    ///
-    /// # Errors
-    ///
-    /// As [`Controller::campaign_timeout`](crate::Controller::campaign_timeout).
-    pub async fn register_timeout(&self, timeout: Duration) -> Result<Guard, Error> {
-        self.acquire(timeout.into()).await.map(Guard::into_term)
     }
 
     /// Runs `body` while registered, and registers again after each loss, as
@@ -115,18 +121,23 @@ impl Broker {
     /// Dropping the future drops the body, then the registration.
     pub async fn serve<F: Future>(&self, mut body: impl FnMut(Hold) -> F) -> Result<F::Output, Error> {
         loop {
-            if let Some(output) = serve_term(self.id(), Access::CLUSTER, self.register().await?, &mut body).await {
+            let guard = self.register().await?;
+            if let Some(output) = serve_term(self.scope(&guard), guard, &mut body).await {
                 return Ok(output);
             }
         }
     }
 
-    pub(crate) fn id(&self) -> &LockId {
+    pub(crate) fn scope(&self, guard: &Guard) -> Scope {
+        Scope::new(self.id(), Access::CLUSTER, guard)
+    }
+
+    fn id(&self) -> &LockId {
         &self.entry.seat.id
     }
 
     /// The guard keeps its node after a loss, as that of a lock does.
-    pub(crate) async fn acquire(&self, wait: Wait) -> Result<Guard, Error> {
+    pub(crate) async fn win(&self, wait: Wait) -> Result<Guard, Error> {
         forbid_nested_wait(self.id(), wait)?;
         let claim = self.queues.within(self.id().path(), wait, async |attempt| attempt.claim(&self.entry).await);
         Ok(claim.await?.0)
@@ -209,7 +220,7 @@ impl Roster {
         by_id(found.into_iter().filter_map(Result::transpose))
     }
 
-    pub(super) fn observe(self, queues: &Arc<Queues>) -> BoxStream<'static, Result<Vec<BrokerInfo>, Error>> {
+    pub(super) fn observe(self, queues: &Arc<Queues>) -> Updates<Result<Vec<BrokerInfo>, Error>> {
         let mut last = None;
         let trees = observe_tree(queues, self.0.clone());
         let differing = move |tree: Result<crate::data::Tree, Error>| {
@@ -220,7 +231,7 @@ impl Roster {
             });
             ready((last.replace(brokers.clone()).as_ref() != Some(&brokers)).then_some(brokers))
         };
-        trees.filter_map(differing).boxed()
+        Updates::new(trees.filter_map(differing))
     }
 
     fn describe(&self, name: &str, data: Vec<u8>, czxid: i64) -> Result<BrokerInfo, Error> {

@@ -1,18 +1,20 @@
 //! The controller: whoever first creates `/controller`, and with it raises `/controller_epoch`.
 
 use std::ops::Deref;
+use std::rc::Rc;
 use std::time::Duration;
 
-use futures_util::Stream;
 use serde_json::Value;
 
 use super::Cluster;
+use crate::blocking::also_blocking;
+use crate::data::Updates;
 use crate::data::observe::{Sight, Subject};
 use crate::error::Error;
-use crate::lock::reentry::{Access, forbid_nested_wait};
-use crate::lock::{FencingToken, Guard, Hold, LockId, Wait};
-use crate::queue::{Claimant, Data, Seat, mzxid};
-use crate::recipe::candidate::serve_term;
+use crate::lock::reentry::{Access, Scope, forbid_nested_wait};
+use crate::lock::{FencingToken, Guard, Hold, LockId, Participant, ParticipantKind, Wait};
+use crate::queue::{Claimant, Data, Queues, Seat, mzxid};
+use crate::recipe::election::serve_term;
 use crate::session::{Link, Stat, Until};
 
 /// A candidate in Kafka's controller election. There is no queue: when the controller goes, all
@@ -38,54 +40,73 @@ pub struct Controller {
     data: Data,
 }
 
+also_blocking!(
+    /// Standing for controller, and seeing who that is.
+    impl Controller {
+        /// A handle on the same candidate whose node carries `data` during its terms. Others read it as the
+        /// [`Participant::data`](crate::Participant::data) at the controller's path.
+        ///
+        /// # Errors
+        ///
+        /// [`Error::InvalidInput`] for more than 65,536 bytes.
+        pub fn with_data(&self, data: impl Into<Vec<u8>>) -> Result<Self, Error> {
+            Ok(Self { data: Data::new(self.id().path(), data.into())?, ..self.clone() })
+        }
+
+        /// Waits to become controller for as long as it takes, through outages and session expiry.
+        ///
+        /// # Errors
+        ///
+        /// [`Error::BadData`] if either node is unreadable, which is then left as it is.
+        /// [`Error::Deadlock`] inside [`lead`](Self::lead), [`Error::PermissionDenied`],
+        /// [`Error::LimitExceeded`], [`Error::AuthFailed`] or [`Error::Closed`].
+        ///
+        /// # Cancel safety
+        ///
+        /// Dropping the future leaves no node behind. It may use up an epoch.
+        pub async fn campaign(&self) -> Result<Term, Error> {
+            self.win(Wait::Forever).await.map(Term::new)
+        }
+
+        /// Becomes controller if there is none. Cancel safe.
+        ///
+        /// # Errors
+        ///
+        /// [`Error::Busy`] if there is one, [`Error::Unreachable`] after the connect timeout, and those
+        /// of [`campaign`](Self::campaign).
+        pub async fn try_campaign(&self) -> Result<Term, Error> {
+            self.win(Wait::Never).await.map(Term::new)
+        }
+
+        /// Campaigns for at most `timeout`. Zero means [`try_campaign`](Self::try_campaign). Cancel safe.
+        ///
+        /// # Errors
+        ///
+        /// [`Error::Busy`] if the time ran out behind a controller, [`Error::Unreachable`] if it ran out
+        /// while waiting for a server, and those of [`campaign`](Self::campaign).
+        pub async fn campaign_timeout(&self, timeout: Duration) -> Result<Term, Error> {
+            self.win(timeout.into()).await.map(Term::new)
+        }
+
+        /// The controller, whichever broker that is. Cancel safe.
+        ///
+        /// # Errors
+        ///
+        /// As [`Cluster::leader`].
+        pub async fn leader(&self) -> Result<Option<ControllerInfo>, Error> {
+            self.cluster.leader().await
+        }
+
+        /// As [`Cluster::observe`].
+        pub fn observe(&self) -> Updates<Result<Option<ControllerInfo>, Error>> {
+            self.cluster.observe()
+        }
+    }
+);
+
 impl Controller {
     pub(super) fn new(cluster: Cluster, broker_id: i32) -> Self {
         Self { cluster, broker_id, data: Data::default() }
-    }
-
-    /// A handle on the same candidate whose node carries `data` during its terms. Others read it as the
-    /// [`Participant::data`](crate::Participant::data) at the controller's path.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::InvalidInput`] for more than 65,536 bytes.
-    pub fn with_data(&self, data: impl Into<Vec<u8>>) -> Result<Self, Error> {
-        Ok(Self { data: Data::new(self.id().path(), data.into())?, ..self.clone() })
-    }
-
-    /// Waits to become controller for as long as it takes, through outages and session expiry.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::BadData`] if either node is unreadable, which is then left as it is.
-    /// [`Error::Deadlock`] inside [`lead`](Self::lead), [`Error::PermissionDenied`],
-    /// [`Error::LimitExceeded`], [`Error::AuthFailed`] or [`Error::Closed`].
-    ///
-    /// # Cancel safety
-    ///
-    /// Dropping the future leaves no node behind. It may use up an epoch.
-    pub async fn campaign(&self) -> Result<Term, Error> {
-        self.acquire(Wait::Forever).await.map(Term::new)
-    }
-
-    /// Becomes controller if there is none. Cancel safe.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::Busy`] if there is one, [`Error::Unreachable`] after the connect timeout, and those
-    /// of [`campaign`](Self::campaign).
-    pub async fn try_campaign(&self) -> Result<Term, Error> {
-        self.acquire(Wait::Never).await.map(Term::new)
-    }
-
-    /// Campaigns for at most `timeout`. Zero means [`try_campaign`](Self::try_campaign). Cancel safe.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::Busy`] if the time ran out behind a controller, [`Error::Unreachable`] if it ran out
-    /// while waiting for a server, and those of [`campaign`](Self::campaign).
-    pub async fn campaign_timeout(&self, timeout: Duration) -> Result<Term, Error> {
-        self.acquire(timeout.into()).await.map(Term::new)
     }
 
     /// As [`Election::lead`](crate::Election::lead). `body` also gets each term's epoch.
@@ -100,36 +121,25 @@ impl Controller {
     pub async fn lead<F: Future>(&self, mut body: impl FnMut(Hold, i32) -> F) -> Result<F::Output, Error> {
         loop {
             let Term { guard, epoch } = self.campaign().await?;
-            if let Some(output) = serve_term(self.id(), Access::CLUSTER, guard, |hold| body(hold, epoch)).await {
+            if let Some(output) = serve_term(self.scope(&guard), guard, |hold| body(hold, epoch)).await {
                 return Ok(output);
             }
         }
     }
 
-    /// The controller, whichever broker that is. Cancel safe.
-    ///
-    /// # Errors
-    ///
-    /// As [`Cluster::leader`].
-    pub async fn leader(&self) -> Result<Option<ControllerInfo>, Error> {
-        self.cluster.leader().await
+    pub(crate) fn scope(&self, guard: &Guard) -> Scope {
+        Scope::new(self.id(), Access::CLUSTER, guard)
     }
 
-    /// As [`Cluster::observe`].
-    pub fn observe(&self) -> impl Stream<Item = Result<Option<ControllerInfo>, Error>> + Send + Unpin + use<> {
-        self.cluster.observe()
-    }
-
-    pub(crate) fn id(&self) -> &LockId {
+    fn id(&self) -> &LockId {
         &self.cluster.office.0.id
     }
 
     /// Returns the epoch too. The guard keeps its node after a loss, as that of a lock does.
-    pub(crate) async fn acquire(&self, wait: Wait) -> Result<(Guard, i32), Error> {
+    pub(crate) async fn win(&self, wait: Wait) -> Result<(Guard, i32), Error> {
         forbid_nested_wait(self.id(), wait)?;
-        let candidate =
-            Candidate { office: self.cluster.office.clone(), broker_id: self.broker_id, data: self.data.clone() };
-        self.cluster.queues.within(self.id().path(), wait, async |attempt| attempt.claim(&candidate).await).await
+        let bid = Bid { office: self.cluster.office.clone(), broker_id: self.broker_id, data: self.data.clone() };
+        self.cluster.queues.within(self.id().path(), wait, async |attempt| attempt.claim(&bid).await).await
     }
 }
 
@@ -142,34 +152,39 @@ pub struct Term {
     epoch: i32,
 }
 
+also_blocking!(
+    /// Viewing and resigning.
+    impl Term {
+        /// One more than the last controller's. Send it with every order to a broker, and have brokers
+        /// refuse one lower than the highest they have seen.
+        pub fn epoch(&self) -> i32 {
+            self.epoch
+        }
+
+        /// A view of this term that can be cloned and sent, and does not keep it.
+        pub fn hold(&self) -> Hold {
+            self.guard.hold()
+        }
+
+        /// Resigns, and waits for the server to confirm it. It never removes a successor's node.
+        ///
+        /// # Errors
+        ///
+        /// As [`Guard::unlock`].
+        ///
+        /// # Cancel safety
+        ///
+        /// Dropping the future is the same as dropping the term.
+        #[doc(alias = "unlock")]
+        pub async fn resign(self) -> Result<(), Error> {
+            self.guard.unlock().await
+        }
+    }
+);
+
 impl Term {
     fn new((guard, epoch): (Guard, i32)) -> Self {
         Self { guard: guard.into_term(), epoch }
-    }
-
-    /// One more than the last controller's. Send it with every order to a broker, and have brokers
-    /// refuse one lower than the highest they have seen.
-    pub fn epoch(&self) -> i32 {
-        self.epoch
-    }
-
-    /// A view of this term that can be cloned and sent, and does not keep it.
-    pub fn hold(&self) -> Hold {
-        self.guard.hold()
-    }
-
-    /// Resigns, and waits for the server to confirm it. It never removes a successor's node.
-    ///
-    /// # Errors
-    ///
-    /// As [`Guard::unlock`].
-    ///
-    /// # Cancel safety
-    ///
-    /// Dropping the future is the same as dropping the term.
-    #[doc(alias = "unlock")]
-    pub async fn resign(self) -> Result<(), Error> {
-        self.guard.unlock().await
     }
 }
 
@@ -197,6 +212,30 @@ pub struct ControllerInfo {
     pub epoch: i32,
     /// The fencing token of its term.
     pub token: FencingToken,
+}
+
+/// The controller as a participant, if `path` is its node.
+pub(crate) async fn controller_at(link: &Link, path: &str) -> Result<Option<Participant>, Error> {
+    if !path.ends_with("/controller") {
+        return Ok(None);
+    }
+    let node = link.data(path).await.map_err(|fault| fault.at("read", path))?;
+    let Some((data, stat)) = node.filter(|(_, stat)| stat.ephemeral_owner != 0) else { return Ok(None) };
+    let json: Value = serde_json::from_slice(&data).unwrap_or_default();
+    let who = json["brokerid"].as_i64().map_or(data, |id| format!("broker {id}").into());
+    let own = json["data"].as_str().map(Vec::from).or_else(|| serde_json::from_value(json["data"].clone()).ok());
+    let controller = Participant::new(path.into(), ParticipantKind::Controller, &who, &stat);
+    Ok(Some(Participant { holds: true, data: own.unwrap_or(who), ..controller }))
+}
+
+/// Deletes the controller's node at `path`, if it is that of the term with `token`. False if it has gone already.
+pub(crate) async fn depose(queues: &Queues, path: &str, token: FencingToken) -> Result<bool, Error> {
+    let seat = Seat { id: queues.lock_id(path)?, counter: format!("{path}_epoch").into() };
+    let vacate = move |link: Rc<Link>| {
+        let seat = seat.clone();
+        async move { seat.vacate(&link, token.get()).await }
+    };
+    queues.session.ask(path, vacate).await
 }
 
 /// The controller's two nodes.
@@ -234,13 +273,13 @@ impl Subject for Office {
 }
 
 #[derive(Clone)]
-struct Candidate {
+struct Bid {
     office: Office,
     broker_id: i32,
     data: Data,
 }
 
-impl Claimant for Candidate {
+impl Claimant for Bid {
     const CONTROLLER: bool = true;
 
     fn seat(&self) -> &Seat {

@@ -17,13 +17,15 @@ use std::time::Duration;
 
 use futures_util::TryFutureExt;
 use futures_util::future::{join, try_join};
+pub(super) use reads::participants_at;
 use reads::{check_path, has_more_than, until_contended, vet_path};
 
 use super::count::{CountNode, Reading, SharedCount};
-use super::verbs;
+use super::participants;
+use crate::blocking::also_blocking;
 use crate::error::{DeadlockKind, Error};
-use crate::lock::reentry::{Access, Scope, enclosing_permits};
-use crate::lock::{Guard, LockId, Participant, Wait};
+use crate::lock::reentry::{Access, enclosing_permits};
+use crate::lock::{Guard, Lock, LockId, Participant, Recipe, Wait};
 use crate::queue::{Attempt, Data, Guessed, Joined, Kind, PERMITS, Queues, Rule, TURNSTILE};
 use crate::session::{path, shared};
 use crate::time::sleep;
@@ -34,7 +36,7 @@ const FIRST_PAUSE: Duration = Duration::from_millis(100);
 /// A fair semaphore. It shares a path with Curator's `InterProcessSemaphoreV2`, and with a limit of
 /// one, with `InterProcessSemaphoreMutex`.
 ///
-/// Locking it takes one permit; [`permits`](Self::permits) gives a handle that takes several at
+/// [`Lock`] has its verbs. Locking it takes one permit; [`permits`](Self::permits) gives a handle that takes several at
 /// once. It is not reentrant. A fixed limit is stored nowhere, so every user of the path must pass
 /// the same one.
 ///
@@ -48,8 +50,10 @@ const FIRST_PAUSE: Duration = Duration::from_millis(100);
 /// assert!(matches!(exports.try_lock().await, Err(zklock::Error::Busy { .. })));
 /// # Ok(()) }
 /// ```
+pub type Semaphore = Lock<SemaphoreRecipe>;
+
 #[derive(Debug, Clone)]
-pub struct Semaphore {
+pub struct SemaphoreRecipe {
     queues: Arc<Queues>,
     id: LockId,
     turnstile: Arc<str>,
@@ -67,9 +71,70 @@ enum Limit {
     Shared(CountNode),
 }
 
-verbs!(Semaphore);
+also_blocking!(
+    /// Several permits at once.
+    impl Semaphore {
+        /// A handle on the same semaphore that takes `count` permits at once, all or none.
+        ///
+        /// # Errors
+        ///
+        /// [`Error::InvalidInput`] for zero, or for more than a fixed limit.
+        pub fn permits(&self, count: usize) -> Result<Self, Error> {
+            let invalid = |cause| Err(Error::invalid(format!("number of permits {count}"), cause));
+            match self.0.limit {
+                _ if count == 0 => invalid("it must be at least 1".into()),
+                Limit::Fixed(limit) if count > limit => invalid(format!("the semaphore has only {limit}")),
+                _ => Ok(Self(SemaphoreRecipe { permits: count, ..self.0.clone() })),
+            }
+        }
+    }
+);
 
-impl Semaphore {
+impl Recipe for SemaphoreRecipe {
+    fn id(&self) -> &LockId {
+        &self.id
+    }
+
+    async fn take(&self, wait: Wait) -> Result<Guard, Error> {
+        let room = &self.queues.session.room;
+        let permits = room.bytes(&self.permits_path).saturating_mul(self.permits);
+        room.check(self.id.path(), permits.saturating_add(room.bytes(&self.turnstile)))?;
+        let take = |attempt: Attempt| async move {
+            let attempt = attempt.in_semaphore();
+            loop {
+                match self.pass_turnstile(&attempt).await {
+                    Ok(guard) if guard.check().is_ok() => return Ok(guard),
+                    Ok(_) | Err(Error::Lost { .. }) => {}
+                    Err(error) => return Err(error),
+                }
+            }
+        };
+        self.queues.within(self.id.path(), wait, take).await
+    }
+
+    fn with_data(&self, data: Vec<u8>) -> Result<Self, Error> {
+        Ok(Self { data: Data::queued(self.id.path(), Kind::Permit, data)?, ..self.clone() })
+    }
+
+    fn participants(&self) -> impl Future<Output = Result<Vec<Participant>, Error>> {
+        participants::at(&self.queues, &self.id.path)
+    }
+
+    fn access(&self) -> Access {
+        Access::Permits(self.permits)
+    }
+
+    fn check_wait(&self, wait: Wait) -> Result<(), Error> {
+        match self.limit {
+            Limit::Fixed(limit) if wait != Wait::Never && enclosing_permits(&self.id) > limit - self.permits => {
+                Err(Error::deadlock(self.id.path(), DeadlockKind::NestedPermits))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl SemaphoreRecipe {
     pub(crate) fn fixed(queues: Arc<Queues>, path: &str, limit: usize) -> Result<Self, Error> {
         if limit == 0 {
             return Err(Error::invalid("semaphore limit", "it must be at least 1"));
@@ -100,61 +165,6 @@ impl Semaphore {
             data: Data::default(),
             vetted: Arc::default(),
         })
-    }
-
-    /// A handle on the same semaphore that takes `count` permits at once, all or none.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::InvalidInput`] for zero, or for more than a fixed limit.
-    pub fn permits(&self, count: usize) -> Result<Self, Error> {
-        let invalid = |cause| Err(Error::invalid(format!("number of permits {count}"), cause));
-        match self.limit {
-            _ if count == 0 => invalid("it must be at least 1".into()),
-            Limit::Fixed(limit) if count > limit => invalid(format!("the semaphore has only {limit}")),
-            _ => Ok(Self { permits: count, ..self.clone() }),
-        }
-    }
-
-    /// A handle on the same semaphore whose nodes carry `data`, as [`Mutex::with_data`](crate::Mutex::with_data) describes.
-    ///
-    /// # Errors
-    ///
-    /// As [`Mutex::with_data`](crate::Mutex::with_data).
-    pub fn with_data(&self, data: impl Into<Vec<u8>>) -> Result<Self, Error> {
-        Ok(Self { data: Data::queued(self.id.path(), Kind::Permit, data.into())?, ..self.clone() })
-    }
-
-    /// One entry per permit that is held, then the waiters in order.
-    ///
-    /// # Errors
-    ///
-    /// As [`Locker::participants`](crate::Locker::participants).
-    pub async fn participants(&self) -> Result<Vec<Participant>, Error> {
-        self.queues.participants(&self.id.path).await
-    }
-
-    pub(crate) async fn acquire(&self, wait: Wait) -> Result<Guard, Error> {
-        if let Limit::Fixed(limit) = self.limit
-            && wait != Wait::Never
-            && enclosing_permits(&self.id) > limit - self.permits
-        {
-            return Err(Error::deadlock(self.id.path(), DeadlockKind::NestedPermits));
-        }
-        let room = &self.queues.session.room;
-        let permits = room.bytes(&self.permits_path).saturating_mul(self.permits);
-        room.check(self.id.path(), permits.saturating_add(room.bytes(&self.turnstile)))?;
-        let acquire = |attempt: Attempt| async move {
-            let attempt = attempt.in_semaphore();
-            loop {
-                match self.pass_turnstile(&attempt).await {
-                    Ok(guard) if guard.check().is_ok() => return Ok(guard),
-                    Ok(_) | Err(Error::Lost { .. }) => {}
-                    Err(error) => return Err(error),
-                }
-            }
-        };
-        self.queues.within(self.id.path(), wait, acquire).await
     }
 
     async fn pass_turnstile(&self, attempt: &Attempt) -> Result<Guard, Error> {
@@ -299,9 +309,5 @@ impl Semaphore {
             limit.store(known.value.into(), Ordering::SeqCst);
             self.queues.reconsider(&self.permits_path);
         }
-    }
-
-    pub(crate) fn scope(&self, guard: &Guard) -> Scope {
-        Scope::new(&self.id, Access::Permits(self.permits), guard)
     }
 }

@@ -1,4 +1,4 @@
-//! What a semaphore has to know besides its queues: who else uses its path, and whether it is full.
+//! What a semaphore has to know besides its queues: who uses its path, and whether it is full.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -7,8 +7,8 @@ use futures_util::future::OptionFuture;
 
 use super::Limit;
 use crate::error::{Error, RecipeKind};
-use crate::lock::Hold;
-use crate::queue::{Kind, Listing, PERMITS, TURNSTILE};
+use crate::lock::{Hold, Participant, ParticipantKind};
+use crate::queue::{Kind, Listing, PERMITS, TURNSTILE, describe};
 use crate::session::{Link, Until, path};
 
 /// Other recipes keep their nodes directly under the path, where a semaphore never looks.
@@ -72,4 +72,24 @@ async fn look_out(link: Rc<Link>, path: String, limit: Limit) -> Result<(), Erro
             Some(reading) = OptionFuture::from(changed) => drop(reading?),
         }
     }
+}
+
+/// The limit is stored nowhere, but whoever still waits for its permits also holds the turnstile.
+pub(crate) async fn participants_at(link: &Link, path: &str) -> Result<Vec<Participant>, Error> {
+    let read = async |child, kind: Kind| {
+        let path = path::join(path, child);
+        let mut listing = Listing::read(link, &path).await?;
+        listing.nodes.retain(|node| kind.clash(node.kind).is_none());
+        describe(link, &path, &listing).await
+    };
+    let mut permits = read(PERMITS, Kind::Permit).await?;
+    let turnstile = read(TURNSTILE, Kind::Mutex).await?;
+    let head = turnstile.first().map(|head| (head.session_id, head.token));
+    for permit in &mut permits {
+        permit.holds = !head.is_some_and(|(session_id, token)| permit.session_id == session_id && permit.token > token);
+    }
+    let head_is_listed = permits.iter().any(|permit| !permit.holds);
+    let waiters = turnstile.into_iter().skip(head_is_listed.into());
+    permits.extend(waiters.map(|waiter| Participant { kind: ParticipantKind::Permit, holds: false, ..waiter }));
+    Ok(permits)
 }

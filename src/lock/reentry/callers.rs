@@ -13,18 +13,18 @@ use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::task;
 
-use crate::lock::reentry::{Access, Holder, Owner};
+use super::{Access, Holder, Owner};
 use crate::lock::{Guard, LockId, WeakGuard};
 use crate::thread::is_forked;
 
-pub(super) type Key = (LockId, Access);
+type Key = (LockId, Access);
 
 /// The thread of each task that has an `acquire` to undo. The guards of `lock` keep a task on its thread.
 static WHEREABOUTS: Mutex<BTreeMap<task::Id, Weak<Callers>>> = Mutex::new(BTreeMap::new());
 
 /// One thread's callers. Another thread looks here only to fetch a task that has moved.
 #[derive(Default)]
-pub(super) struct Callers(Mutex<Vec<Caller>>);
+pub(crate) struct Callers(Mutex<Vec<Caller>>);
 
 #[derive(Default)]
 struct Caller {
@@ -72,17 +72,17 @@ impl Callers {
         output
     }
 
-    pub(super) fn with_owner<T>(self: &Arc<Self>, with: impl FnOnce(&Owner) -> T) -> T {
+    pub(crate) fn with_owner<T>(self: &Arc<Self>, with: impl FnOnce(&Owner) -> T) -> T {
         self.with_running(|caller| with(&caller.owner))
     }
 
     /// The owners of all but the running caller.
-    pub(super) fn neighbours(&self) -> Vec<Owner> {
+    pub(crate) fn neighbours(&self) -> Vec<Owner> {
         let running = task::try_id();
         self.0.lock().iter().filter(|caller| caller.task != running).map(|caller| caller.owner.clone()).collect()
     }
 
-    pub(super) fn keep(self: &Arc<Self>, key: Key, guard: Guard) {
+    pub(crate) fn keep(self: &Arc<Self>, key: Key, guard: Guard) {
         self.with_running(|caller| {
             caller.acquired.entry(key).or_default().push(guard);
             caller.runtime = caller.task.and_then(|_| Handle::try_current().ok());
@@ -90,7 +90,7 @@ impl Callers {
         });
     }
 
-    pub(super) fn give_back(self: &Arc<Self>, key: &Key) -> Option<Guard> {
+    pub(crate) fn give_back(self: &Arc<Self>, key: &Key) -> Option<Guard> {
         self.with_running(|caller| {
             let guards = caller.acquired.get_mut(key)?;
             let guard = guards.pop();
