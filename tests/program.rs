@@ -23,7 +23,7 @@ use support::child::{rerun, rerun_input};
 use support::*;
 use tracing::span;
 use zklock::blocking::ReentrantMutex;
-use zklock::{Error, Locker, LossReason, SessionEvent, blocking};
+use zklock::{DeadlockKind, Error, Locker, LossReason, SessionEvent, blocking};
 use zklock_testcontainers::Cut;
 
 /// Runs `test`, which is the body of the test `name`, in a new process.
@@ -196,7 +196,7 @@ async fn a_blocking_call_from_a_subscriber_is_refused_and_does_not_hang_the_sess
             }
         });
         lock(&locker, "/a").await.unlock().await.unwrap();
-        assert_err!(OUTCOME.get().unwrap(), Error::Deadlock { .. });
+        assert_err!(OUTCOME.get().unwrap(), Error::Deadlock { cause: DeadlockKind::LibraryThread, .. });
     })
     .await;
 }

@@ -9,7 +9,7 @@ use tokio::runtime;
 use tokio::sync::oneshot;
 use tokio::task::{LocalSet, spawn_blocking};
 use zklock::blocking::{Cancel, Locker};
-use zklock::{Error, LossReason, SessionEvent};
+use zklock::{DeadlockKind, Error, LossReason, SessionEvent};
 
 use crate::support::*;
 
@@ -119,7 +119,7 @@ async fn it_works_inside_a_runtime_that_has_used_up_its_budget() {
         tokio::task::coop::consume_budget().await;
     }
     let mutex = locker.mutex("/a").unwrap();
-    assert_err!(mutex.with_lock(|_| mutex.lock()).unwrap(), Error::Deadlock { .. });
+    assert_err!(mutex.with_lock(|_| mutex.lock()).unwrap(), Error::Deadlock { cause: DeadlockKind::Nested, .. });
 }
 
 #[tokio::test]
@@ -130,7 +130,8 @@ async fn every_recipe_has_a_blocking_form() {
         let reading = rwlock.read().lock().unwrap();
         rwlock.write().release().unwrap();
         assert_eq!((reading.token(), rwlock.participants().unwrap().len()), (token, 1));
-        assert_err!(rwlock.write().lock(), Error::Deadlock { .. });
+        assert_err!(rwlock.write().lock(), Error::Deadlock { cause: DeadlockKind::Upgrade, .. });
+        assert_err!(rwlock.write().plain().try_lock(), Error::Busy { .. });
 
         let count = locker.shared_count("/count", 1).unwrap();
         count.set(count.get().unwrap() + 1).unwrap();
@@ -269,7 +270,7 @@ async fn a_task_neither_enters_nor_waits_for_what_another_task_of_its_thread_hol
                     assert_err!(wanted.release(), Error::NotOwner { .. });
                     assert_err!(wanted.try_lock(), Error::Busy { .. });
                     assert_err!(wanted.acquire_timeout(DEADLINE), Error::Deadlock { .. });
-                    assert_err!(wanted.acquire(), Error::Deadlock { .. });
+                    assert_err!(wanted.acquire(), Error::Deadlock { cause: DeadlockKind::SameThread, .. });
                     assert_err!(wanted.with_lock(|_| ()), Error::Deadlock { .. });
                 });
                 other.await.unwrap();

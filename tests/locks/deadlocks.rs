@@ -4,7 +4,7 @@ use std::sync::Barrier;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use zklock::{Builder, Error, Locker, Owner, blocking};
+use zklock::{Builder, DeadlockKind, Error, Locker, Owner, blocking};
 use zklock_testcontainers::Op;
 
 use crate::support::*;
@@ -17,7 +17,10 @@ fn detecting(name: &str) -> Builder {
 #[track_caller]
 fn victim<T: std::fmt::Debug>(outcomes: impl IntoIterator<Item = Result<T, Error>>) -> Error {
     let mut errors = Vec::from_iter(outcomes.into_iter().filter_map(Result::err));
-    assert!(matches!(&errors[..], [Error::Deadlock { cycle, .. }] if !cycle.is_empty()), "{errors:?}");
+    assert!(
+        matches!(&errors[..], [Error::Deadlock { cause: DeadlockKind::Cycle, cycle, .. }] if !cycle.is_empty()),
+        "{errors:?}"
+    );
     errors.remove(0)
 }
 

@@ -129,3 +129,27 @@ async fn a_hold_lists_its_paths_and_has_a_token_for_each() {
         assert!(guard.paths().all(|path| guard.token_for(path).is_some()));
     }
 }
+
+#[tokio::test]
+async fn its_errors_name_all_its_paths() {
+    let world = World::new().await;
+    let (locker, paths) = (world.locker().await, ["/c", "/a", "/b"]);
+    let names_all = |error: Error| match &error {
+        Error::Busy { path, other_paths, .. } | Error::Lost { path, other_paths, .. } => {
+            assert!(path == "/a" && **other_paths == ["/b", "/c"], "{error:?}");
+            assert!(error.to_string().starts_with("lock \"/a\" and 2 more is "), "{error}");
+        }
+        other => panic!("{other}"),
+    };
+    let holder = lock(&world.locker().await, "/b").await;
+    names_all(locker.multi_lock(paths).unwrap().try_lock().await.unwrap_err());
+    names_all(locker.reentrant_multi_lock(paths).unwrap().try_lock(&Owner::new()).await.unwrap_err());
+    drop(holder);
+
+    let guard = soon(locker.multi_lock(paths).unwrap().lock()).await.unwrap();
+    assert_eq!(guard.token_for(guard.path()), Some(guard.token()));
+    assert_err!(locker.start_cooldown(&guard, QUIET).await, Error::InvalidInput { .. });
+    world.delete(&world.queue("/c").await[0]).await;
+    soon(guard.lost()).await;
+    names_all(guard.check().unwrap_err());
+}

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::{Duration, Instant};
 
+use futures_util::StreamExt;
 use zklock::store::Grant;
 use zklock::{
     DistributedLock, DistributedLockExt, Election, Error, FencingToken, Guard, LockId, LossReason, Owner,
@@ -135,4 +136,30 @@ async fn a_blocking_lead_pauses_between_terms_that_arrive_lost() {
     cancel.cancel();
     assert_eq!(leader.join().unwrap(), Err(Error::Cancelled));
     assert!(start.elapsed() >= 20 * Duration::from_millis(10), "it spun");
+}
+
+#[tokio::test]
+async fn data_and_participants_reach_through_any_wrapper_of_a_lock_that_has_them() {
+    let locker = World::new().await.locker().await;
+    let shared: Arc<dyn DistributedLock> = Arc::new(locker.mutex("/a").unwrap());
+    let cached = locker.mutex("/b").unwrap().cached(QUIET);
+    for mutex in [ReentrantMutex::from(shared), ReentrantMutex::new(cached)] {
+        let _guard = soon(mutex.with_data("mine").unwrap().lock(&Owner::new())).await.unwrap();
+        assert_eq!(mutex.participants().await.unwrap()[0].data, b"mine");
+    }
+    let election = Election::new(locker.mutex("/c").unwrap());
+    let term = soon(election.with_data("me").unwrap().campaign()).await.unwrap();
+    assert_eq!(
+        election.leader().await.unwrap().map(|leader| (leader.token, leader.data)),
+        Some((term.token(), "me".into()))
+    );
+}
+
+#[tokio::test]
+async fn an_election_over_it_says_that_it_cannot_tell_who_leads() {
+    let election = Election::new(Fake::new(Duration::MAX)).selector_mode();
+    let _term = election.try_campaign().await.unwrap();
+    assert_err!(election.leader().await, Error::InvalidInput { cause, .. } if cause.contains("ZooKeeper"));
+    assert_err!(election.with_data("me"), Error::InvalidInput { .. });
+    assert!(matches!(soon(election.observe().collect::<Vec<_>>()).await[..], [Err(Error::InvalidInput { .. })]));
 }

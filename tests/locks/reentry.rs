@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 use tokio::sync::oneshot;
-use zklock::{Dialect, Error, Locker, LossReason, Owner, ReentrantMutex};
+use zklock::{Dialect, Error, Locker, LossReason, Owner, RecipeKind, ReentrantMutex};
 
 use crate::support::*;
 
@@ -190,11 +190,11 @@ async fn an_owner_or_a_thread_cannot_reenter_through_another_recipe() {
     let (mutex, rwlock) = (locker.reentrant_mutex("/a").unwrap(), locker.rwlock("/a").unwrap());
     for side in [rwlock.read(), rwlock.write()] {
         let guard = mutex.lock(&owner).await.unwrap();
-        assert_err!(soon(side.lock(&owner)).await, Error::WrongRecipe { recipe, .. } if recipe.contains("mutex"));
+        assert_err!(soon(side.lock(&owner)).await, Error::WrongRecipe { recipe: RecipeKind::Mutex, .. });
         assert_eq!((side.hold_count(&owner), world.queue("/a").await.len()), (0, 1));
         guard.unlock().await.unwrap();
         let guard = side.lock(&owner).await.unwrap();
-        assert_err!(soon(mutex.lock(&owner)).await, Error::WrongRecipe { recipe, .. } if recipe.contains("read/write"));
+        assert_err!(soon(mutex.lock(&owner)).await, Error::WrongRecipe { recipe: RecipeKind::ReadWrite, .. });
         guard.unlock().await.unwrap();
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use tokio::task::JoinHandle;
-use zklock::{Error, Guard, Locker, LossReason, Semaphore};
+use zklock::{DeadlockKind, Error, Guard, Locker, LossReason, Semaphore};
 use zklock_testcontainers::{Cut, Op};
 use zookeeper_client::CreateMode::Persistent;
 
@@ -145,7 +145,7 @@ async fn what_can_never_work_is_refused() {
     assert_err!(two.permits(0), Error::InvalidInput { .. });
     assert_err!(two.permits(3), Error::InvalidInput { .. });
     let third = two.with_lock(|_| two.with_lock(|_| two.lock()));
-    assert_err!(soon(third).await.unwrap().unwrap(), Error::Deadlock { .. });
+    assert_err!(soon(third).await.unwrap().unwrap(), Error::Deadlock { cause: DeadlockKind::NestedPermits, .. });
     let endless = locker.semaphore("/e", usize::MAX).unwrap().permits(usize::MAX).unwrap();
     assert_err!(soon(endless.lock()).await, Error::LimitExceeded { .. });
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::future::join_all;
-use zklock::{Acl, Error, Locker, Owner, Permissions};
+use zklock::{Acl, Error, Locker, Owner, Permissions, RecipeKind};
 use zklock_testcontainers::Op;
 use zookeeper_client::CreateMode::{EphemeralSequential, Persistent};
 use zookeeper_client::{self as zk};
@@ -54,11 +54,11 @@ async fn a_path_in_use_by_a_recipe_that_would_not_exclude_ours_names_that_recipe
     world.create("/l/_c_0b1c2d3e-aaaa-4bbb-8ccc-012345678901-latch-", b"", EphemeralSequential).await;
     world.create("/reaped/leases/_c_0b1c2d3e-aaaa-4bbb-8ccc-012345678901-lease-", b"", EphemeralSequential).await;
     for (path, name) in [("/s", "semaphore"), ("/reaped", "semaphore"), ("/r", "read/write"), ("/l", "latch")] {
-        assert_err!(soon(locker.mutex(path).unwrap().lock()).await, Error::WrongRecipe { recipe, .. } if recipe.contains(name));
+        assert_err!(soon(locker.mutex(path).unwrap().lock()).await, Error::WrongRecipe { recipe, .. } if recipe.to_string().contains(name));
     }
     let (semaphore, rwlock) = (locker.semaphore("/m", 1).unwrap(), locker.rwlock("/m").unwrap());
-    assert_err!(soon(semaphore.lock()).await, Error::WrongRecipe { recipe, .. } if recipe.contains("mutex"));
-    assert_err!(soon(rwlock.read().lock(&owner)).await, Error::WrongRecipe { recipe, .. } if recipe.contains("mutex"));
+    assert_err!(soon(semaphore.lock()).await, Error::WrongRecipe { recipe: RecipeKind::Mutex, .. });
+    assert_err!(soon(rwlock.read().lock(&owner)).await, Error::WrongRecipe { recipe: RecipeKind::Mutex, .. });
 }
 
 #[tokio::test]

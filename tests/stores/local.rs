@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use zklock::store::Store;
-use zklock::{Error, LossReason, Owner};
+use zklock::{Error, LossReason, Owner, blocking};
 
 use crate::site::{Kind, Site};
 use crate::support::{QUIET, granted, settle, soon};
@@ -44,6 +44,22 @@ async fn a_simulated_loss_stops_the_body() {
         std::future::pending::<()>().await;
     };
     assert_err!(soon(store.mutex("job").unwrap().with_lock(body)).await, Error::Lost { .. });
+}
+
+#[test]
+fn threads_get_a_stores_locks_and_elections_and_can_close_it() {
+    let store = blocking::Store::from(Store::local().unwrap());
+    let (mutex, reentrant) = (store.mutex("job").unwrap(), store.reentrant_mutex("job").unwrap());
+    let entries =
+        reentrant.with_lock(|_| (reentrant.lock().map(|_| reentrant.hold_count()), mutex.try_lock().map(drop)));
+    assert_eq!(entries, Ok((Ok(2), Err(Error::busy("job")))));
+    let term = store.election("job").unwrap().campaign().unwrap();
+    std::thread::scope(|threads| {
+        let waiter = threads.spawn(|| mutex.lock());
+        store.close();
+        assert_err!(waiter.join().unwrap(), Error::Closed);
+    });
+    assert_eq!(term.check(), Err(Error::lost("job", LossReason::Closed)));
 }
 
 #[tokio::test]
