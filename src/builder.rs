@@ -236,7 +236,7 @@ impl Builder {
         let servers = Servers::parse(servers)?;
         self.bookkeeping.iter().try_for_each(|path| path::validate(&servers.chroot, path)).map_err(
             |error| match error {
-                Error::InvalidInput { what, cause } => Error::invalid(format!("bookkeeping {what}"), cause),
+                Error::InvalidInput { what, cause, .. } => Error::invalid(format!("bookkeeping {what}"), cause),
                 other => other,
             },
         )?;

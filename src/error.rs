@@ -1,6 +1,10 @@
 //! The one error type.
 
+use std::error::Error as StdError;
 use std::fmt;
+use std::ops::Deref;
+use std::panic::{RefUnwindSafe, UnwindSafe};
+use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use crate::reasons::{Blocker, DeadlockKind, LossReason, RecipeKind};
@@ -11,6 +15,9 @@ pub(crate) use crate::reasons::{Blocker, DeadlockKind, LossReason, RecipeKind};
 /// terminal.
 ///
 /// Where an error is about a multi-lock as a whole, `path` is its first path, and `other_paths` has the rest.
+///
+/// An error that was made from another, such as an `io::Error` or that of a store's client, returns it from
+/// [`source`](StdError::source), unless it could quote a secret. The message already says what went wrong.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's text explains its fields")]
@@ -23,7 +30,7 @@ pub enum Error {
 
     /// The call got no result from `servers` within `waited`. `answering` says whether they were slow
     /// or overloaded, as opposed to silent. If a locker or a store could not use them, `cause` says what its
-    /// last attempts met. This says nothing about who has the lock.
+    /// last attempts met, and `source` is the latest error among them. This says nothing about who has the lock.
     #[error(fmt = unreachable)]
     #[non_exhaustive]
     Unreachable {
@@ -33,6 +40,7 @@ pub enum Error {
         waited: Duration,
         answering: bool,
         cause: Option<Box<str>>,
+        source: Option<Source>,
     },
 
     /// The hold on `path` has ended, for good.
@@ -61,7 +69,7 @@ pub enum Error {
     /// An argument or setting (`what`) was refused before anything was sent.
     #[error("invalid {what}: {cause}")]
     #[non_exhaustive]
-    InvalidInput { what: String, cause: String },
+    InvalidInput { what: String, cause: String, source: Option<Source> },
 
     /// The call would take the locker past one of its limits.
     #[error("cannot use {}: {cause}", name(path, other_paths))]
@@ -76,7 +84,7 @@ pub enum Error {
     /// `servers` and this client did not accept each other's credentials.
     #[error("authentication with {servers} failed: {cause}")]
     #[non_exhaustive]
-    AuthFailed { servers: String, cause: String },
+    AuthFailed { servers: String, cause: String, source: Option<Source> },
 
     /// The caller would wait for a lock that it holds itself, for callers that wait for it, or for a task that
     /// cannot run while it blocks their thread.
@@ -113,7 +121,7 @@ pub enum Error {
     /// A write was sent and its reply was lost. It may or may not have taken effect.
     #[error("the reply to a write to {path:?} was lost; the write may have taken effect, or may yet do so")]
     #[non_exhaustive]
-    UnknownOutcome { path: String },
+    UnknownOutcome { path: String, source: Option<Source> },
 
     /// The node at `path`, or for a create its parent, does not exist.
     #[error("node {path:?} or its parent does not exist")]
@@ -138,12 +146,12 @@ pub enum Error {
     /// The node at `path` holds something other than what the recipe keeps there.
     #[error("cannot read node {path:?}: {cause}")]
     #[non_exhaustive]
-    BadData { path: String, cause: String },
+    BadData { path: String, cause: String, source: Option<Source> },
 
     /// Any other refusal, by the server or the operating system.
     #[error("cannot {action} {path:?}: {cause}")]
     #[non_exhaustive]
-    Other { path: String, action: &'static str, cause: String },
+    Other { path: String, action: &'static str, cause: String, source: Option<Source> },
 }
 
 /// For a fake, or a [store of your own](crate::store::Grant).
@@ -165,7 +173,7 @@ impl Error {
 
     /// An [`Error::Other`]. `action` is a verb, such as "lock".
     pub fn other(path: &str, action: &'static str, cause: impl ToString) -> Self {
-        Self::Other { path: path.into(), action, cause: cause.to_string() }
+        Self::failed(path, action, cause.to_string())
     }
 
     /// For a wait that can be refused without asking anyone.
@@ -173,8 +181,23 @@ impl Error {
         Self::Deadlock { path: path.into(), cause, cycle: Vec::new() }
     }
 
-    pub(crate) fn invalid(what: impl Into<String>, cause: impl Into<String>) -> Self {
-        Self::InvalidInput { what: what.into(), cause: cause.into() }
+    pub(crate) fn invalid(what: impl Into<String>, cause: impl Into<Cause>) -> Self {
+        let Cause { text, source } = cause.into();
+        Self::InvalidInput { what: what.into(), cause: text, source }
+    }
+
+    pub(crate) fn failed(path: &str, action: &'static str, cause: impl Into<Cause>) -> Self {
+        let Cause { text, source } = cause.into();
+        Self::Other { path: path.into(), action, cause: text, source }
+    }
+
+    pub(crate) fn auth_failed(servers: &str, Cause { text, source }: Cause) -> Self {
+        Self::AuthFailed { servers: servers.into(), cause: text, source }
+    }
+
+    pub(crate) fn bad_data(path: &str, cause: impl Into<Cause>) -> Self {
+        let Cause { text, source } = cause.into();
+        Self::BadData { path: path.into(), cause: text, source }
     }
 
     pub(crate) fn unanswered(
@@ -182,10 +205,11 @@ impl Error {
         servers: &str,
         waited: Duration,
         answering: bool,
-        cause: Option<Box<str>>,
+        cause: Option<Cause>,
     ) -> Self {
         let (path, other_paths, servers) = (path.into(), Box::default(), servers.into());
-        Self::Unreachable { path, other_paths, servers, waited, answering, cause }
+        let (cause, source) = cause.map_or((None, None), |cause| (Some(cause.text.into()), cause.source));
+        Self::Unreachable { path, other_paths, servers, waited, answering, cause, source }
     }
 
     pub(crate) fn limit(path: &str, cause: String) -> Self {
@@ -206,10 +230,89 @@ impl Error {
     }
 }
 
+/// The error that an [`Error`] was made from. It derefs to that error, so it can be downcast.
+///
+/// ```
+/// fn io_kind(error: &zklock::Error) -> Option<std::io::ErrorKind> {
+///     Some(std::error::Error::source(error)?.downcast_ref::<std::io::Error>()?.kind())
+/// }
+/// ```
+#[derive(Clone)]
+pub struct Source(Arc<dyn StdError + Send + Sync>);
+
+impl Source {
+    pub(crate) fn new(error: impl StdError + Send + Sync + 'static) -> Self {
+        Self(Arc::new(error))
+    }
+}
+
+impl Deref for Source {
+    type Target = dyn StdError + Send + Sync;
+
+    fn deref(&self) -> &Self::Target {
+        &*self.0
+    }
+}
+
+/// Shows only the message. The details of a database's error can quote a whole row.
+impl fmt::Debug for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}", self.0.to_string())
+    }
+}
+
+/// Any two are equal, since few errors can be compared. An [`Error`]'s other fields tell it from others.
+impl PartialEq for Source {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Eq for Source {}
+impl UnwindSafe for Source {}
+impl RefUnwindSafe for Source {}
+
+/// The `cause` and the `source` of an [`Error`] that is yet to be made. Neither may hold a secret.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct Cause {
+    pub(crate) text: String,
+    pub(crate) source: Option<Source>,
+}
+
+impl Cause {
+    pub(crate) fn new(text: impl Into<String>, source: impl StdError + Send + Sync + 'static) -> Self {
+        Self { text: text.into(), source: Some(Source::new(source)) }
+    }
+
+    /// In the error's own words.
+    pub(crate) fn of(source: impl StdError + Send + Sync + 'static) -> Self {
+        Self::new(source.to_string(), source)
+    }
+
+    /// The same source in other words.
+    pub(crate) fn reworded(self, text: impl Into<String>) -> Self {
+        Self { text: text.into(), ..self }
+    }
+}
+
+impl<T: Into<String>> From<T> for Cause {
+    fn from(text: T) -> Self {
+        Self { text: text.into(), source: None }
+    }
+}
+
+/// Logs show only the text.
+impl fmt::Debug for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}", self.text)
+    }
+}
+
 fn name(path: &str, other_paths: &[String]) -> String {
     if other_paths.is_empty() { format!("{path:?}") } else { format!("{path:?} and {} more", other_paths.len()) }
 }
 
+#[allow(clippy::too_many_arguments, reason = "thiserror passes every field")]
 fn unreachable(
     path: &str,
     other_paths: &[String],
@@ -217,6 +320,7 @@ fn unreachable(
     waited: &Duration,
     answering: &bool,
     cause: &Option<Box<str>>,
+    _: &Option<Source>,
     f: &mut fmt::Formatter,
 ) -> fmt::Result {
     let lock = name(path, other_paths);
@@ -253,6 +357,6 @@ pub(crate) fn write_cycle(cycle: &[Blocker], f: &mut fmt::Formatter) -> fmt::Res
 
 /// The innermost message of a client's error. The outer ones say no more than "transport error".
 #[cfg(any(feature = "consul", feature = "etcd", feature = "kubernetes", feature = "postgres"))]
-pub(crate) fn root_cause(error: &dyn std::error::Error) -> String {
+pub(crate) fn root_cause(error: &dyn StdError) -> String {
     error.source().map_or_else(|| error.to_string(), root_cause)
 }

@@ -66,7 +66,7 @@ mod user_code;
 pub use async_trait::async_trait;
 pub use builder::Builder;
 pub use data::{Presence, Stat, Tree, TreeChange, Updates};
-pub use error::Error;
+pub use error::{Error, Source};
 pub use fence::transaction::Transaction;
 pub use lock::reentry::Owner;
 pub use lock::{

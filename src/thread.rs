@@ -5,7 +5,7 @@ use std::io;
 
 use tokio::sync::oneshot;
 
-use crate::error::{DeadlockKind, Error};
+use crate::error::{Cause, DeadlockKind, Error};
 use crate::platform;
 pub(crate) use crate::platform::is_forked;
 
@@ -37,11 +37,7 @@ pub(crate) fn start<F: Future + 'static>(
         }
         work()
     });
-    started.map_err(|error| Error::Other {
-        path: servers.into(),
-        action: "start a thread for",
-        cause: error.to_string(),
-    })
+    started.map_err(|error| Error::failed(servers, "start a thread for", Cause::of(error)))
 }
 
 /// Runs a call that may block, such as a name lookup, on a thread of its own.
@@ -58,7 +54,7 @@ pub(crate) fn check_caller(path: &str) -> Result<(), Error> {
     } else if is_forked() {
         let cause = "this process was forked from one that had connected, and lacks its threads; \
                      connect only after forking";
-        Err(Error::Other { path: path.into(), action: "use", cause: cause.into() })
+        Err(Error::other(path, "use", cause))
     } else {
         Ok(())
     }

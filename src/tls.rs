@@ -11,7 +11,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, CertificateRevocationListDer, PrivateKeyDer};
 use rustls::{ClientConfig, ConfigBuilder, RootCertStore, WantsVerifier};
 
-use crate::error::Error;
+use crate::error::{Cause, Error};
 
 /// Bytes. A system's whole bundle of authorities takes a twentieth of this.
 const LONGEST_FILE: u64 = 4 << 20;
@@ -64,7 +64,7 @@ impl Tls {
         self.client.is_some()
     }
 
-    /// Reads and checks everything. No error quotes the text, which may hold a key.
+    /// Reads and checks everything. No error quotes the text, which may hold a key, so none keeps that of the PEM parser.
     pub(crate) fn read(&self) -> Result<Material, Error> {
         let ca = self.authorities.read("TLS authority")?;
         let mut roots = RootCertStore::empty();
@@ -72,7 +72,7 @@ impl Tls {
         let revoked = CertificateRevocationListDer::pem_slice_iter(ca.text.as_bytes()).flatten();
         let verifier =
             WebPkiServerVerifier::builder_with_provider(roots.into(), provider().clone()).with_crls(revoked).build();
-        let config = config_builder()?.with_webpki_verifier(verifier.map_err(|error| ca.invalid(error))?);
+        let config = config_builder()?.with_webpki_verifier(verifier.map_err(|error| ca.invalid(Cause::of(error)))?);
         let Some((certificate, key)) = &self.client else {
             return Ok(Material { config: config.with_no_client_auth(), ca, client: None });
         };
@@ -80,9 +80,13 @@ impl Tls {
         let (certificate, key) = (certificate.read("TLS client certificate")?, key.read("TLS client key")?);
         let der = PrivateKeyDer::from_pem_slice(key.text.as_bytes()).map_err(|_| key.invalid(NO_KEY))?;
         let config = config.with_client_auth_cert(certificate.certificates()?, der).map_err(|error| match error {
-            rustls::Error::InconsistentKeys(_) => key.invalid("it does not belong to the client certificate"),
-            rustls::Error::InvalidCertificate(_) => certificate.invalid(format!("it must be X.509 v3 ({error})")),
-            _ => key.invalid(error),
+            rustls::Error::InconsistentKeys(_) => {
+                key.invalid(Cause::new("it does not belong to the client certificate", error))
+            }
+            rustls::Error::InvalidCertificate(_) => {
+                certificate.invalid(Cause::new(format!("it must be X.509 v3 ({error})"), error))
+            }
+            _ => key.invalid(Cause::of(error)),
         })?;
         Ok(Material { config, ca, client: Some((certificate, key)) })
     }
@@ -110,7 +114,7 @@ pub(crate) fn provider() -> &'static Arc<CryptoProvider> {
 
 fn config_builder() -> Result<ConfigBuilder<ClientConfig, WantsVerifier>, Error> {
     let config = ClientConfig::builder_with_provider(provider().clone()).with_safe_default_protocol_versions();
-    config.map_err(|error| Error::invalid("default rustls provider", error.to_string()))
+    config.map_err(|error| Error::invalid("default rustls provider", Cause::of(error)))
 }
 
 #[derive(Clone)]
@@ -141,7 +145,7 @@ impl Pem {
         match std::fs::File::open(path).and_then(&mut read) {
             Ok(size) if size as u64 > LONGEST_FILE => Err(Error::invalid(what, "it is larger than 4 MiB")),
             Ok(_) => Ok(Contents { what, text: String::from_utf8_lossy(&bytes).replace(BOM, "") }),
-            Err(error) => Err(Error::invalid(what, format!("it cannot be read as a file: {error}"))),
+            Err(error) => Err(Error::invalid(what, Cause::new(format!("it cannot be read as a file: {error}"), error))),
         }
     }
 }
@@ -157,8 +161,8 @@ impl Contents {
         Pem::File(path).read(role)
     }
 
-    pub(crate) fn invalid(&self, cause: impl ToString) -> Error {
-        Error::invalid(&self.what, cause.to_string())
+    pub(crate) fn invalid(&self, cause: impl Into<Cause>) -> Error {
+        Error::invalid(&self.what, cause)
     }
 
     pub(crate) fn certificates(&self) -> Result<Vec<CertificateDer<'static>>, Error> {

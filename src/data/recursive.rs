@@ -36,11 +36,7 @@ pub(super) async fn delete(session: &Session, root: &str) -> Result<(), Error> {
             {
                 *surprises += 1;
                 if *surprises > MOST_SURPRISES {
-                    return Err(Error::Other {
-                        path,
-                        action: "delete",
-                        cause: "someone keeps creating nodes in it".into(),
-                    });
+                    return Err(Error::other(&path, "delete", "someone keeps creating nodes in it"));
                 }
             }
         }

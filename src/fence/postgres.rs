@@ -3,7 +3,7 @@
 use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{GenericClient, Transaction};
 
-use crate::error::Error;
+use crate::error::{Cause, Error, Source};
 use crate::lock::FencingToken;
 
 /// Makes the table that [`check`] uses. Run it once for each role that checks tokens, or copy it into a migration.
@@ -48,7 +48,7 @@ const SEVERAL: &str = "several schemas have a table zklock_fences, and each know
 pub async fn check(transaction: &Transaction<'_>, resource: &str, token: FencingToken) -> Result<(), Error> {
     let row = transaction.query_typed_one(RAISE, &[(&resource, Type::TEXT), (&token.get(), Type::INT8)]).await;
     let found = row.and_then(|row| Ok((row.try_get(0)?, row.try_get::<_, i64>(1)?)));
-    let verdict = match found.map_err(|error| failed("check the fence of", resource, &error))? {
+    let verdict = match found.map_err(|error| failed("check the fence of", resource, error))? {
         (highest, ..=1) => super::admit(resource, token, highest),
         _ => Err(Error::other(resource, "check the fence of", SEVERAL)),
     };
@@ -112,8 +112,10 @@ impl Versioned {
         match row.and_then(|row| row.map(|row| row.try_get(0)).transpose()) {
             Ok(Some(version)) => Ok(version),
             Ok(None) => Err(Error::BadVersion { path: self.table.clone() }),
-            Err(error) if error.is_closed() => Err(Error::UnknownOutcome { path: self.table.clone() }),
-            Err(error) => Err(failed("update", &self.table, &error)),
+            Err(error) if error.is_closed() => {
+                Err(Error::UnknownOutcome { path: self.table.clone(), source: Some(Source::new(error)) })
+            }
+            Err(error) => Err(failed("update", &self.table, error)),
         }
     }
 }
@@ -122,10 +124,10 @@ fn quote(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
 }
 
-fn failed(action: &'static str, path: &str, error: &tokio_postgres::Error) -> Error {
+fn failed(action: &'static str, path: &str, error: tokio_postgres::Error) -> Error {
     let cause = match error.as_db_error() {
         Some(error) => format!("{} (SQLSTATE {})", error.message(), error.code().code()),
-        None => crate::error::root_cause(error),
+        None => crate::error::root_cause(&error),
     };
-    Error::Other { path: path.into(), action, cause }
+    Error::failed(path, action, Cause::new(cause, error))
 }

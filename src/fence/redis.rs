@@ -3,7 +3,7 @@
 use redis::aio::ConnectionLike;
 use redis::{Arg, Cmd, FromRedisValue, RedisError, Value};
 
-use crate::error::Error;
+use crate::error::{Cause, Error, Source};
 use crate::lock::FencingToken;
 
 /// Lua's stack has room for a little under 8,000.
@@ -71,16 +71,16 @@ pub async fn run<T: FromRedisValue>(
         eval.arg(bytes);
     }
     let failed = |error: RedisError| match error.is_io_error() {
-        true => Error::UnknownOutcome { path: fence.into() },
-        false => Error::Other { path: fence.into(), action: "run a command behind", cause: error.to_string() },
+        true => Error::UnknownOutcome { path: fence.into(), source: Some(Source::new(error)) },
+        false => Error::failed(fence, "run a command behind", Cause::of(error)),
     };
     let (highest, reply): (i64, Value) = eval.query_async(connection).await.map_err(failed)?;
     super::admit(fence, token, highest)?;
-    let ran = |cause| Error::Other { path: fence.into(), action: "read the reply of a command behind", cause };
+    let ran = |cause: Cause| Error::failed(fence, "read the reply of a command behind", cause);
     if may_be_rounded(&reply) {
         return Err(ran("the command ran, but its reply has an integer of over 53 bits, which Lua rounds".into()));
     }
-    T::from_redis_value(reply).map_err(|error| ran(format!("the command ran, but: {error}")))
+    T::from_redis_value(reply).map_err(|error| ran(Cause::new(format!("the command ran, but: {error}"), error)))
 }
 
 fn may_be_rounded(reply: &Value) -> bool {

@@ -233,7 +233,7 @@ impl Transaction {
                 fault => fault.at("write", &fence_paths[step]),
             }),
             Ok(Err(MultiFault { step, fault })) => Ok(Err(MultiFault { step: step.map(|step| step - fences), fault })),
-            Err(Error::InvalidInput { what, cause }) if nodes > 1 => {
+            Err(Error::InvalidInput { what, cause, .. }) if nodes > 1 => {
                 Err(Error::invalid(what, format!("{cause}; that includes a check of each of the hold's {nodes} nodes")))
             }
             Err(error) => Err(error),

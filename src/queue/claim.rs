@@ -62,7 +62,7 @@ impl Seat {
     }
 
     fn bad_counter(&self, cause: &str) -> Error {
-        Error::BadData { path: self.counter.to_string(), cause: cause.into() }
+        Error::bad_data(&self.counter, cause)
     }
 
     /// Deletes the node that was made at `czxid`, and no later one. Returns false if someone else certainly deleted it first.

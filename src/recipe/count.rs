@@ -109,6 +109,7 @@ impl CountNode {
                 let bytes = data.as_slice().try_into().map_err(|_| Error::BadData {
                     path: path.into(),
                     cause: format!("a shared count has 4 bytes, and this has {}", data.len()),
+                    source: None,
                 })?;
                 return Ok(Reading {
                     value: i32::from_be_bytes(bytes),

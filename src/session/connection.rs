@@ -16,7 +16,7 @@ pub(crate) use zookeeper_client::Stat;
 
 use super::commit::LONGEST_REQUEST;
 use super::{Acl, Config};
-use crate::error::{Error, INHERIT};
+use crate::error::{Cause, Error, INHERIT};
 
 /// What a request or a step of a multi takes besides its path, data and ACL, at most.
 pub(crate) const STEP_BYTES: usize = 32;
@@ -57,8 +57,8 @@ pub(super) const SILENT: &str = "it does not answer";
 
 /// Why a server gave us no connection.
 pub(crate) enum Rejection {
-    /// It is down, out of the quorum, or out of reach. The text says which, as far as that is known.
-    Unavailable(String),
+    /// It is down, out of the quorum, or out of reach. The cause says which, as far as that is known.
+    Unavailable(Cause),
     /// It does not know the session.
     SessionGone,
     /// It does not accept our settings, or we do not accept its.
@@ -67,7 +67,7 @@ pub(crate) enum Rejection {
 
 pub(crate) trait Network {
     /// The servers behind a host of the connect string, or else why the lookup failed.
-    fn resolve(&self, host: &str, port: u16) -> LocalBoxFuture<'_, Result<Vec<Address>, String>>;
+    fn resolve(&self, host: &str, port: u16) -> LocalBoxFuture<'_, Result<Vec<Address>, Cause>>;
 
     /// Attaches `session` to one server, or opens a new one there. Dropping the future hangs up.
     fn connect(
@@ -212,7 +212,7 @@ pub(crate) enum Fault {
     CannotInherit,
     /// A multi was not sent, since the ACLs that its nodes inherit take it past the limit.
     TooLarge,
-    Other(String),
+    Other(Cause),
 }
 
 impl Fault {
@@ -220,15 +220,15 @@ impl Fault {
     pub(super) fn local_session() -> Self {
         let cause =
             "the servers have localSessionsEnabled, so ephemeral nodes need localSessionsUpgradingEnabled=true too";
-        Self::Other(format!("{cause} (code -120)"))
+        Self::Other(format!("{cause} (code -120)").into())
     }
 
     /// As the error of trying to `action` the node at `path`.
     pub(crate) fn at(self, action: &'static str, path: &str) -> Error {
-        let path = path.into();
+        let path = String::from(path);
         match self {
-            Self::Unknown => Error::UnknownOutcome { path },
-            Self::Throttled => Error::Other { path, action, cause: "the server is overloaded (code -127)".into() },
+            Self::Unknown => Error::UnknownOutcome { path, source: None },
+            Self::Throttled => Error::other(&path, action, "the server is overloaded (code -127)"),
             Self::Unwanted => Error::Cancelled,
             Self::NoNode => Error::NoNode { path },
             Self::NodeExists => Error::NodeExists { path },
@@ -241,7 +241,7 @@ impl Fault {
                     format!("with the ACLs that its nodes inherit, it is past the limit of {LONGEST_REQUEST} bytes");
                 Error::invalid(format!("write to {path:?}"), cause)
             }
-            Self::Other(cause) => Error::Other { path, action, cause },
+            Self::Other(cause) => Error::failed(&path, action, cause),
         }
     }
 }

@@ -11,7 +11,7 @@ use futures_util::{FutureExt, StreamExt, stream};
 use super::connection::{Address, Connection, Network, Rejection, SILENT, SessionKey};
 use super::rotation::Rotation;
 use super::{Health, Servers};
-use crate::error::Error;
+use crate::error::{Cause, Error};
 use crate::time::{Moment, back_off, local_sleep, local_timeout};
 use crate::user_code::log;
 
@@ -49,7 +49,7 @@ pub(super) struct Hurry {
 
 /// A name and a port from the connect string.
 type Host<'a> = (&'a str, u16);
-type Lookup<'a> = LocalBoxFuture<'a, (Host<'a>, Result<Vec<Address>, String>)>;
+type Lookup<'a> = LocalBoxFuture<'a, (Host<'a>, Result<Vec<Address>, Cause>)>;
 
 pub(super) struct Dialer<'a> {
     network: &'a dyn Network,
@@ -102,8 +102,8 @@ impl<'a> Dialer<'a> {
         let warn = async {
             local_sleep(timeout / 8).await;
             loop {
-                let (waited, cause) = (Moment::now().since(start), health.attempts().unwrap_or_default());
-                log!(warn, %servers, ?waited, cause, "cannot connect to any server");
+                let (waited, cause) = (Moment::now().since(start), health.attempts().map(|cause| cause.text));
+                log!(warn, %servers, ?waited, cause = cause.unwrap_or_default(), "cannot connect to any server");
                 local_sleep(timeout).await;
             }
         };
@@ -192,12 +192,12 @@ impl<'a> Dialer<'a> {
                 Some((.., Err(Rejection::SessionGone))) if self.rotation.len() < 2 => return Ok(None),
                 Some((.., Err(Rejection::SessionGone))) => disowned = true,
                 Some((address, _, Err(Rejection::Refused(error)))) => {
-                    self.health.note_end(&address.to_string(), Some(error.to_string()));
+                    self.health.note_end(&address.to_string(), Some(Cause::of(error.clone())));
                     self.health.set_refusal(Some(error.clone()));
                     refusal = Some(error);
                 }
                 Some((address, _, Err(Rejection::Unavailable(cause)))) => {
-                    log!(debug, %address, cause, "a server is unavailable");
+                    log!(debug, %address, cause = cause.text, "a server is unavailable");
                     self.health.note_end(&address.to_string(), Some(cause));
                     others_answer = self.rotation.len() > 1;
                 }
@@ -253,7 +253,7 @@ impl<'a> Dialer<'a> {
             self.health.note_end(&format!("the name {}", host.0), found.as_ref().err().cloned());
             match found {
                 Ok(found) => self.rotation.learn(host, found),
-                Err(cause) => log!(debug, host = host.0, cause, "a name has no address"),
+                Err(cause) => log!(debug, host = host.0, cause = cause.text, "a name has no address"),
             }
         }
     }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 
-use crate::error::Error;
+use crate::error::{Cause, Error};
 use crate::time::Moment;
 
 /// More servers than this are left out of a message.
@@ -17,8 +17,8 @@ pub(crate) struct Health {
     answered: AtomicU64,
     throttled: AtomicU64,
     refusal: Mutex<Option<Error>>,
-    /// What the last attempt at each server or name has met, since the last connection.
-    attempts: Mutex<BTreeMap<String, String>>,
+    /// What the last attempt at each server or name has met, since the last connection. A higher number is later.
+    attempts: Mutex<BTreeMap<String, (u64, Cause)>>,
 }
 
 impl Health {
@@ -53,15 +53,16 @@ impl Health {
     pub(super) fn note_start(&self, server: String, so_far: &str) {
         let mut attempts = self.attempts.lock();
         if attempts.len() < MOST_NAMED {
-            attempts.entry(server).or_insert_with(|| so_far.into());
+            attempts.entry(server).or_insert_with(|| (0, so_far.into()));
         }
     }
 
     /// An attempt at `server` has failed for this cause, or else is no longer worth a word.
-    pub(super) fn note_end(&self, server: &str, cause: Option<String>) {
+    pub(super) fn note_end(&self, server: &str, cause: Option<Cause>) {
         let mut attempts = self.attempts.lock();
+        let latest = attempts.values().map(|(number, _)| *number).max().unwrap_or(0);
         match cause {
-            Some(cause) => attempts.get_mut(server).into_iter().for_each(|known| known.clone_from(&cause)),
+            Some(cause) => drop(attempts.entry(server.into()).and_modify(|known| *known = (latest + 1, cause))),
             None => drop(attempts.remove(server)),
         }
     }
@@ -71,9 +72,11 @@ impl Health {
         self.attempts.lock().clear();
     }
 
-    /// What the last attempts to connect have met, in words. `None` while there is a connection.
-    pub(super) fn attempts(&self) -> Option<String> {
-        let attempts = Vec::from_iter(self.attempts.lock().iter().map(|(server, cause)| format!("{server}: {cause}")));
-        (!attempts.is_empty()).then(|| attempts.join("; "))
+    /// What the last attempts to connect have met, with the latest error among them. `None` while there is a connection.
+    pub(super) fn attempts(&self) -> Option<Cause> {
+        let attempts = self.attempts.lock();
+        let (_, latest) = attempts.values().max_by_key(|(number, cause)| (cause.source.is_some(), *number))?;
+        let each = Vec::from_iter(attempts.iter().map(|(server, (_, cause))| format!("{server}: {}", cause.text)));
+        Some(latest.clone().reworded(each.join("; ")))
     }
 }

@@ -201,8 +201,8 @@ impl Session {
         reply: oneshot::Receiver<Result<T, E>>,
     ) -> impl Future<Output = Result<T, Error>> {
         let dropped = |_| {
-            let cause = "a task of the session panicked, so the locker opens a new session".into();
-            let panicked = Error::Other { path: self.servers.to_string(), action: "use", cause };
+            let cause = "a task of the session panicked, so the locker opens a new session";
+            let panicked = Error::other(&self.servers.to_string(), "use", cause);
             Err(if self.status().closing { Error::Closed } else { panicked })
         };
         contain_waker(reply)
@@ -273,7 +273,7 @@ impl Session {
     pub(crate) fn unreachable(&self, path: &str, waited: Duration) -> Error {
         let lately = (waited / 2).min(self.config.session_timeout / 4);
         let answering = Moment::now().since(self.health.heard()) < lately;
-        let (servers, cause) = (self.servers.to_string(), self.health.attempts().map(Into::into));
+        let (servers, cause) = (self.servers.to_string(), self.health.attempts());
         self.health.refusal().unwrap_or(Error::unanswered(path, &servers, waited, answering, cause))
     }
 

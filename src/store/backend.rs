@@ -7,7 +7,7 @@ use std::fmt;
 use std::rc::Rc;
 use std::time::Duration;
 
-use crate::error::LossReason;
+use crate::error::{Cause, LossReason};
 use crate::time::Moment;
 use crate::user_code::log;
 
@@ -104,15 +104,15 @@ const TIMED_OUT: &str = "timed out";
 #[derive(Debug, Clone)]
 pub(super) enum Fault {
     /// No server could serve it. Trying again may help.
-    Down(String),
+    Down(Cause),
     /// As `Down`, but the request is sure not to have arrived.
-    Unsent(String),
+    Unsent(Cause),
     /// The servers answer, but cannot be relied on yet.
-    NotYet(String),
-    Login(String),
+    NotYet(Cause),
+    Login(Cause),
     /// What we may not do, as for [`Error::PermissionDenied`](crate::Error::PermissionDenied).
     Denied(&'static str),
-    Refused(String),
+    Refused(Cause),
 }
 
 impl Fault {
@@ -121,7 +121,7 @@ impl Fault {
     }
 
     pub(super) fn is_time_out(&self) -> bool {
-        matches!(self, Self::Down(cause) if cause == TIMED_OUT)
+        matches!(self, Self::Down(cause) if cause.text == TIMED_OUT)
     }
 
     /// Whether trying again may help.
@@ -135,10 +135,11 @@ impl Fault {
     }
 
     /// For a failure below the store's own protocol. No retry helps against a refused certificate.
-    pub(super) fn of_transport(cause: String) -> Self {
-        if cause.contains("invalid peer certificate") || cause.contains("received fatal alert") {
-            Self::Login(format!("the TLS handshake failed: {cause}"))
-        } else if cause.contains("refused (os error") {
+    pub(super) fn of_transport(cause: Cause) -> Self {
+        let text = cause.text.clone();
+        if text.contains("invalid peer certificate") || text.contains("received fatal alert") {
+            Self::Login(cause.reworded(format!("the TLS handshake failed: {text}")))
+        } else if text.contains("refused (os error") {
             Self::Unsent(cause)
         } else {
             Self::Down(cause)

@@ -169,7 +169,7 @@ impl Contender<'_> {
             status @ Status { down: None, .. } if busy || Moment::now() < status.doubt_until => {
                 status.busy_error(self.id.path())
             }
-            Status { down, .. } => self.context.unreachable(self.id.path(), limit, down.as_deref()),
+            Status { down, .. } => self.context.unreachable(self.id.path(), limit, down.clone()),
         }
     }
 
@@ -288,11 +288,11 @@ impl Contender<'_> {
 
     /// Waits before the next try, or fails if trying again cannot help.
     async fn recover(&self, fault: Fault, pauses: &mut Option<ExponentialBackoff>) -> Result<(), Error> {
-        let (pause, path) = (self.back_off(&fault, pauses), self.id.path().into());
+        let (pause, path) = (self.back_off(&fault, pauses), self.id.path());
         let cause = match fault {
-            Fault::Login(cause) => return Err(Error::AuthFailed { servers: self.context.servers.clone(), cause }),
-            Fault::Denied(action) => return Err(Error::PermissionDenied { path, action }),
-            Fault::Refused(cause) => return Err(Error::Other { path, action: "use", cause }),
+            Fault::Login(cause) => return Err(Error::auth_failed(&self.context.servers, cause)),
+            Fault::Denied(action) => return Err(Error::PermissionDenied { path: path.into(), action }),
+            Fault::Refused(cause) => return Err(Error::failed(path, "use", cause)),
             Fault::Down(cause) | Fault::Unsent(cause) => cause,
             Fault::NotYet(cause) => {
                 self.context.reached.store(true, Relaxed);

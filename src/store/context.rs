@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 
 use super::backend::Timing;
-use crate::error::Error;
+use crate::error::{Cause, Error};
 use crate::lock::Hold;
 
 pub(super) struct Context {
@@ -23,8 +23,8 @@ pub(super) struct Context {
 }
 
 impl Context {
-    pub(super) fn unreachable(&self, path: &str, waited: Duration, cause: Option<&str>) -> Error {
-        Error::unanswered(path, &self.servers, waited, false, cause.map(Box::from))
+    pub(super) fn unreachable(&self, path: &str, waited: Duration, cause: Option<Cause>) -> Error {
+        Error::unanswered(path, &self.servers, waited, false, cause)
     }
 
     pub(super) async fn until_closed(&self) {

@@ -8,7 +8,7 @@ use std::io::{self, Read};
 
 use super::address::Endpoints;
 use super::security::Security;
-use crate::error::Error;
+use crate::error::{Cause, Error};
 
 /// Bytes.
 const LONGEST_TOKEN_FILE: u64 = 64 * 1024;
@@ -89,10 +89,11 @@ pub(super) fn for_consul(
 
 /// The file wins, unless it is blank.
 fn consul_token() -> Result<Option<String>, Error> {
-    let invalid = |cause: String| Error::invalid("CONSUL_HTTP_TOKEN_FILE", cause);
+    let invalid = |cause: Cause| Error::invalid("CONSUL_HTTP_TOKEN_FILE", cause);
     let read = |path| io::read_to_string(File::open(path)?.take(LONGEST_TOKEN_FILE + 1));
     let text = variable("CONSUL_HTTP_TOKEN_FILE")?.map(read).transpose();
-    let text = text.map_err(|error| invalid(format!("its file cannot be read: {error}")))?.unwrap_or_default();
+    let text = text.map_err(|error| invalid(Cause::new(format!("its file cannot be read: {error}"), error)))?;
+    let text = text.unwrap_or_default();
     match text.trim_start_matches('\u{feff}').trim() {
         _ if text.len() as u64 > LONGEST_TOKEN_FILE => Err(invalid("its file is larger than 64 KiB".into())),
         "" => variable("CONSUL_HTTP_TOKEN"),

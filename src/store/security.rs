@@ -2,7 +2,7 @@
 
 #[cfg(feature = "tls")]
 use super::backend::Fault;
-use crate::error::Error;
+use crate::error::{Cause, Error};
 #[cfg(feature = "tls")]
 use crate::tls::{Material, Tls, provider};
 
@@ -14,7 +14,7 @@ pub(super) struct Security(#[cfg(feature = "tls")] pub(super) Option<Tls>);
 
 #[cfg(not(feature = "tls"))]
 impl Security {
-    pub(super) fn from_files(_: String, _: Option<(String, String)>) -> Result<Self, String> {
+    pub(super) fn from_files(_: String, _: Option<(String, String)>) -> Result<Self, Cause> {
         Err(NO_TLS.into())
     }
 
@@ -34,12 +34,12 @@ impl Security {
 #[cfg(feature = "tls")]
 impl Security {
     /// `client` is a certificate and its key. The error says which file cannot be used.
-    pub(super) fn from_files(ca: String, client: Option<(String, String)>) -> Result<Self, String> {
+    pub(super) fn from_files(ca: String, client: Option<(String, String)>) -> Result<Self, Cause> {
         let mut tls = Tls::from_ca_file(ca);
         if let Some((certificate, key)) = client {
             tls = tls.client_files(certificate, key);
         }
-        tls.read().map_err(|error| error.to_string())?;
+        tls.read().map_err(Cause::of)?;
         Ok(Self(Some(tls)))
     }
 
@@ -65,6 +65,6 @@ impl Security {
 
     /// For each new connection. Files may be half way through their renewal, so a failure is not final.
     pub(super) fn read(&self) -> Result<Option<Material>, Fault> {
-        self.0.as_ref().map(Tls::read).transpose().map_err(|error| Fault::Down(error.to_string()))
+        self.0.as_ref().map(Tls::read).transpose().map_err(|error| Fault::Down(Cause::of(error)))
     }
 }

@@ -3,7 +3,7 @@
 use tokio::sync::watch;
 
 use super::backend::Delay;
-use crate::error::Error;
+use crate::error::{Cause, Error};
 use crate::lock::Hold;
 use crate::time::Moment;
 
@@ -14,7 +14,7 @@ pub(super) struct Status {
     /// How many contenders were told that someone else is ahead, when they last asked.
     behind: usize,
     /// Why the last request failed, if it did.
-    pub(super) down: Option<String>,
+    pub(super) down: Option<Cause>,
     /// Until when a contender is finding out whether the holder has crashed.
     pub(super) doubt_until: Moment,
     /// What the last answer was waiting out, if anything.

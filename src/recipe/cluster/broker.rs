@@ -237,9 +237,7 @@ impl Roster {
     fn describe(&self, name: &str, data: Vec<u8>, czxid: i64) -> Result<BrokerInfo, Error> {
         match name.parse().ok().filter(|id: &i32| *id >= 0 && id.to_string() == name) {
             Some(id) => Ok(BrokerInfo { id, data, token: FencingToken::new(czxid) }),
-            None => {
-                Err(Error::BadData { path: path::join(&self.0, name), cause: "its name should be a broker id".into() })
-            }
+            None => Err(Error::bad_data(&path::join(&self.0, name), "its name should be a broker id")),
         }
     }
 }

@@ -10,7 +10,7 @@ use super::Cluster;
 use crate::blocking::also_blocking;
 use crate::data::Updates;
 use crate::data::observe::{Sight, Subject};
-use crate::error::Error;
+use crate::error::{Cause, Error};
 use crate::lock::reentry::{Access, Scope, forbid_nested_wait};
 use crate::lock::{FencingToken, Guard, Hold, LockId, Participant, ParticipantKind, Wait};
 use crate::queue::{Claimant, Data, Queues, Seat, mzxid};
@@ -244,8 +244,9 @@ pub(super) struct Office(pub(super) Seat);
 
 impl Office {
     fn broker_id(&self, data: &[u8]) -> Result<i32, Error> {
-        let bad = |cause| Error::BadData { path: self.path().into(), cause };
-        let json: Value = serde_json::from_slice(data).map_err(|error| bad(format!("it is not JSON ({error})")))?;
+        let bad = |cause: Cause| Error::bad_data(self.path(), cause);
+        let json: Value = serde_json::from_slice(data)
+            .map_err(|error| bad(Cause::new(format!("it is not JSON ({error})"), error)))?;
         if !matches!(json["version"].as_i64(), Some(1 | 2)) {
             return Err(bad("its \"version\" should be 1 or 2".into()));
         }

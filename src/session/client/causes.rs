@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use async_io::Async;
 
+use crate::error::Cause;
 use crate::session::connection::{Address, SILENT};
 use crate::time::{Moment, local_timeout};
 
@@ -16,12 +17,12 @@ const FULL: &str = "it closes the connection at once; this host may have used up
 
 /// For each server, the last cause that was found, and until when that will do.
 #[derive(Default)]
-pub(super) struct Causes(RefCell<BTreeMap<String, (String, Moment)>>);
+pub(super) struct Causes(RefCell<BTreeMap<String, (Cause, Moment)>>);
 
 impl Causes {
     /// That takes a connection of its own, so each server is asked only now and then, and only briefly.
     /// The failed handshake began at `sent`, and `timeout` is the session's.
-    pub(super) async fn of(&self, address: &Address, tls: bool, sent: Moment, timeout: Duration) -> String {
+    pub(super) async fn of(&self, address: &Address, tls: bool, sent: Moment, timeout: Duration) -> Cause {
         let (server, now) = (address.to_string(), Moment::now());
         if now.since(sent) > timeout / 2 {
             return SILENT.into();
@@ -35,9 +36,9 @@ impl Causes {
             Some(Ok(cause)) => cause.into(),
             // The reset can come before we have seen that the connection was made.
             Some(Err(error)) if matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::NotConnected) => {
-                FULL.into()
+                Cause::new(FULL, error)
             }
-            Some(Err(error)) => error.to_string(),
+            Some(Err(error)) => Cause::of(error),
             None => UNKNOWN.into(),
         };
         self.0.borrow_mut().entry(server).and_modify(|(known, _)| known.clone_from(&cause));

@@ -2,11 +2,12 @@
 
 use zookeeper_client::Error as E;
 
+use crate::error::Cause;
 use crate::session::Fault;
 
 /// [`Fault::Unknown`] stands only for causes that end the connection. Any other is a refusal.
 pub(super) fn fault(error: E) -> Fault {
-    let refusal = |code: i32, cause: &str| Fault::Other(format!("{cause} (code {code})"));
+    let refusal = |code: i32, cause: &str| Fault::Other(Cause::new(format!("{cause} (code {code})"), error.clone()));
     match error {
         E::NoNode => Fault::NoNode,
         E::NodeExists => Fault::NodeExists,
@@ -33,7 +34,7 @@ pub(super) fn fault(error: E) -> Fault {
         E::UnexpectedErrorCode(-120) => Fault::local_session(),
         E::UnexpectedErrorCode(code @ -3..=-1) => refusal(code, "the server had an internal error; see its log"),
         E::UnexpectedErrorCode(code) => refusal(code, "the server refused the request"),
-        other => Fault::Other(other.to_string()),
+        _ => Fault::Other(Cause::of(error)),
     }
 }
 

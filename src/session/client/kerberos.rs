@@ -5,7 +5,7 @@ use libgssapi::name::Name;
 use libgssapi::oid::{GSS_MECH_KRB5, GSS_NT_HOSTBASED_SERVICE};
 use zookeeper_client as zk;
 
-use crate::error::Error;
+use crate::error::{Cause, Error};
 
 /// The servers' principal: `service`, or `service/host` if they all share one.
 #[derive(Debug, Clone)]
@@ -34,7 +34,7 @@ impl Principal {
     }
 
     /// Takes the client's first step, which needs a ticket for the server, to see its error.
-    pub(super) async fn probe(&self, host: &str) -> Option<String> {
+    pub(super) async fn probe(&self, host: &str) -> Option<Cause> {
         let (service, shared) = self.parts();
         let target = format!("{service}@{}", shared.unwrap_or(host));
         let ticket = crate::thread::unblock(move || {
@@ -42,6 +42,6 @@ impl Principal {
             ClientCtx::new(None, name, CtxFlags::empty(), Some(&GSS_MECH_KRB5)).step(None, None).map(drop)
         });
         let error = ticket.await.ok()?.err()?;
-        Some(format!("there is no Kerberos ticket for the server; see kinit: {error}"))
+        Some(Cause::new(format!("there is no Kerberos ticket for the server; see kinit: {error}"), error))
     }
 }

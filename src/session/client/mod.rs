@@ -32,7 +32,7 @@ use zookeeper_client as zk;
 
 use super::connection::{Address, Connection, Network, Rejection, SessionKey};
 use super::{Config, Servers};
-use crate::error::Error;
+use crate::error::{Cause, Error, Source};
 use crate::time::Moment;
 
 /// More than any SASL mechanism needs. Each round is a numbered request.
@@ -113,20 +113,21 @@ impl Tcp {
         #[cfg(not(target_os = "linux"))]
         let (outcome, work) = handshake.await;
 
-        let refused =
-            |cause: String| Rejection::Refused(Error::AuthFailed { servers: self.servers.to_string(), cause });
+        let refused = |cause| Rejection::Refused(Error::auth_failed(&self.servers.to_string(), cause));
         let (client, work) = match (outcome, work) {
             (Ok(client), Some(work)) => (client, work),
             (Err(zk::Error::SessionExpired), _) if session.is_some() => return Err(Rejection::SessionGone),
-            (Err(zk::Error::AuthFailed), _) => {
-                return Err(refused("the server rejected the credentials, or requires some".into()));
+            (Err(error @ zk::Error::AuthFailed), _) => {
+                return Err(refused(Cause::new("the server rejected the credentials, or requires some", error)));
             }
-            _ => {
+            (outcome, _) => {
+                if let Some(cause) = self.probe(address).await {
+                    return Err(refused(cause));
+                }
                 let timeout = session.map_or(self.config.session_timeout, |session| session.timeout);
-                return Err(match self.probe(address).await {
-                    Some(cause) => refused(cause),
-                    None => Rejection::Unavailable(self.causes.of(address, self.uses_tls(), sent, timeout).await),
-                });
+                let mut cause = self.causes.of(address, self.uses_tls(), sent, timeout).await;
+                cause.source = cause.source.or(outcome.err().map(Source::new));
+                return Err(Rejection::Unavailable(cause));
             }
         };
         // The task has not run yet, so it still has the handshake's socket.
@@ -145,7 +146,7 @@ impl Tcp {
 
     /// The client reports a failure of TLS or Kerberos as a lost connection. This looks for its cause.
     #[allow(unused_variables, reason = "only some features probe")]
-    async fn probe(&self, address: &Address) -> Option<String> {
+    async fn probe(&self, address: &Address) -> Option<Cause> {
         #[cfg(feature = "kerberos")]
         if let Some(super::Sasl::Kerberos(service)) = &self.config.sasl
             && let Some(cause) = service.probe(&address.host).await
@@ -162,7 +163,7 @@ impl Tcp {
 }
 
 impl Network for Tcp {
-    fn resolve(&self, host: &str, port: u16) -> LocalBoxFuture<'_, Result<Vec<Address>, String>> {
+    fn resolve(&self, host: &str, port: u16) -> LocalBoxFuture<'_, Result<Vec<Address>, Cause>> {
         let (name, literal) = (host.to_owned(), host.parse::<IpAddr>().ok());
         let address = Address { host: host.into(), port, ip: literal };
         Box::pin(async move {
@@ -171,7 +172,7 @@ impl Network for Tcp {
                 return Ok(vec![address]);
             }
             let found = crate::thread::unblock(move || (name, port).to_socket_addrs()).await;
-            let found = found.and_then(|found| found).map_err(|error| error.to_string())?;
+            let found = found.and_then(|found| found).map_err(Cause::of)?;
             // An `IpAddr` has no room for a zone, so an address that needs one goes by name too.
             let ip =
                 |found: SocketAddr| (!matches!(found, SocketAddr::V6(v6) if v6.scope_id() != 0)).then(|| found.ip());

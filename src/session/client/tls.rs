@@ -10,7 +10,7 @@ use futures_rustls::{TlsConnector, rustls};
 use futures_util::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use zookeeper_client as zk;
 
-use crate::error::Error;
+use crate::error::{Cause, Error};
 use crate::session::Servers;
 use crate::tls::{Material, NO_KEY, Tls};
 
@@ -40,14 +40,15 @@ pub(super) struct Loaded {
 
 impl Loaded {
     /// Why the handshake fails. Only an explicit refusal counts. A server that is starting or stopping just hangs up.
-    pub(super) async fn probe(&self, host: &str, port: u16) -> Option<String> {
+    pub(super) async fn probe(&self, host: &str, port: u16) -> Option<Cause> {
         let handshake = async {
             let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
             // Under TLS 1.3 the server judges our certificate after our side of the handshake is over.
             first_byte(self.probe.connect(name, TcpStream::connect((host, port)).await?).await?).await
         };
         let error = handshake.await.err()?;
-        Some(match error.get_ref().and_then(|error| error.downcast_ref()) {
+        let refusal = error.get_ref().and_then(|error| error.downcast_ref::<rustls::Error>());
+        let text = match refusal {
             Some(rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer)) => {
                 "the server's TLS certificate is not signed by an authority that we were given".into()
             }
@@ -63,6 +64,10 @@ impl Loaded {
                 Ok(byte) if byte.is_ascii_alphabetic() => "that port has no TLS; use the secureClientPort".into(),
                 _ => return None,
             },
+        };
+        Some(match refusal {
+            Some(refusal) => Cause::new(text, refusal.clone()),
+            None => Cause::new(text, error),
         })
     }
 }

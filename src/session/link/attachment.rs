@@ -190,7 +190,7 @@ impl Link {
             let outcome = if write { self.write_nothing(attachment).await } else { self.sync_on(attachment).await };
             match outcome {
                 Err(Fault::Throttled) => local_sleep(pause).await,
-                Err(Fault::Other(cause)) => return log!(warn, cause, "the server refused a heartbeat"),
+                Err(Fault::Other(cause)) => return log!(warn, cause = cause.text, "the server refused a heartbeat"),
                 _ => return,
             }
         }

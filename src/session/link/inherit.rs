@@ -116,7 +116,7 @@ impl Link {
 
     async fn acls_at(&self, absolute: &[String]) -> Vec<AclOf> {
         let read = async || Ok(join_all(absolute.iter().map(|path| self.acl_at(path))).await);
-        let unsynced = |error: crate::Error| vec![Err(Fault::Other(error.to_string())); absolute.len()];
+        let unsynced = |error: crate::Error| vec![Err(Fault::Other(crate::error::Cause::of(error))); absolute.len()];
         self.synced("/", read).await.unwrap_or_else(unsynced)
     }
 

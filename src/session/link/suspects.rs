@@ -91,7 +91,7 @@ impl Suspects {
             Some((case, size)) if case.bars(size) => Err(Fault::Other(format!(
                 "the server closed the connection {tries} times in a row on such a request, of about {bytes} bytes; \
                  that may be past its jute.maxbuffer, or the server may not be ZooKeeper 3.6 or later"
-            ))),
+            ).into())),
             _ => Ok(()),
         }
     }
@@ -147,7 +147,7 @@ mod tests {
             suspects.lost(large, connection, true, HOUR);
         }
         for shape in [large, larger] {
-            assert!(matches!(suspects.check(shape), Err(Fault::Other(cause)) if cause.contains("jute.maxbuffer")));
+            assert!(matches!(suspects.check(shape), Err(Fault::Other(cause)) if cause.text.contains("jute.maxbuffer")));
         }
         assert!(suspects.check(small).is_ok() && !suspects.must_go_alone(small));
     }

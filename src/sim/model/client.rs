@@ -297,7 +297,7 @@ impl Wires {
 }
 
 impl Network for Wires {
-    fn resolve(&self, host: &str, port: u16) -> LocalBoxFuture<'_, Result<Vec<Address>, String>> {
+    fn resolve(&self, host: &str, port: u16) -> LocalBoxFuture<'_, Result<Vec<Address>, crate::error::Cause>> {
         std::future::ready(Ok(vec![Address { host: host.into(), port, ip: None }])).boxed_local()
     }
 

@@ -8,7 +8,7 @@ use reqwest::redirect::Policy;
 use reqwest::{Client, RequestBuilder, StatusCode, Url};
 use serde_json::Value;
 
-use crate::error::{Error, root_cause};
+use crate::error::{Cause, Error, root_cause};
 use crate::store::address::Endpoints;
 use crate::store::backend::{Fault, Timing};
 use crate::store::connection::SharedConnection;
@@ -81,14 +81,14 @@ impl Agents {
     }
 
     async fn connect(&self, agent: usize) -> Result<Agent, Fault> {
-        let mut url = Url::parse(&self.endpoints.url(agent)).map_err(|error| Fault::Refused(error.to_string()))?;
+        let mut url = Url::parse(&self.endpoints.url(agent)).map_err(|error| Fault::Refused(Cause::of(error)))?;
         let (address, mut headers, mut route) = (&self.endpoints.addresses[agent], self.headers.clone(), None);
         // The client checks a certificate against the URL's host, so the name goes there and is resolved to the agent.
         if let Some(name) = self.endpoints.server_name.as_deref().filter(|name| url.host_str() != Some(name)) {
             let name = url.set_host(Some(name)).ok().and(url.domain());
             let name = name.ok_or_else(|| Fault::Refused("CONSUL_TLS_SERVER_NAME must be a DNS name".into()))?;
             let sockets = async_net::resolve(address.as_str()).await;
-            route = Some((name.into(), sockets.map_err(|error| Fault::Down(error.to_string()))?));
+            route = Some((name.into(), sockets.map_err(|error| Fault::Down(Cause::of(error)))?));
             headers.extend(HeaderValue::from_str(address).map(|address| (HOST, address)));
         }
         Ok(Agent { url, requests: self.client(&headers, &route)?, watches: self.client(&headers, &route)? })
@@ -104,7 +104,7 @@ impl Agents {
             // Or else it would fail on a system that has no authorities.
             None => client.tls_certs_only([]),
         };
-        client.build().map_err(|error| Fault::Refused(root_cause(&error)))
+        client.build().map_err(|error| Fault::Refused(Cause::new(root_cause(&error), error)))
     }
 }
 
@@ -120,11 +120,11 @@ impl Agent {
 }
 
 async fn send(action: &'static str, request: RequestBuilder) -> Result<Reply, Fault> {
-    let failed = |error: reqwest::Error| Fault::of_transport(root_cause(&error));
+    let failed = |error: reqwest::Error| Fault::of_transport(Cause::new(root_cause(&error), error.without_url()));
     let response = request.send().await.map_err(failed)?;
     let index = response.headers().get("X-Consul-Index").and_then(|index| index.to_str().ok()?.parse().ok());
     let (status, text) = (response.status(), response.text().await.map_err(failed)?);
-    let cause = || format!("{status}: {:?}", text.trim().chars().take(200).collect::<String>());
+    let cause = || format!("{status}: {:?}", text.trim().chars().take(200).collect::<String>()).into();
     match status.as_u16() {
         403 if text.contains("ACL not found") => Err(Fault::Login("Consul does not know the ACL token".into())),
         403 => Err(Fault::Denied(action)),

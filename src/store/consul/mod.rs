@@ -12,7 +12,7 @@ use tokio::task::{JoinHandle, spawn_local};
 
 use super::backend::{Acquisition, Answer, Backend, CleanUps, Delay, Fault, Grant, Renewal, Timing};
 use super::connection::Watches;
-use crate::error::LossReason;
+use crate::error::{Cause, LossReason};
 use crate::time::Moment;
 
 /// The flags by which `consul lock` knows a key for a lock's.
@@ -120,7 +120,7 @@ impl ConsulAcquisition {
     }
 
     async fn finish_locking(&mut self) -> Option<Result<Reply, Fault>> {
-        let outcome = self.locking.as_mut()?.await.unwrap_or_else(|error| Err(Fault::Down(error.to_string())));
+        let outcome = self.locking.as_mut()?.await.unwrap_or_else(|error| Err(Fault::Down(Cause::of(error))));
         self.locking = None;
         self.granted = outcome.as_ref().is_ok_and(|reply| reply.status.is_success());
         self.may_hold |= self.granted || matches!(outcome, Err(Fault::Down(_)));
@@ -144,7 +144,7 @@ impl Acquisition for ConsulAcquisition {
         loop {
             let entry = self.read().await?;
             if !entry.is_null() && entry["Flags"] != FLAGS {
-                return Err(Fault::Refused(format!("the key {:?} is a semaphore's, or other data", self.key)));
+                return Err(Fault::Refused(format!("the key {:?} is a semaphore's, or other data", self.key).into()));
             } else if entry["Session"].as_str().is_some_and(|id| !id.is_empty()) && !self.holds(&entry) {
                 self.delayed = None;
                 return Ok(Answer::Taken);
@@ -175,7 +175,7 @@ impl Acquisition for ConsulAcquisition {
                 _ if error["OpIndex"] == 0 => {}
                 what => {
                     self.session.take_if(|_| what.contains("invalid session"));
-                    return Err(Fault::Down(format!("{what:?}")));
+                    return Err(Fault::Down(format!("{what:?}").into()));
                 }
             }
         }

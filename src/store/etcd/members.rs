@@ -2,7 +2,7 @@
 
 use etcd_client::{Client, ConnectOptions, Error as EtcdError, WatchOptions, WatchStream};
 
-use crate::error::root_cause;
+use crate::error::{Cause, root_cause};
 use crate::store::address::Endpoints;
 use crate::store::backend::{Fault, Timing};
 use crate::store::connection::SharedConnection;
@@ -83,20 +83,19 @@ fn fault(error: EtcdError) -> Fault {
     const FAILED_PRECONDITION: i32 = 9;
     const UNIMPLEMENTED: i32 = 12;
     const UNAUTHENTICATED: i32 = 16;
-    match error {
-        EtcdError::GRpcStatus(status) => {
-            let cause = std::error::Error::source(&status).map_or_else(|| status.message().into(), root_cause);
-            match status.code().into() {
-                // Any change to users or roles outdates a JWT. The next connection logs in again.
-                _ if cause.contains("revision") && cause.contains("old") => Fault::Down(cause),
-                UNAUTHENTICATED => Fault::Login(cause),
-                INVALID_ARGUMENT if cause.contains("authentication") || cause.contains("user") => Fault::Login(cause),
-                INVALID_ARGUMENT | PERMISSION_DENIED | FAILED_PRECONDITION | UNIMPLEMENTED => Fault::Refused(cause),
-                _ if cause.contains("space exceeded") => Fault::Refused(cause),
-                _ => Fault::of_transport(cause),
-            }
-        }
-        EtcdError::InvalidArgs(_) | EtcdError::InvalidUri(_) => Fault::Refused(error.to_string()),
-        _ => Fault::of_transport(root_cause(&error)),
+    let EtcdError::GRpcStatus(status) = &error else {
+        let refused = matches!(error, EtcdError::InvalidArgs(_) | EtcdError::InvalidUri(_));
+        return if refused { Fault::Refused(Cause::of(error)) } else { Fault::of_transport(Cause::of(error)) };
+    };
+    let text = std::error::Error::source(status).map_or_else(|| status.message().into(), root_cause);
+    let (code, cause) = (status.code().into(), Cause::new(&text, error));
+    match code {
+        // Any change to users or roles outdates a JWT. The next connection logs in again.
+        _ if text.contains("revision") && text.contains("old") => Fault::Down(cause),
+        UNAUTHENTICATED => Fault::Login(cause),
+        INVALID_ARGUMENT if text.contains("authentication") || text.contains("user") => Fault::Login(cause),
+        INVALID_ARGUMENT | PERMISSION_DENIED | FAILED_PRECONDITION | UNIMPLEMENTED => Fault::Refused(cause),
+        _ if text.contains("space exceeded") => Fault::Refused(cause),
+        _ => Fault::of_transport(cause),
     }
 }

@@ -10,7 +10,7 @@ use reqwest::{Certificate, Client, Identity, Url};
 
 use super::kubeconfig::{Section, refuse};
 use super::plugin::Plugin;
-use crate::error::root_cause;
+use crate::error::{Cause, root_cause};
 use crate::store::backend::Fault;
 use crate::store::security::Security;
 use crate::thread::unblock;
@@ -151,7 +151,9 @@ impl Access {
         }
         let host = self.server.host_str().unwrap_or_default().trim_matches(['[', ']']);
         let client = client.dns_resolver(Always(host.into())).tls_danger_accept_invalid_certs(insecure).build();
-        client.map_err(|error| Fault::Refused(format!("a certificate or key is unusable: {}", root_cause(&error))))
+        client.map_err(|error| {
+            Fault::Refused(Cause::new(format!("a certificate or key is unusable: {}", root_cause(&error)), error))
+        })
     }
 }
 

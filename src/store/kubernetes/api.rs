@@ -11,7 +11,7 @@ use serde_json::Value;
 use super::cluster::{Cluster, Login};
 use super::lease::Lease;
 use super::logins::Logins;
-use crate::error::root_cause;
+use crate::error::{Cause, root_cause};
 use crate::store::backend::{Fault, Timing};
 use crate::store::connection::SharedConnection;
 use crate::store::security::Security;
@@ -129,9 +129,9 @@ impl Api {
     fn check_quiet(&self) -> Result<(), Fault> {
         match self.quiet_until.get().since(Moment::now()).as_millis().div_ceil(1000) {
             0 => Ok(()),
-            left => {
-                Err(Fault::NotYet(format!("the API server is overloaded, and its Retry-After lasts another {left}s")))
-            }
+            left => Err(Fault::NotYet(
+                format!("the API server is overloaded, and its Retry-After lasts another {left}s").into(),
+            )),
         }
     }
 
@@ -168,16 +168,17 @@ impl Api {
         match code {
             401 => Fault::Login("the API server does not accept the token or certificate".into()),
             403 if message.contains(" cannot ") && !message.contains(" cannot impersonate ") => Fault::Denied(action),
-            429 => self.check_quiet().err().unwrap_or(Fault::NotYet(message)),
-            408 | 409 | 410 | 500.. => Fault::Down(message),
-            _ => Fault::Refused(message),
+            429 => self.check_quiet().err().unwrap_or(Fault::NotYet(message.into())),
+            408 | 409 | 410 | 500.. => Fault::Down(message.into()),
+            _ => Fault::Refused(message.into()),
         }
     }
 }
 
 fn broken(error: reqwest::Error) -> Fault {
-    let fault = Fault::of_transport(root_cause(&error));
-    if error.is_connect() { fault.unsent() } else { fault }
+    let unsent = error.is_connect();
+    let fault = Fault::of_transport(Cause::new(root_cause(&error), error.without_url()));
+    if unsent { fault.unsent() } else { fault }
 }
 
 /// The next event of a watch. `buffer` keeps what has arrived beyond it.

@@ -1,20 +1,26 @@
 //! Finding and merging kubeconfigs as kubectl does. No error quotes a value, since that may be a secret.
+//! For the same reason none keeps a parser's error as its source.
 
 use std::collections::{HashMap, HashSet};
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
+use crate::error::Cause;
 use crate::store::backend::Fault;
 
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
 /// Refuses a field of the kubeconfig by name.
 pub(super) fn refuse(key: &str, why: impl std::fmt::Display) -> Fault {
-    Fault::Refused(format!("the kubeconfig's `{key}` {why}"))
+    Fault::Refused(format!("the kubeconfig's `{key}` {why}").into())
+}
+
+fn unreadable(what: String, error: io::Error) -> Fault {
+    Fault::Refused(Cause::new(format!("{what} cannot be read: {error}"), error))
 }
 
 /// A part of a kubeconfig. A field that is empty counts as missing.
@@ -58,7 +64,7 @@ impl Section {
     /// The contents of the file that `key` names.
     pub(super) fn file(&self, key: &str) -> Result<Option<Vec<u8>>, Fault> {
         let path = Some(self.text(key)?).filter(|path| !path.is_empty()).map(|path| self.directory.join(path));
-        path.map(fs::read).transpose().map_err(|error| refuse(key, format!("cannot be read: {error}")))
+        path.map(fs::read).transpose().map_err(|error| unreadable(format!("the kubeconfig's `{key}`"), error))
     }
 
     /// The contents of the file that `key` names, or of its twin in base64.
@@ -96,7 +102,9 @@ impl Origin {
             }
             ("", _) => {
                 let lack = if named.is_none() { "this is no pod, and " } else { "" };
-                return Err(Fault::Refused(format!("{lack}no kubeconfig with a `current-context` is at {paths:?}")));
+                return Err(Fault::Refused(
+                    format!("{lack}no kubeconfig with a `current-context` is at {paths:?}").into(),
+                ));
             }
             (name, _) => {
                 let context = merged.entry("context", name)?;
@@ -109,7 +117,7 @@ impl Origin {
             let kubectls = pod.as_ref().map(|pod| variable("POD_NAMESPACE").unwrap_or(pod.namespace.clone()));
             if let Some(other) = kubectls.filter(|other| own.is_empty() && other != default) {
                 let cause = format!("the namespace could be {default:?}, or {other:?} as for kubectl in this pod");
-                return Err(Fault::Refused(format!("{cause}; name it")));
+                return Err(Fault::Refused(format!("{cause}; name it").into()));
             }
             *namespace = if own.is_empty() { default.into() } else { own };
         }
@@ -165,11 +173,11 @@ impl Merged {
     fn read(paths: &[PathBuf]) -> Result<Self, Fault> {
         let mut merged = Self::default();
         for path in paths {
-            let unusable = |why| Fault::Refused(format!("the kubeconfig {path:?} {why}"));
+            let unusable = |why: String| Fault::Refused(format!("the kubeconfig {path:?} {why}").into());
             let fields = match fs::read(path) {
                 Ok(bytes) => parse(&bytes).ok_or_else(|| unusable("is malformed".into()))?,
                 Err(error) if error.kind() == ErrorKind::NotFound => continue,
-                Err(error) => return Err(unusable(format!("cannot be read: {error}"))),
+                Err(error) => return Err(unreadable(format!("the kubeconfig {path:?}"), error)),
             };
             let file = Section { fields, directory: path.parent().unwrap_or(path).into() };
             if merged.current.is_empty() {
@@ -191,7 +199,7 @@ impl Merged {
 
     fn entry(&self, kind: &'static str, name: &str) -> Result<Section, Fault> {
         let entry = self.entries.get(&(kind, name.into())).cloned();
-        entry.ok_or_else(|| Fault::Refused(format!("the kubeconfig has no {kind} {name:?}")))
+        entry.ok_or_else(|| Fault::Refused(format!("the kubeconfig has no {kind} {name:?}").into()))
     }
 }
 

@@ -11,6 +11,7 @@ use tokio::sync::Mutex;
 use tokio::time::timeout;
 
 use super::cluster::{Cluster, Login};
+use crate::error::Cause;
 use crate::store::backend::Fault;
 use crate::thread::unblock;
 use crate::time::Moment;
@@ -54,7 +55,7 @@ impl Logins {
             },
         };
         *next = None;
-        match made.unwrap_or_else(|error| Err(Fault::Unsent(error.to_string()))) {
+        match made.unwrap_or_else(|error| Err(Fault::Unsent(Cause::of(error)))) {
             Ok(login) => Ok(current.insert(Rc::new(login)).clone()),
             Err(fault) => valid.ok_or(fault),
         }

@@ -29,7 +29,7 @@ use tokio::task::{JoinHandle, spawn_local};
 
 use super::backend::{Acquisition, Answer, Backend, CleanUps, Delay, Fault, Grant, Renewal, Timing};
 use super::connection::Watches;
-use crate::error::LossReason;
+use crate::error::{Cause, LossReason};
 use crate::time::Moment;
 
 /// Past this many, the sightings of Leases are forgotten. That only makes their next waiter wait longer.
@@ -127,7 +127,7 @@ impl LeaseAcquisition {
         if let Some(writing) = &mut self.writing {
             let outcome = writing.await;
             self.writing = None;
-            self.ours = outcome.map_err(|error| Fault::Down(error.to_string()))??.map(Lease::parse).transpose()?;
+            self.ours = outcome.map_err(|error| Fault::Down(Cause::of(error)))??.map(Lease::parse).transpose()?;
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Running a kubeconfig's credential plug-in. No error quotes its output.
+//! Running a kubeconfig's credential plug-in. No error quotes its output, or keeps that of a parser.
 
 use std::io::{IsTerminal, stdin};
 use std::path::PathBuf;
@@ -10,6 +10,7 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::kubeconfig::{Section, refuse};
+use crate::error::Cause;
 use crate::store::backend::Fault;
 use crate::time::Moment;
 
@@ -63,7 +64,8 @@ impl Plugin {
 
     /// Blocks until the plug-in ends.
     pub(super) fn run(&self) -> Result<Credential, Fault> {
-        let failed = |why: &str| Fault::Login(format!("the credential plug-in {:?} {why}", self.program));
+        let name = format!("the credential plug-in {:?}", self.program);
+        let failed = |why: &str| Fault::Login(format!("{name} {why}").into());
         let mut command = Command::new(&self.program);
         command
             .args(&self.arguments)
@@ -71,7 +73,8 @@ impl Plugin {
             .env("KUBERNETES_EXEC_INFO", self.request.to_string());
         command.stdin(if self.request["spec"]["interactive"] == true { Stdio::inherit() } else { Stdio::null() });
         let output = command.stderr(Stdio::inherit()).output();
-        let output = output.map_err(|error| failed(&format!("did not start: {error}")))?;
+        let output =
+            output.map_err(|error| Fault::Login(Cause::new(format!("{name} did not start: {error}"), error)))?;
         if !output.status.success() {
             return Err(failed(&format!("ended with {}", output.status)));
         }

@@ -6,7 +6,7 @@ use tokio_postgres::error::SqlState;
 
 use super::connection::POOLED;
 use super::settings::{Settings, Tls};
-use crate::error::root_cause;
+use crate::error::{Cause, root_cause};
 use crate::store::backend::Fault;
 
 const NO_TLS: &str = "does not support TLS";
@@ -28,7 +28,7 @@ pub(super) async fn dial(settings: &Settings, host: usize) -> Result<(Client, im
         }
     }
     let (client, driver) = outcome.map_err(|error| match (root_cause(&error), unusable, password) {
-        (cause, Some(fault), _) if matches!(&fault, Fault::Down(why) | Fault::Login(why) if *why == cause) => fault,
+        (cause, Some(fault), _) if matches!(&fault, Fault::Down(why) | Fault::Login(why) if why.text == cause) => fault,
         (cause, _, Err(why)) if cause == "password missing" => Fault::Login(why),
         _ => fault(error),
     })?;
@@ -37,24 +37,29 @@ pub(super) async fn dial(settings: &Settings, host: usize) -> Result<(Client, im
 
 pub(super) fn fault(error: tokio_postgres::Error) -> Fault {
     let Some(refusal) = error.as_db_error() else {
-        return match root_cause(&error) {
-            cause if cause.contains(NO_TLS) || error.to_string() == "authentication error" => Fault::Login(cause),
-            cause if cause.contains("UnsupportedCertVersion") => {
-                Fault::Login("the server's certificate must be X.509 version 3 to be checked; issue it anew".into())
-            }
-            cause => Fault::of_transport(cause),
+        let (text, in_login) = (root_cause(&error), error.to_string() == "authentication error");
+        let cause = Cause::new(&text, error);
+        return if text.contains(NO_TLS) || in_login {
+            Fault::Login(cause)
+        } else if text.contains("UnsupportedCertVersion") {
+            Fault::Login(
+                cause.reworded("the server's certificate must be X.509 version 3 to be checked; issue it anew"),
+            )
+        } else {
+            Fault::of_transport(cause)
         };
     };
-    let (code, cause) = (refusal.code(), refusal.message().to_owned());
+    let (code, text) = (refusal.code().clone(), refusal.message().to_owned());
+    let cause = Cause::new(&text, error);
     match code.code().get(..2) {
-        _ if *code == SqlState::DIVISION_BY_ZERO => Fault::Refused(POOLED.into()),
-        _ if cause.contains("out of shared memory") => {
-            Fault::Refused(format!("{cause}; raise max_locks_per_transaction"))
+        _ if code == SqlState::DIVISION_BY_ZERO => Fault::Refused(cause.reworded(POOLED)),
+        _ if text.contains("out of shared memory") => {
+            Fault::Refused(cause.reworded(text + "; raise max_locks_per_transaction"))
         }
         Some("28") => Fault::Login(cause),
         // Connection, read-only, conflict, resources, lock timeout, shutdown, system error.
         Some("08" | "25" | "40" | "53" | "55" | "57" | "58") => Fault::Down(cause),
-        _ if cause.contains("idle_session_timeout") => Fault::Refused("it takes PostgreSQL 14 or later".into()),
+        _ if text.contains("idle_session_timeout") => Fault::Refused(cause.reworded("it takes PostgreSQL 14 or later")),
         _ => Fault::Refused(cause),
     }
 }

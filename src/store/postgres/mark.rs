@@ -7,6 +7,7 @@ use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Type;
 
 use super::dial::fault;
+use crate::error::Cause;
 use crate::store::backend::{Delay, Fault};
 use crate::time::Moment;
 
@@ -102,22 +103,25 @@ fn lacks_schema(error: &tokio_postgres::Error) -> bool {
 }
 
 fn explain_schema(error: tokio_postgres::Error) -> Fault {
-    match error.as_db_error() {
-        Some(refusal) if *refusal.code() == SqlState::INSUFFICIENT_PRIVILEGE => {
+    let Some(refusal) = error.as_db_error() else { return fault(error) };
+    match *refusal.code() {
+        SqlState::INSUFFICIENT_PRIVILEGE => {
             let lines = SCHEMA.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with("--"));
-            Fault::Refused(format!(
+            let text = format!(
                 "this role may not make or alter the table public.zklock_tokens ({}). It needs only SELECT, INSERT and \
                  UPDATE there, once the table's owner or a superuser has run: {}",
                 refusal.message(),
                 Vec::from_iter(lines).join(" ")
-            ))
+            );
+            Fault::Refused(Cause::new(text, error))
         }
-        Some(refusal) if *refusal.code() == SqlState::LOCK_NOT_AVAILABLE => Fault::Down(
-            "the table public.zklock_tokens has to be altered once, and is in use, perhaps by pg_dump".into(),
-        ),
+        SqlState::LOCK_NOT_AVAILABLE => {
+            let text = "the table public.zklock_tokens has to be altered once, and is in use, perhaps by pg_dump";
+            Fault::Down(Cause::new(text, error))
+        }
         // An earlier release has made the table at the same time, and the next try finds it.
-        Some(refusal) if [SqlState::UNIQUE_VIOLATION, SqlState::DUPLICATE_TABLE].contains(refusal.code()) => {
-            Fault::Down(refusal.message().into())
+        SqlState::UNIQUE_VIOLATION | SqlState::DUPLICATE_TABLE => {
+            Fault::Down(Cause::new(refusal.message().to_owned(), error))
         }
         _ => fault(error),
     }

@@ -20,7 +20,7 @@ use parameters::{Parameters, invalid};
 use tokio_postgres::Config;
 use tokio_postgres::config::{ChannelBinding, LoadBalanceHosts, SslMode, SslNegotiation, TargetSessionAttrs};
 
-use crate::error::Error;
+use crate::error::{Cause, Error};
 use crate::store::address::is_host;
 use crate::store::backend::Fault;
 use crate::store::security::Security;
@@ -63,7 +63,8 @@ impl Settings {
         }
         all.complete()?;
         if all.get("user").is_empty() {
-            let user = whoami::username().map_err(|_| invalid("user", "it is missing, and this account has no name"));
+            let user = whoami::username()
+                .map_err(|error| invalid("user", Cause::new("it is missing, and this account has no name", error)));
             all.set("user", &user?);
         }
         let hosts = hosts(&all, &common(&all)?, security)?;
@@ -80,7 +81,7 @@ impl Settings {
     }
 
     /// The password for a new connection, or why there is none.
-    pub(super) fn password(&self, host: &Host) -> Result<Vec<u8>, String> {
+    pub(super) fn password(&self, host: &Host) -> Result<Vec<u8>, Cause> {
         if !self.all.get("password").is_empty() {
             return Ok(self.all.get("password").into());
         }
@@ -88,13 +89,14 @@ impl Settings {
         // This is the default directory for sockets, which the file calls `localhost`.
         let name = if host.name == "/var/run/postgresql" { "localhost" } else { &host.name };
         let wanted = [name, &host.port, host.config.get_dbname().unwrap_or_default(), self.all.get("user")];
-        passfile::password(&path, wanted).map_err(|cause| format!("password missing, and the file {path:?} {cause}"))
+        passfile::password(&path, wanted)
+            .map_err(|cause| Cause { text: format!("password missing, and the file {path:?} {}", cause.text), ..cause })
     }
 
     /// The TLS settings for a new connection, and the fault if they cannot be used with a server that offers TLS.
     pub(super) fn tls(&self) -> (Tls, Option<Fault>) {
         #[cfg(feature = "tls")]
-        let config = encryption::config(&self.all, &self.security).map_err(|error| error.to_string());
+        let config = encryption::config(&self.all, &self.security).map_err(Cause::of);
         #[cfg(not(feature = "tls"))]
         let config = Err("the server offers TLS; build zklock with the feature `tls`, or set sslmode=disable".into());
         // Files that were usable may be half way through their renewal, so their failure is not final.

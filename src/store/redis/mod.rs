@@ -19,7 +19,7 @@ use tokio::time::timeout;
 
 use super::backend::{Acquisition, Answer, Backend, CleanUps, Delay, Fault, Grant, Renewal, Timing};
 use super::connection::SharedConnection;
-use crate::error::LossReason;
+use crate::error::{Cause, LossReason};
 use crate::time::Moment;
 
 /// Sent whole each time. With `EVALSHA`, a step that had to load it first could be overtaken.
@@ -80,7 +80,7 @@ impl Redis {
         if confirmed < needed {
             return Err(Fault::NotYet(format!(
                 "only {confirmed} of the server's {needed} replicas have the lock; revive the others, or drop them with CLIENT KILL"
-            )));
+            ).into()));
         }
         Ok((verdict, number))
     }
@@ -119,7 +119,7 @@ impl Votes {
                 } else {
                     "Redis seems to have been promoted from a replica"
                 };
-                self.faults.push(Fault::NotYet(delay(left, cause, "`restart_delay` or `ttl`").to_string()));
+                self.faults.push(Fault::NotYet(delay(left, cause, "`restart_delay` or `ttl`").to_string().into()));
             }
             Err(fault) => self.faults.push(fault),
         }
@@ -183,7 +183,7 @@ impl RedisAcquisition {
             tokio::task::spawn_local(async move { redis.ask(server, name, &step, &replicas[server]).await })
         };
         let replies: FuturesUnordered<_> = (0..self.redis.servers.len()).map(ask).collect();
-        replies.map(|reply| reply.unwrap_or_else(|error| Err(Fault::Down(error.to_string()))))
+        replies.map(|reply| reply.unwrap_or_else(|error| Err(Fault::Down(Cause::of(error)))))
     }
 
     /// Counts answers until a majority has said the same, so that a silent minority costs no time.

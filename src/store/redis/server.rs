@@ -9,7 +9,7 @@ use redis::{
     RedisError, parse_redis_url,
 };
 
-use crate::error::Error;
+use crate::error::{Cause, Error};
 use crate::store::address::is_host;
 use crate::store::backend::Fault;
 use crate::store::environment::variable;
@@ -103,7 +103,7 @@ impl Server {
     }
 
     pub(super) async fn connect(&self, config: &AsyncConnectionConfig) -> Result<MultiplexedConnection, Fault> {
-        // A server that does not understand the greeting quotes it, password and all.
+        // A server that does not understand the greeting quotes it, password and all. So only an I/O error is kept.
         let secure = matches!(self.info.addr(), ConnectionAddr::TcpTls { .. });
         let explain = |error: RedisError| match (error.kind(), error.code()) {
             (ErrorKind::AuthenticationFailed, _) | (_, Some("NOAUTH" | "WRONGPASS")) => {
@@ -113,8 +113,12 @@ impl Server {
             _ if error.to_string().contains("cluster mode") => Fault::Refused(NO_CLUSTER.into()),
             _ if is_sentinel(&error) => fault(error),
             (ErrorKind::Io, _) if secure || error.is_connection_refusal() => fault(error),
-            (ErrorKind::Io, _) => Fault::Down(format!("{error}; if the server needs TLS, write rediss://")),
-            _ => Fault::Down(format!("{} on connecting; check the port and the database number", error.category())),
+            (ErrorKind::Io, _) => {
+                Fault::Down(Cause::new(format!("{error}; if the server needs TLS, write rediss://"), error))
+            }
+            _ => Fault::Down(
+                format!("{} on connecting; check the port and the database number", error.category()).into(),
+            ),
         };
         self.client()?.get_multiplexed_async_connection_with_config(config).await.map_err(explain)
     }
@@ -131,19 +135,20 @@ fn is_sentinel(error: &RedisError) -> bool {
 }
 
 pub(super) fn fault(error: RedisError) -> Fault {
-    let cause = error.to_string();
+    let (text, cause) = (error.to_string(), Cause::of(error.clone()));
     match error.code() {
         Some("NOAUTH" | "WRONGPASS") => Fault::Login(cause),
-        Some("CROSSSLOT" | "MOVED" | "ASK" | "CLUSTERDOWN") => Fault::Refused(NO_CLUSTER.into()),
-        Some("NOPERM") if cause.contains("key") => Fault::Refused(format!("{cause}; allow them with ~zklock*")),
+        Some("CROSSSLOT" | "MOVED" | "ASK" | "CLUSTERDOWN") => Fault::Refused(cause.reworded(NO_CLUSTER)),
+        Some("NOPERM") if text.contains("key") => Fault::Refused(cause.reworded(text + "; allow them with ~zklock*")),
         _ if is_sentinel(&error) => {
-            Fault::Refused(format!("the server is a Sentinel, or has had commands removed; {GIVE_THE_PRIMARY}"))
+            let text = format!("the server is a Sentinel, or has had commands removed; {GIVE_THE_PRIMARY}");
+            Fault::Refused(cause.reworded(text))
         }
         None => Fault::of_transport(cause),
         Some(code) => {
             // Before Redis 7, the error of a command in a script comes inside an `ERR`.
             let passing = ["LOADING", "BUSY", "READONLY", "MASTERDOWN", "NOREPLICAS"];
-            let passes = passing.iter().any(|name| code == *name || cause.contains(&format!("-{name} ")));
+            let passes = passing.iter().any(|name| code == *name || text.contains(&format!("-{name} ")));
             if passes { Fault::Down(cause) } else { Fault::Refused(cause) }
         }
     }

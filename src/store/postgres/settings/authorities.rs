@@ -13,7 +13,7 @@ use x509_cert::Certificate;
 use x509_cert::der::Decode;
 
 use super::parameters::invalid;
-use crate::error::Error;
+use crate::error::{Cause, Error};
 use crate::tls::{Contents, provider, rustls};
 
 type Certificates = Vec<CertificateDer<'static>>;
@@ -84,9 +84,13 @@ fn verifier(
     let mut store = RootCertStore::empty();
     store.add_parsable_certificates(roots);
     let builder = WebPkiServerVerifier::builder_with_provider(store.into(), provider().clone()).with_crls(own_lists);
-    let Some(file) = revoked else { return builder.build().map_err(|error| invalid("sslrootcert", error.to_string())) };
+    let Some(file) = revoked else { return builder.build().map_err(|error| invalid("sslrootcert", Cause::of(error))) };
     match lists(&file) {
         lists if lists.is_empty() => Err(file.invalid("it has no revocation list in PEM")),
-        lists => builder.with_crls(lists).enforce_revocation_expiration().build().map_err(|error| file.invalid(error)),
+        lists => builder
+            .with_crls(lists)
+            .enforce_revocation_expiration()
+            .build()
+            .map_err(|error| file.invalid(Cause::of(error))),
     }
 }

@@ -13,7 +13,7 @@ use rustls::version::{TLS12, TLS13};
 use super::super::unverified::Verifier;
 use super::authorities::Authorities;
 use super::parameters::{Parameters, invalid};
-use crate::error::Error;
+use crate::error::{Cause, Error};
 use crate::store::security::Security;
 use crate::tls::{Contents, NO_KEY, Tls, provider, rustls};
 
@@ -27,7 +27,7 @@ pub(super) fn config(all: &Parameters, security: &Security) -> Result<ClientConf
     };
     let verifier = Verifier(authorities(all, own.as_ref().map(|own| &own.ca))?);
     let builder = ClientConfig::builder_with_provider(provider().clone()).with_protocol_versions(versions);
-    let builder = builder.map_err(|error| Error::invalid("default rustls provider", error.to_string()))?;
+    let builder = builder.map_err(|error| Error::invalid("default rustls provider", Cause::of(error)))?;
     let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
     let mut config = if let Some(own) = own.filter(|own| own.client.is_some()) {
         builder.with_client_cert_resolver(own.config.client_auth_cert_resolver)
@@ -81,6 +81,6 @@ fn identity(all: &Parameters) -> Result<Option<CertifiedKey>, Error> {
         }
     }
     let der = PrivateKeyDer::from_pem_slice(key.text.as_bytes()).map_err(|_| key.invalid(NO_KEY))?;
-    let signer = provider().key_provider.load_private_key(der).map_err(|error| key.invalid(error))?;
+    let signer = provider().key_provider.load_private_key(der).map_err(|error| key.invalid(Cause::of(error)))?;
     Ok(Some(CertifiedKey::new(certificates, signer)))
 }

@@ -7,13 +7,15 @@ use tokio_postgres::Socket;
 use tokio_postgres::tls::{MakeTlsConnect, TlsConnect};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
+use crate::error::Cause;
+
 type Connect = <MakeRustlsConnect as MakeTlsConnect<Socket>>::TlsConnect;
 type Stream = <MakeRustlsConnect as MakeTlsConnect<Socket>>::Stream;
 
 /// The settings for TLS, or why there are none. Without them it still asks the server for TLS, and fails if that
 /// is offered. The client's `NoTls` would not ask, and so send in clear a password that `psql` encrypts.
 #[derive(Clone)]
-pub(in crate::store::postgres) struct Tls<T = MakeRustlsConnect>(pub(super) Result<T, String>);
+pub(in crate::store::postgres) struct Tls<T = MakeRustlsConnect>(pub(super) Result<T, Cause>);
 
 impl MakeTlsConnect<Socket> for Tls {
     type Stream = Stream;
@@ -34,6 +36,6 @@ impl TlsConnect<Socket> for Tls<Connect> {
     type Future = BoxFuture<'static, io::Result<Stream>>;
 
     fn connect(self, socket: Socket) -> Self::Future {
-        Box::pin(async { self.0.map_err(io::Error::other)?.connect(socket).await })
+        Box::pin(async { self.0.map_err(|cause| io::Error::other(cause.text))?.connect(socket).await })
     }
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::{env, fs};
 
-use crate::error::Error;
+use crate::error::{Cause, Error};
 
 const TLS_VERSIONS: &[&str] = &["", "TLSv1", "TLSv1.1", "TLSv1.2", "TLSv1.3"];
 
@@ -62,7 +62,7 @@ const KNOWN: &[(&str, &str, &[&str])] = &[
 pub(super) struct Parameters(HashMap<&'static str, String>);
 
 /// An error that names a parameter and its variable. The value may be a misplaced password, so none quotes it.
-pub(super) fn invalid(key: &str, cause: impl Into<String>) -> Error {
+pub(super) fn invalid(key: &str, cause: impl Into<Cause>) -> Error {
     match KNOWN.iter().find(|(name, variable, _)| *name == key && !variable.is_empty()) {
         Some((_, variable, _)) => Error::invalid(format!("PostgreSQL setting {key} (or {variable})"), cause),
         None => Error::invalid(format!("PostgreSQL setting {key}"), cause),
@@ -142,8 +142,10 @@ impl Parameters {
         let own = own.or(in_home(".pg_service.conf").filter(|path| path.exists()));
         let shared = env::var_os("PGSYSCONFDIR").map(|directory| PathBuf::from(directory).join("pg_service.conf"));
         for path in own.into_iter().chain(shared) {
-            let invalid = |cause: String| invalid("service", format!("in the file {path:?}: {cause}"));
-            let text = fs::read_to_string(&path).map_err(|error| invalid(error.to_string()))?;
+            let invalid = |cause: Cause| {
+                invalid("service", Cause { text: format!("in the file {path:?}: {}", cause.text), ..cause })
+            };
+            let text = fs::read_to_string(&path).map_err(|error| invalid(Cause::of(error)))?;
             let mut lines = (1..).zip(text.lines().map(str::trim_ascii));
             if !lines.any(|(_, line)| line.starts_with(&format!("[{service}]"))) {
                 continue;
@@ -152,7 +154,7 @@ impl Parameters {
             for (number, line) in section.filter(|(_, line)| !line.is_empty() && !line.starts_with('#')) {
                 match line.split_once('=').map(|(key, value)| (known(key), value)) {
                     Some((Some(key), value)) if key != "service" => self.0.entry(key).or_insert(value.into()),
-                    _ => return Err(invalid(format!("line {number} is not a key=value that zklock knows"))),
+                    _ => return Err(invalid(format!("line {number} is not a key=value that zklock knows").into())),
                 };
             }
             return Ok(());

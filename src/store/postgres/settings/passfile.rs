@@ -3,9 +3,11 @@
 use std::fs;
 use std::path::Path;
 
+use crate::error::Cause;
+
 /// The password on the first line that matches `wanted`, or why there is none.
-pub(super) fn password(path: &Path, wanted: [&str; 4]) -> Result<Vec<u8>, String> {
-    let unreadable = |error| format!("cannot be read: {error}");
+pub(super) fn password(path: &Path, wanted: [&str; 4]) -> Result<Vec<u8>, Cause> {
+    let unreadable = |error| Cause::new(format!("cannot be read: {error}"), error);
     let file = fs::metadata(path).map_err(unreadable)?;
     if !file.is_file() {
         return Err("is not a plain file".into());
