@@ -7,7 +7,7 @@ use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use crate::reasons::{Blocker, DeadlockKind, LossReason, RecipeKind};
+pub(crate) use crate::reasons::{Blocker, DeadlockKind, Delay, LossReason, RecipeKind};
 
 /// Why a call failed.
 ///
@@ -26,7 +26,7 @@ pub enum Error {
     /// [store](crate::store) cannot tell whether the last holder has stopped, and is waiting that out.
     #[error("lock {} is busy{}", name(path, other_paths), cause.as_ref().map_or(String::new(), |cause| format!(": {cause}")))]
     #[non_exhaustive]
-    Busy { path: String, other_paths: Box<[String]>, cause: Option<Box<str>> },
+    Busy { path: String, other_paths: Box<[String]>, cause: Option<Delay> },
 
     /// The call got no result from `servers` within `waited`. `answering` says whether they were slow
     /// or overloaded, as opposed to silent. If a locker or a store could not use them, `cause` says what its

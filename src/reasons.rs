@@ -1,6 +1,7 @@
 //! What the fields of an [`Error`](crate::Error) can say.
 
 use std::fmt;
+use std::time::Duration;
 
 /// Why a [`Hold`](crate::Hold) ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -101,6 +102,69 @@ impl fmt::Display for RecipeKind {
             Self::ParentSemaphore => "a semaphore on the parent path",
             Self::KazooSemaphore => "kazoo's own Semaphore",
             Self::Cluster => "a controller or a broker",
+        })
+    }
+}
+
+/// A store's wait for a hold to run out, where it cannot know whether that hold has ended.
+///
+/// It is the `cause` of an [`Error::Busy`](crate::Error::Busy). While a Redis server grants no lock at all, it is
+/// the `source` of an [`Error::Unreachable`](crate::Error::Unreachable).
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "{kind}, so the lock is withheld for another {}s at most, in case it is still in use; {} sets that wait",
+    left.as_millis().div_ceil(1000).max(1),
+    kind.setting()
+)]
+#[non_exhaustive]
+pub struct Delay {
+    /// What has happened.
+    pub kind: DelayKind,
+    /// How much of the wait was left, at most.
+    pub left: Duration,
+}
+
+/// What a [`Delay`] waits out.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DelayKind {
+    /// The holder's session ended without a release, on PostgreSQL.
+    SessionEnded,
+    /// The same on Consul, which then has a lock-delay on the key.
+    LockDelay,
+    /// The holder of a Kubernetes Lease seems to have crashed. Each store counts this wait for itself.
+    LeaseNotRenewed,
+    /// The holder's key on Redis is gone before its time.
+    KeyGone,
+    /// Redis has started, and may have forgotten a hold.
+    RedisStarted,
+    /// A Redis replica has become the primary, and may lack a hold.
+    RedisPromoted,
+    /// A PostgreSQL standby has become the primary, and may lack a hold.
+    PostgresPromoted,
+}
+
+impl DelayKind {
+    /// What decides how long the delay is.
+    fn setting(self) -> &'static str {
+        match self {
+            Self::RedisStarted | Self::RedisPromoted => "`restart_delay` or `ttl`",
+            Self::PostgresPromoted => "`ttl`",
+            _ => "the holder's `ttl`",
+        }
+    }
+}
+
+impl fmt::Display for DelayKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::SessionEnded => "its last holder's session ended without a release",
+            Self::LockDelay => "its last holder's session ended without a release, and Consul has a lock-delay on it",
+            Self::LeaseNotRenewed => "the holder of its Lease seems to have stopped renewing it",
+            Self::KeyGone => "its key has been evicted or deleted",
+            Self::RedisStarted => "Redis has just started",
+            Self::RedisPromoted => "Redis seems to have been promoted from a replica",
+            Self::PostgresPromoted => "PostgreSQL has been promoted from a standby",
         })
     }
 }

@@ -3,10 +3,10 @@
 //! Leases, retries, deadlines and cancellation are the same for all kinds, and are in `contender.rs`.
 
 use std::cell::Cell;
-use std::fmt;
 use std::rc::Rc;
 use std::time::Duration;
 
+use super::{Delay, DelayKind};
 use crate::error::{Cause, LossReason};
 use crate::time::Moment;
 use crate::user_code::log;
@@ -51,37 +51,21 @@ pub(super) enum Answer {
     /// Someone else is ahead.
     Taken,
     /// Nobody is seen to hold it, but its last holder may not have heard yet. The servers count the delay.
-    Delayed(Delay),
+    Delayed(Countdown),
     /// The holder seems to have crashed. Only this store counts the delay, so even a try waits for it.
-    Doubtful(Delay),
+    Doubtful(Countdown),
 }
 
-/// A wait for a hold to run out, where a store cannot know whether it has ended.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Delay {
+/// A [`Delay`] that is running.
+#[derive(Clone, Copy)]
+pub(super) struct Countdown {
+    pub(super) kind: DelayKind,
     pub(super) until: Moment,
-    /// What has happened, as a clause.
-    pub(super) cause: &'static str,
-    /// What decides how long the delay is.
-    pub(super) setting: &'static str,
 }
 
-impl Delay {
-    /// The setting of a delay that its last holder's lease decides.
-    pub(super) const HOLDERS_TTL: &str = "the holder's `ttl`";
-
-    pub(super) fn left(&self) -> Duration {
-        self.until.since(Moment::now())
-    }
-}
-
-impl fmt::Display for Delay {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Self { cause, setting, .. }, seconds) = (self, self.left().as_millis().div_ceil(1000).max(1));
-        write!(
-            f,
-            "{cause}, so the lock is withheld for another {seconds}s at most, in case it is still in use; {setting} sets that wait"
-        )
+impl Countdown {
+    pub(super) fn now(self) -> Delay {
+        Delay { kind: self.kind, left: self.until.since(Moment::now()) }
     }
 }
 

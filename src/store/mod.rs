@@ -62,6 +62,8 @@ pub use grant::Grant;
 pub use handle::Store;
 pub use mutex::Mutex;
 
+pub use crate::reasons::{Delay, DelayKind};
+
 /// Whatever is accepted names its servers without the login.
 #[cfg(fuzzing)]
 pub(crate) fn fuzz_url(url: &str) {

@@ -2,7 +2,7 @@
 
 use tokio::sync::watch;
 
-use super::backend::Delay;
+use super::backend::Countdown;
 use crate::error::{Cause, Error};
 use crate::lock::Hold;
 use crate::time::Moment;
@@ -18,7 +18,7 @@ pub(super) struct Status {
     /// Until when a contender is finding out whether the holder has crashed.
     pub(super) doubt_until: Moment,
     /// What the last answer was waiting out, if anything.
-    pub(super) delay: Option<Delay>,
+    pub(super) delay: Option<Countdown>,
 }
 
 impl Status {
@@ -27,11 +27,7 @@ impl Status {
     }
 
     pub(super) fn busy_error(&self, path: &str) -> Error {
-        Error::Busy {
-            path: path.into(),
-            other_paths: Box::default(),
-            cause: self.delay.map(|delay| delay.to_string().into()),
-        }
+        Error::Busy { path: path.into(), other_paths: Box::default(), cause: self.delay.map(Countdown::now) }
     }
 
     /// Applies `change`, and wakes the contenders only if that makes the path busy. There can be thousands.

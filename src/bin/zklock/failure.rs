@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use zklock::Error;
+use zklock::store::{Delay, DelayKind};
 
 use crate::text::{say, span};
 
@@ -53,7 +54,7 @@ pub(crate) fn report_skipped(skipped: Vec<Error>) -> Result<(), Failure> {
 }
 
 impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
+    fn from(mut error: Error) -> Self {
         let code = match error {
             Error::Busy { .. } | Error::CoolingDown { .. } => BUSY,
             Error::Deadlock { .. } => DEADLOCK,
@@ -63,21 +64,36 @@ impl From<Error> for Failure {
             Error::InvalidInput { .. } | Error::WrongRecipe { .. } | Error::LimitExceeded { .. } => USAGE,
             _ => OTHER,
         };
-        if let Error::CoolingDown { path, remaining, .. } = error {
-            let left = span(remaining.saturating_add(Duration::from_millis(999)));
-            return Self::new(code, format!("lock {path:?} is cooling down from its last run, for another {left}"));
-        }
-        if error.to_string().contains("`ttl`") {
-            return Self::new(
-                code,
-                error.to_string().replace("`restart_delay` or ", "").replace("`ttl`", "--session-timeout"),
-            );
-        }
-        if code == DENIED {
-            return Self::new(code, format!("{error}{}", SUSPICIONS.lock()));
-        }
-        Self::new(code, error)
+        let message = match &mut error {
+            Error::CoolingDown { path, remaining, .. } => {
+                let left = span(remaining.saturating_add(Duration::from_millis(999)));
+                format!("lock {path:?} is cooling down from its last run, for another {left}")
+            }
+            Error::Busy { path, cause: Some(delay), .. } => format!("lock {path:?} is busy: {}", explain(delay)),
+            Error::Unreachable { cause, source: Some(source), .. } if source.is::<Delay>() => {
+                *cause = source.downcast_ref().map(|delay| explain(delay).into());
+                error.to_string()
+            }
+            _ if code == DENIED => format!("{error}{}", SUSPICIONS.lock()),
+            _ => error.to_string(),
+        };
+        Self::new(code, message)
     }
+}
+
+/// The library's own words name its settings, and these name the command's flags.
+fn explain(Delay { kind, left, .. }: &Delay) -> String {
+    let remedy = match kind {
+        DelayKind::RedisStarted | DelayKind::RedisPromoted | DelayKind::PostgresPromoted => {
+            "--session-timeout sets that wait"
+        }
+        DelayKind::LeaseNotRenewed => {
+            "the holder's --session-timeout sets that wait, and each run starts it anew, so use --try or a longer --wait"
+        }
+        _ => "the holder's --session-timeout sets that wait",
+    };
+    let seconds = left.as_millis().div_ceil(1000).max(1);
+    format!("{kind}, so the lock is withheld for another {seconds}s at most, in case it is still in use; {remedy}")
 }
 
 impl From<std::io::Error> for Failure {

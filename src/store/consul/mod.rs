@@ -10,7 +10,8 @@ use agents::Reply;
 use serde_json::{Value, json};
 use tokio::task::{JoinHandle, spawn_local};
 
-use super::backend::{Acquisition, Answer, Backend, CleanUps, Delay, Fault, Grant, Renewal, Timing};
+use super::DelayKind;
+use super::backend::{Acquisition, Answer, Backend, CleanUps, Countdown, Fault, Grant, Renewal, Timing};
 use super::connection::Watches;
 use crate::error::{Cause, LossReason};
 use crate::time::Moment;
@@ -168,8 +169,7 @@ impl Acquisition for ConsulAcquisition {
                 what if what.contains("lock delay") => {
                     // Consul does not say when the delay ends, so the holder is taken to have had our TTL.
                     let until = *self.delayed.get_or_insert_with(Moment::now) + self.consul.timing.ttl;
-                    let cause = "its last holder's session ended without a release, and Consul has a lock-delay on it";
-                    return Ok(Answer::Delayed(Delay { until, cause, setting: Delay::HOLDERS_TTL }));
+                    return Ok(Answer::Delayed(Countdown { kind: DelayKind::LockDelay, until }));
                 }
                 // Someone else was first.
                 _ if error["OpIndex"] == 0 => {}

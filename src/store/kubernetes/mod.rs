@@ -27,7 +27,8 @@ use reqwest::Method;
 use serde_json::Value;
 use tokio::task::{JoinHandle, spawn_local};
 
-use super::backend::{Acquisition, Answer, Backend, CleanUps, Delay, Fault, Grant, Renewal, Timing};
+use super::DelayKind;
+use super::backend::{Acquisition, Answer, Backend, CleanUps, Countdown, Fault, Grant, Renewal, Timing};
 use super::connection::Watches;
 use crate::error::{Cause, LossReason};
 use crate::time::Moment;
@@ -181,8 +182,7 @@ impl Acquisition for LeaseAcquisition {
                 && Moment::now() < until
             {
                 let renewed = self.rival.replace((lease.version, until)).is_some_and(|rival| rival.0 != lease.version);
-                let cause = "the holder of its Lease seems to have stopped renewing it";
-                let delay = Delay { until, cause, setting: Delay::HOLDERS_TTL };
+                let delay = Countdown { kind: DelayKind::LeaseNotRenewed, until };
                 return Ok(if lease.looks_old() && !renewed { Answer::Doubtful(delay) } else { Answer::Taken });
             }
             let since = Moment::now();

@@ -8,7 +8,8 @@ use tokio_postgres::types::Type;
 
 use super::dial::fault;
 use crate::error::Cause;
-use crate::store::backend::{Delay, Fault};
+use crate::store::DelayKind;
+use crate::store::backend::{Countdown, Fault};
 use crate::time::Moment;
 
 const SCHEMA: &str = include_str!("schema.sql");
@@ -29,7 +30,7 @@ pub(super) enum Marking {
     Done(i64),
     /// Someone else has the advisory lock.
     Taken,
-    Delayed(Delay),
+    Delayed(Countdown),
 }
 
 impl Mark {
@@ -72,11 +73,8 @@ impl Mark {
             return Ok(Marking::Done(token));
         }
         let left = Duration::try_from_secs_f64(row.try_get(1).map_err(fault)?).unwrap_or(self.ttl);
-        let (cause, setting) = match row.try_get(2).map_err(fault)? {
-            true => ("PostgreSQL has been promoted from a standby", "`ttl`"),
-            false => ("its last holder's session ended without a release", Delay::HOLDERS_TTL),
-        };
-        Ok(Marking::Delayed(Delay { until: Moment::now() + left, cause, setting }))
+        let kind = if row.try_get(2).map_err(fault)? { DelayKind::PostgresPromoted } else { DelayKind::SessionEnded };
+        Ok(Marking::Delayed(Countdown { kind, until: Moment::now() + left }))
     }
 
     /// Removes the mark if it is there, and then evaluates the SQL expressions `then`. Returns false, having done

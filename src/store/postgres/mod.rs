@@ -28,7 +28,7 @@ use sha2::{Digest, Sha256};
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::{sleep, timeout};
 
-use super::backend::{Acquisition, Answer, Backend, CleanUps, Delay, Fault, Grant, Renewal, Timing};
+use super::backend::{Acquisition, Answer, Backend, CleanUps, Countdown, Fault, Grant, Renewal, Timing};
 use super::connection::{Patience, Polling};
 use crate::error::LossReason;
 use crate::time::{Moment, back_off};
@@ -143,7 +143,7 @@ struct PostgresAcquisition {
     /// Whether the path's row may have our mark.
     marked: bool,
     /// What the last attempt found to wait out.
-    delay: Option<Delay>,
+    delay: Option<Countdown>,
 }
 
 enum On {
@@ -307,7 +307,7 @@ impl Acquisition for PostgresAcquisition {
 
     async fn wait(&mut self) -> Result<(), Fault> {
         if let Some(delay) = self.delay {
-            sleep(delay.left().min(DELAY_PAUSE)).await;
+            sleep(delay.now().left.min(DELAY_PAUSE)).await;
             return Ok(());
         }
         self.slot = self.slot.take().or_else(|| self.postgres.pool.slot(true));

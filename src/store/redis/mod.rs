@@ -17,7 +17,8 @@ use tokio::sync::Notify;
 use tokio::task::yield_now;
 use tokio::time::timeout;
 
-use super::backend::{Acquisition, Answer, Backend, CleanUps, Delay, Fault, Grant, Renewal, Timing};
+use super::DelayKind;
+use super::backend::{Acquisition, Answer, Backend, CleanUps, Countdown, Fault, Grant, Renewal, Timing};
 use super::connection::SharedConnection;
 use crate::error::{Cause, LossReason};
 use crate::time::Moment;
@@ -114,12 +115,8 @@ impl Votes {
                 self.evicted |= verdict == EVICTED;
             }
             Ok((verdict, left)) => {
-                let cause = if verdict == STARTED {
-                    "Redis has just started"
-                } else {
-                    "Redis seems to have been promoted from a replica"
-                };
-                self.faults.push(Fault::NotYet(delay(left, cause, "`restart_delay` or `ttl`").to_string().into()));
+                let kind = if verdict == STARTED { DelayKind::RedisStarted } else { DelayKind::RedisPromoted };
+                self.faults.push(Fault::NotYet(Cause::of(countdown(kind, left).now())));
             }
             Err(fault) => self.faults.push(fault),
         }
@@ -137,8 +134,8 @@ impl Votes {
     }
 }
 
-fn delay(millis: i64, cause: &'static str, setting: &'static str) -> Delay {
-    Delay { until: Moment::now() + Duration::from_millis(millis.unsigned_abs()), cause, setting }
+fn countdown(kind: DelayKind, millis: i64) -> Countdown {
+    Countdown { kind, until: Moment::now() + Duration::from_millis(millis.unsigned_abs()) }
 }
 
 struct RedisAcquisition {
@@ -241,8 +238,7 @@ impl Acquisition for RedisAcquisition {
             return Err(votes.fault(self.spare()));
         }
         if votes.evicted {
-            let (left, cause) = (votes.no.into_iter().max().unwrap_or(0), "its key has been evicted or deleted");
-            return Ok(Answer::Delayed(delay(left, cause, Delay::HOLDERS_TTL)));
+            return Ok(Answer::Delayed(countdown(DelayKind::KeyGone, votes.no.into_iter().max().unwrap_or(0))));
         }
         Ok(Answer::Taken)
     }

@@ -35,15 +35,7 @@ pub(super) async fn serve(
                 outcome => return Ok(outcome?),
             }
         }
-        wait(&mutex, limit, connection.connect_timeout).await.map_err(|mut error| {
-            // The other stores' servers count such a delay, so there a later run gets through.
-            if let (Error::Busy { cause: Some(cause), .. }, Ok(Some("kubernetes"))) =
-                (&mut error, connection.other_store())
-            {
-                *cause = format!("{cause}, and each run starts it anew, so use --try or a longer --wait").into();
-            }
-            not_granted(error, limit)
-        })
+        wait(&mutex, limit, connection.connect_timeout).await.map_err(|error| not_granted(error, limit))
     };
     let work = async {
         let guard = tokio::select! {
