@@ -45,6 +45,8 @@ mod environment;
 mod etcd;
 mod grant;
 mod handle;
+#[cfg(any(feature = "consul", feature = "kubernetes"))]
+mod http;
 #[cfg(feature = "kubernetes")]
 mod kubernetes;
 mod local;

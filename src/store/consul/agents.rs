@@ -1,10 +1,8 @@
 //! Requests to Consul's HTTP API, and what its errors mean.
 
-use std::net::SocketAddr;
 use std::time::Duration;
 
 use reqwest::header::{HOST, HeaderMap, HeaderValue};
-use reqwest::redirect::Policy;
 use reqwest::{Client, RequestBuilder, StatusCode, Url};
 use serde_json::Value;
 
@@ -12,6 +10,7 @@ use crate::error::{Cause, Error, root_cause};
 use crate::store::address::Endpoints;
 use crate::store::backend::{Fault, Timing};
 use crate::store::connection::SharedConnection;
+use crate::store::http::{broken, client_for, under_name};
 use crate::store::security::Security;
 
 pub(in crate::store) struct Agents {
@@ -77,27 +76,22 @@ impl Agents {
     }
 
     async fn ask<T>(&self, request: impl AsyncFnOnce(Agent) -> Result<T, Fault>) -> Result<T, Fault> {
-        self.current.ask(async |agent| self.connect(agent).await, request).await
+        self.current.ask(async |agent| self.connect(agent), request).await
     }
 
-    async fn connect(&self, agent: usize) -> Result<Agent, Fault> {
-        let mut url = Url::parse(&self.endpoints.url(agent)).map_err(|error| Fault::Refused(Cause::of(error)))?;
-        let (address, mut headers, mut route) = (&self.endpoints.addresses[agent], self.headers.clone(), None);
-        // The client checks a certificate against the URL's host, so the name goes there and is resolved to the agent.
-        if let Some(name) = self.endpoints.server_name.as_deref().filter(|name| url.host_str() != Some(name)) {
-            let name = url.set_host(Some(name)).ok().and(url.domain());
-            let name = name.ok_or_else(|| Fault::Refused("CONSUL_TLS_SERVER_NAME must be a DNS name".into()))?;
-            let sockets = async_net::resolve(address.as_str()).await;
-            route = Some((name.into(), sockets.map_err(|error| Fault::Down(Cause::of(error)))?));
-            headers.extend(HeaderValue::from_str(address).map(|address| (HOST, address)));
+    fn connect(&self, agent: usize) -> Result<Agent, Fault> {
+        let server = Url::parse(&self.endpoints.url(agent)).map_err(|error| Fault::Refused(Cause::of(error)))?;
+        let (mut url, mut headers) = (server.clone(), self.headers.clone());
+        if let Some(name) = self.endpoints.server_name.as_deref().filter(|name| server.host_str() != Some(name)) {
+            let invalid = || Fault::Refused("CONSUL_TLS_SERVER_NAME must be a DNS name".into());
+            url = under_name(&server, name).ok_or_else(invalid)?;
+            headers.extend(HeaderValue::from_str(&self.endpoints.addresses[agent]).map(|address| (HOST, address)));
         }
-        Ok(Agent { url, requests: self.client(&headers, &route)?, watches: self.client(&headers, &route)? })
+        Ok(Agent { url, requests: self.client(&server, &headers)?, watches: self.client(&server, &headers)? })
     }
 
-    fn client(&self, headers: &HeaderMap, route: &Option<(String, Vec<SocketAddr>)>) -> Result<Client, Fault> {
-        // The token goes to that agent and nowhere else.
-        let client = Client::builder().default_headers(headers.clone()).no_proxy().redirect(Policy::none());
-        let client = route.iter().fold(client, |client, (name, sockets)| client.resolve_to_addrs(name, sockets));
+    fn client(&self, server: &Url, headers: &HeaderMap) -> Result<Client, Fault> {
+        let client = client_for(server).default_headers(headers.clone());
         let client = match self.security.read()? {
             Some(material) => client.tls_backend_preconfigured(material.config),
             None if self.endpoints.secure => client,
@@ -120,10 +114,9 @@ impl Agent {
 }
 
 async fn send(action: &'static str, request: RequestBuilder) -> Result<Reply, Fault> {
-    let failed = |error: reqwest::Error| Fault::of_transport(Cause::new(root_cause(&error), error.without_url()));
-    let response = request.send().await.map_err(failed)?;
+    let response = request.send().await.map_err(broken)?;
     let index = response.headers().get("X-Consul-Index").and_then(|index| index.to_str().ok()?.parse().ok());
-    let (status, text) = (response.status(), response.text().await.map_err(failed)?);
+    let (status, text) = (response.status(), response.text().await.map_err(broken)?);
     let cause = || format!("{status}: {:?}", text.trim().chars().take(200).collect::<String>()).into();
     match status.as_u16() {
         403 if text.contains("ACL not found") => Err(Fault::Login("Consul does not know the ACL token".into())),

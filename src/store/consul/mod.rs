@@ -8,12 +8,12 @@ use std::time::Duration;
 pub(super) use agents::Agents;
 use agents::Reply;
 use serde_json::{Value, json};
-use tokio::task::{JoinHandle, spawn_local};
+use tokio::task::spawn_local;
 
 use super::DelayKind;
 use super::backend::{Acquisition, Answer, Backend, CleanUps, Countdown, Fault, Grant, Renewal, Timing};
-use super::connection::Watches;
-use crate::error::{Cause, LossReason};
+use super::http::{LastWrite, Watches};
+use crate::error::LossReason;
 use crate::time::Moment;
 
 /// The flags by which `consul lock` knows a key for a lock's.
@@ -47,12 +47,8 @@ impl Consul {
 
     /// Returns whether the session still exists.
     async fn renew_session(&self, id: &str) -> Result<bool, Fault> {
-        Ok(self
-            .agents
-            .put("renew a session for", &format!("session/renew/{id}"), &Value::Null)
-            .await?
-            .status
-            .is_success())
+        let reply = self.agents.put("renew a session for", &format!("session/renew/{id}"), &Value::Null).await?;
+        Ok(reply.status.is_success())
     }
 
     /// That makes a lock that is still on its way fail. A session that may not be destroyed runs out by itself.
@@ -101,8 +97,8 @@ struct ConsulAcquisition {
     index: u64,
     /// When the present lock-delay was first met.
     delayed: Option<Moment>,
-    /// The last transaction that locks. It goes on when its call is dropped, so that the release can come after it.
-    locking: Option<JoinHandle<Result<Reply, Fault>>>,
+    /// The last transaction that locks.
+    locking: LastWrite<Reply>,
     /// Whether the session may have the key.
     may_hold: bool,
     granted: bool,
@@ -121,8 +117,7 @@ impl ConsulAcquisition {
     }
 
     async fn finish_locking(&mut self) -> Option<Result<Reply, Fault>> {
-        let outcome = self.locking.as_mut()?.await.unwrap_or_else(|error| Err(Fault::Down(Cause::of(error))));
-        self.locking = None;
+        let outcome = self.locking.finish().await?;
         self.granted = outcome.as_ref().is_ok_and(|reply| reply.status.is_success());
         self.may_hold |= self.granted || matches!(outcome, Err(Fault::Down(_)));
         Some(outcome)
@@ -156,7 +151,7 @@ impl Acquisition for ConsulAcquisition {
                 None => json!({ "Verb": "check-not-exists", "Key": self.key }),
             };
             let lock = json!({ "Verb": "lock", "Key": self.key, "Flags": FLAGS, "Session": session });
-            self.locking = Some(spawn_local(self.consul.clone().transaction([unchanged, lock])));
+            self.locking.start(self.consul.clone().transaction([unchanged, lock]));
             let Some(reply) = self.finish_locking().await.transpose()? else { continue };
             if reply.status.is_success() {
                 let locked = reply.body["Results"].as_array().and_then(|results| results.last());

@@ -1,19 +1,15 @@
 //! What a kubeconfig's cluster and user mean, and the HTTP client that follows from them.
 
-use std::net::ToSocketAddrs;
-
 use base64::prelude::{BASE64_STANDARD, Engine};
-use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use reqwest::header::{AUTHORIZATION, HOST, HeaderMap, HeaderValue};
-use reqwest::redirect::Policy;
 use reqwest::{Certificate, Client, Identity, Url};
 
 use super::kubeconfig::{Section, refuse};
 use super::plugin::Plugin;
 use crate::error::{Cause, root_cause};
 use crate::store::backend::Fault;
+use crate::store::http::{client_for, under_name};
 use crate::store::security::Security;
-use crate::thread::unblock;
 
 #[derive(Clone, PartialEq)]
 pub(super) struct Access {
@@ -75,11 +71,9 @@ impl Access {
             return Err(refuse("insecure-skip-tls-verify", "and `certificate-authority` exclude each other"));
         }
         let name = cluster.text("tls-server-name")?;
-        // The client would connect to an address without asking the resolver, and so to another server.
-        if !name.is_empty()
-            && (self.url.set_host(Some(name)).is_err() || self.url != self.server && self.url.domain().is_none())
-        {
-            return Err(refuse("tls-server-name", "must be a DNS name, such as `kubernetes`"));
+        if !name.is_empty() {
+            let url = under_name(&self.server, name);
+            self.url = url.ok_or_else(|| refuse("tls-server-name", "must be a DNS name, such as `kubernetes`"))?;
         }
         let host = self.server.authority().to_owned();
         self.add_header(HOST.as_str(), &host)
@@ -135,9 +129,7 @@ impl Access {
             identity =
                 material.client.map(|(certificate, key)| (certificate.text + "\n" + &key.text).into()).or(identity);
         }
-        // The credentials go to that server and nowhere else.
-        let client = Client::builder().no_proxy().redirect(Policy::none());
-        let client = client.user_agent("zklock").http1_only().tls_backend_rustls();
+        let client = client_for(&self.server).user_agent("zklock").http1_only().tls_backend_rustls();
         let mut client = match authority.map(|pem| Certificate::from_pem_bundle(&pem)) {
             Some(Ok(authorities)) if !authorities.is_empty() => client.tls_certs_only(authorities),
             Some(_) => return Err(refuse("certificate-authority", "has no certificate in PEM")),
@@ -149,20 +141,9 @@ impl Access {
             let invalid = |_| Fault::Refused("the client certificate and its unencrypted key must be in PEM".into());
             client = client.identity(Identity::from_pem(&pem).map_err(invalid)?);
         }
-        let host = self.server.host_str().unwrap_or_default().trim_matches(['[', ']']);
-        let client = client.dns_resolver(Always(host.into())).tls_danger_accept_invalid_certs(insecure).build();
+        let client = client.tls_danger_accept_invalid_certs(insecure).build();
         client.map_err(|error| {
             Fault::Refused(Cause::new(format!("a certificate or key is unusable: {}", root_cause(&error)), error))
         })
-    }
-}
-
-/// Resolves every name as this host.
-struct Always(String);
-
-impl Resolve for Always {
-    fn resolve(&self, _: Name) -> Resolving {
-        let host = self.0.clone();
-        Box::pin(async { Ok(Box::new(unblock(|| (host, 0).to_socket_addrs()).await??) as Addrs) })
     }
 }

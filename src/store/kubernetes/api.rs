@@ -11,9 +11,9 @@ use serde_json::Value;
 use super::cluster::{Cluster, Login};
 use super::lease::Lease;
 use super::logins::Logins;
-use crate::error::{Cause, root_cause};
 use crate::store::backend::{Fault, Timing};
 use crate::store::connection::SharedConnection;
+use crate::store::http;
 use crate::store::security::Security;
 use crate::time::Moment;
 
@@ -176,9 +176,7 @@ impl Api {
 }
 
 fn broken(error: reqwest::Error) -> Fault {
-    let unsent = error.is_connect();
-    let fault = Fault::of_transport(Cause::new(root_cause(&error), error.without_url()));
-    if unsent { fault.unsent() } else { fault }
+    if error.is_connect() { http::broken(error).unsent() } else { http::broken(error) }
 }
 
 /// The next event of a watch. `buffer` keeps what has arrived beyond it.

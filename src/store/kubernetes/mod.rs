@@ -25,12 +25,11 @@ pub(super) use cluster::Cluster;
 use lease::{Lease, lease_name};
 use reqwest::Method;
 use serde_json::Value;
-use tokio::task::{JoinHandle, spawn_local};
 
 use super::DelayKind;
 use super::backend::{Acquisition, Answer, Backend, CleanUps, Countdown, Fault, Grant, Renewal, Timing};
-use super::connection::Watches;
-use crate::error::{Cause, LossReason};
+use super::http::{LastWrite, Watches};
+use crate::error::LossReason;
 use crate::time::Moment;
 
 /// Past this many, the sightings of Leases are forgotten. That only makes their next waiter wait longer.
@@ -106,8 +105,7 @@ struct LeaseAcquisition {
     /// The Lease as we last wrote it. `None` if a later write may have changed it.
     ours: Option<Lease>,
     has_written: bool,
-    /// The last write. It goes on when its call is dropped, so that the release can come after it.
-    writing: Option<JoinHandle<Result<Option<Value>, Fault>>>,
+    writing: LastWrite<Option<Value>>,
     /// What the last attempt found.
     rival: Option<Sighting>,
 }
@@ -119,16 +117,14 @@ impl LeaseAcquisition {
         let method = if lease.version.is_some() { Method::PUT } else { Method::POST };
         let body = lease.given_to(&self.identity, kubernetes.timing.ttl);
         (self.ours, self.has_written) = (None, true);
-        self.writing = Some(spawn_local(async move { kubernetes.api.ask(method, &name, Some(body)).await }));
+        self.writing.start(async move { kubernetes.api.ask(method, &name, Some(body)).await });
         self.finish_writing().await?;
         Ok(self.ours.as_ref().and_then(|lease| lease.version))
     }
 
     async fn finish_writing(&mut self) -> Result<(), Fault> {
-        if let Some(writing) = &mut self.writing {
-            let outcome = writing.await;
-            self.writing = None;
-            self.ours = outcome.map_err(|error| Fault::Down(Cause::of(error)))??.map(Lease::parse).transpose()?;
+        if let Some(outcome) = self.writing.finish().await {
+            self.ours = outcome?.map(Lease::parse).transpose()?;
         }
         Ok(())
     }
