@@ -9,7 +9,7 @@ use rustls::client::WebPkiServerVerifier;
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, CertificateRevocationListDer, PrivateKeyDer};
-use rustls::{ClientConfig, ConfigBuilder, RootCertStore, WantsVerifier};
+use rustls::{ClientConfig, ConfigBuilder, RootCertStore, SupportedProtocolVersion, WantsVerifier};
 
 use crate::error::{Cause, Error};
 
@@ -69,16 +69,16 @@ impl Tls {
         let ca = self.authorities.read("TLS authority")?;
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(ca.certificates()?);
-        let revoked = CertificateRevocationListDer::pem_slice_iter(ca.text.as_bytes()).flatten();
-        let verifier =
-            WebPkiServerVerifier::builder_with_provider(roots.into(), provider().clone()).with_crls(revoked).build();
-        let config = config_builder()?.with_webpki_verifier(verifier.map_err(|error| ca.invalid(Cause::of(error)))?);
+        let verifier = WebPkiServerVerifier::builder_with_provider(roots.into(), provider().clone());
+        let verifier = verifier.with_crls(ca.revocation_lists()).build();
+        let config = config_builder(rustls::DEFAULT_VERSIONS)?
+            .with_webpki_verifier(verifier.map_err(|error| ca.invalid(Cause::of(error)))?);
         let Some((certificate, key)) = &self.client else {
             return Ok(Material { config: config.with_no_client_auth(), ca, client: None });
         };
 
         let (certificate, key) = (certificate.read("TLS client certificate")?, key.read("TLS client key")?);
-        let der = PrivateKeyDer::from_pem_slice(key.text.as_bytes()).map_err(|_| key.invalid(NO_KEY))?;
+        let der = key.private_key()?;
         let config = config.with_client_auth_cert(certificate.certificates()?, der).map_err(|error| match error {
             rustls::Error::InconsistentKeys(_) => {
                 key.invalid(Cause::new("it does not belong to the client certificate", error))
@@ -112,8 +112,10 @@ pub(crate) fn provider() -> &'static Arc<CryptoProvider> {
     }
 }
 
-fn config_builder() -> Result<ConfigBuilder<ClientConfig, WantsVerifier>, Error> {
-    let config = ClientConfig::builder_with_provider(provider().clone()).with_safe_default_protocol_versions();
+pub(crate) fn config_builder(
+    versions: &[&'static SupportedProtocolVersion],
+) -> Result<ConfigBuilder<ClientConfig, WantsVerifier>, Error> {
+    let config = ClientConfig::builder_with_provider(provider().clone()).with_protocol_versions(versions);
     config.map_err(|error| Error::invalid("default rustls provider", Cause::of(error)))
 }
 
@@ -163,6 +165,14 @@ impl Contents {
 
     pub(crate) fn invalid(&self, cause: impl Into<Cause>) -> Error {
         Error::invalid(&self.what, cause)
+    }
+
+    pub(crate) fn private_key(&self) -> Result<PrivateKeyDer<'static>, Error> {
+        PrivateKeyDer::from_pem_slice(self.text.as_bytes()).map_err(|_| self.invalid(NO_KEY))
+    }
+
+    pub(crate) fn revocation_lists(&self) -> Vec<CertificateRevocationListDer<'static>> {
+        CertificateRevocationListDer::pem_slice_iter(self.text.as_bytes()).flatten().collect()
     }
 
     pub(crate) fn certificates(&self) -> Result<Vec<CertificateDer<'static>>, Error> {

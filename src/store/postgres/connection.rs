@@ -11,7 +11,6 @@ use tokio_postgres::error::SqlState;
 use tokio_postgres::{Client, SimpleQueryMessage};
 
 use super::dial::{dial, fault};
-use super::mark::{Mark, Marking};
 use super::settings::{Settings, Tls};
 use crate::store::backend::{Fault, Timing};
 use crate::time::Moment;
@@ -21,7 +20,7 @@ pub(super) const POOLED: &str = "its connections go through a pooler in transact
 
 /// Dropping it closes the socket, whatever is in flight.
 pub(super) struct Connection {
-    client: Client,
+    pub(super) client: Client,
     driver: JoinHandle<()>,
     ended: Shared<oneshot::Receiver<()>>,
     tls: Tls,
@@ -67,6 +66,10 @@ impl Connection {
     /// How long it is since the server last answered.
     pub(super) fn silence(&self) -> Duration {
         Moment::now().since(self.answered.get())
+    }
+
+    pub(super) fn note_answer<T, E>(&self, outcome: Result<T, E>) -> Result<T, E> {
+        outcome.inspect(|_| self.answered.set(Moment::now()))
     }
 
     pub(super) fn is_closed(&self) -> bool {
@@ -115,25 +118,12 @@ impl Connection {
         self.run(&format!("SELECT {}", self.unlocking())).await.map(drop).map_err(fault)
     }
 
-    /// Without a `keeper`, it first takes the advisory lock.
-    pub(super) async fn set_mark(&self, mark: &Mark, keeper: Option<i32>) -> Result<Marking, Fault> {
-        let take = || format!("pg_try_advisory_lock({})", self.in_own_session(mark.key));
-        let marking = mark.set(&self.client, &keeper.map_or_else(take, |_| "true".into()), keeper).await?;
-        self.answered.set(Moment::now());
-        Ok(marking)
-    }
-
-    /// It also gives up whatever advisory locks the session has, unless it returns false.
-    pub(super) async fn clear_mark(&self, mark: &Mark) -> Result<bool, Fault> {
-        mark.clear(&self.client, &self.unlocking()).await.inspect(|_| self.answered.set(Moment::now()))
-    }
-
-    fn unlocking(&self) -> String {
+    pub(super) fn unlocking(&self) -> String {
         format!("pg_advisory_unlock_all(), {}", self.in_own_session(0))
     }
 
     /// An expression for `number` that fails if a pooler has given the statement to another session.
-    fn in_own_session(&self, number: i64) -> String {
+    pub(super) fn in_own_session(&self, number: i64) -> String {
         format!(
             "'{number}'::bigint / (current_setting('zklock.session', true) IS NOT DISTINCT FROM '{}')::int",
             self.session
@@ -147,8 +137,7 @@ impl Connection {
 
     /// Returns the first value of the first row.
     async fn run(&self, statements: &str) -> Result<Option<String>, tokio_postgres::Error> {
-        let messages = self.client.simple_query(statements).await?;
-        self.answered.set(Moment::now());
+        let messages = self.note_answer(self.client.simple_query(statements).await)?;
         Ok(messages.iter().find_map(|message| match message {
             SimpleQueryMessage::Row(row) => row.try_get(0).ok()?.map(String::from),
             _ => None,

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Type;
 
+use super::connection::Connection;
 use super::dial::fault;
 use crate::error::Cause;
 use crate::store::DelayKind;
-use crate::store::backend::{Countdown, Fault};
+use crate::store::backend::{Answer, Countdown, Fault, Grant};
 use crate::time::Moment;
 
 const SCHEMA: &str = include_str!("schema.sql");
@@ -25,18 +25,13 @@ pub(super) struct Mark {
     pub(super) ttl: Duration,
 }
 
-pub(super) enum Marking {
-    /// The mark is committed, with this token.
-    Done(i64),
-    /// Someone else has the advisory lock.
-    Taken,
-    Delayed(Countdown),
-}
-
-impl Mark {
-    /// Commits the mark and the next token, if the SQL `condition` holds and no earlier hold has to be waited out.
-    /// `keeper` is the server process that has the advisory lock, unless that is the client's own.
-    pub(super) async fn set(&self, client: &Client, condition: &str, keeper: Option<i32>) -> Result<Marking, Fault> {
+impl Connection {
+    /// Commits the mark and the next token, unless an earlier hold has to be waited out. `keeper` is the server
+    /// process that has the advisory lock. Without one, this first takes that lock.
+    pub(super) async fn set_mark(&self, mark: &Mark, keeper: Option<i32>) -> Result<Answer, Fault> {
+        let (client, since) = (&self.client, Moment::now());
+        let take = || format!("pg_try_advisory_lock({})", self.in_own_session(mark.key));
+        let condition = keeper.map_or_else(take, |_| "true".into());
         let statement = format!(
             "WITH asked AS MATERIALIZED (
                  SELECT public.zklock_delay($1, $2, $3 * interval '1 s', $4, $5) AS delay WHERE {condition}
@@ -50,7 +45,7 @@ impl Mark {
                  RETURNING token
              ) SELECT (TABLE marked), (delay).seconds, (delay).promoted FROM asked"
         );
-        let (ttl, Self { path, holder, key, .. }) = (self.ttl.as_secs_f64(), self);
+        let (ttl, Mark { path, holder, key, .. }) = (mark.ttl.as_secs_f64(), mark);
         let ask = async || {
             let (text, number) = (Type::TEXT, Type::FLOAT8);
             let values = [(path as _, text.clone()), (holder as _, text), (&ttl as _, number)];
@@ -68,30 +63,32 @@ impl Mark {
             }
             row => row,
         };
-        let Some(row) = row.map_err(fault)? else { return Ok(Marking::Taken) };
+        let Some(row) = self.note_answer(row).map_err(fault)? else { return Ok(Answer::Taken) };
         if let Some(token) = row.try_get(0).map_err(fault)? {
-            return Ok(Marking::Done(token));
+            return Ok(Answer::Granted(Grant { token, node: path.clone(), since }));
         }
-        let left = Duration::try_from_secs_f64(row.try_get(1).map_err(fault)?).unwrap_or(self.ttl);
+        let left = Duration::try_from_secs_f64(row.try_get(1).map_err(fault)?).unwrap_or(mark.ttl);
         let kind = if row.try_get(2).map_err(fault)? { DelayKind::PostgresPromoted } else { DelayKind::SessionEnded };
-        Ok(Marking::Delayed(Countdown { kind, until: Moment::now() + left }))
+        Ok(Answer::Delayed(Countdown { kind, until: Moment::now() + left }))
     }
 
-    /// Removes the mark if it is there, and then evaluates the SQL expressions `then`. Returns false, having done
+    /// Removes the mark if it is there, and then gives up the session's advisory locks. Returns false, having done
     /// neither, if the database cannot have marks yet.
     ///
     /// It waits for no disk or standby, since a mark that comes back only costs a wait. It locks the row even if
     /// that shows no mark of ours, which a commit that is still under way may be about to set.
-    pub(super) async fn clear(&self, client: &Client, then: &str) -> Result<bool, Fault> {
+    pub(super) async fn clear_mark(&self, mark: &Mark) -> Result<bool, Fault> {
+        let then = self.unlocking();
         let statement = format!(
             "WITH cleared AS (UPDATE public.zklock_tokens SET holder = nullif(holder, $2) WHERE path = $1 RETURNING 1)
              SELECT set_config('synchronous_commit', 'off', true), {then} FROM (SELECT count(*) FROM cleared) AS done"
         );
-        let values = [(&self.path as _, Type::TEXT), (&self.holder as _, Type::TEXT)];
-        match client.query_typed(&statement, &values).await {
+        let values = [(&mark.path as _, Type::TEXT), (&mark.holder as _, Type::TEXT)];
+        let cleared = match self.client.query_typed(&statement, &values).await {
             Err(error) if lacks_schema(&error) => Ok(false),
-            outcome => outcome.map(|_| true).map_err(fault),
-        }
+            outcome => outcome.map(|_| true),
+        };
+        self.note_answer(cleared).map_err(fault)
     }
 }
 

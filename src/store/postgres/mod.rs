@@ -12,8 +12,6 @@ mod dial;
 mod mark;
 mod pool;
 mod settings;
-#[cfg(feature = "tls")]
-mod unverified;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -21,14 +19,14 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use connection::Connection;
-use mark::{Mark, Marking};
+use mark::Mark;
 use pool::{Pool, Slot};
 pub(super) use settings::Settings;
 use sha2::{Digest, Sha256};
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::{sleep, timeout};
 
-use super::backend::{Acquisition, Answer, Backend, CleanUps, Countdown, Fault, Grant, Renewal, Timing};
+use super::backend::{Acquisition, Answer, Backend, CleanUps, Countdown, Fault, Renewal, Timing};
 use super::connection::{Patience, Polling};
 use crate::error::LossReason;
 use crate::time::{Moment, back_off};
@@ -180,38 +178,40 @@ impl PostgresAcquisition {
     }
 
     /// The lock is reentrant for its session, so this also succeeds after a `wait` that got it.
-    async fn take_on_own(&mut self) -> Result<(Marking, Moment), Fault> {
+    async fn take_on_own(&mut self) -> Result<Answer, Fault> {
         self.connect_own().await?;
-        let since = Moment::now();
-        let Some(On::Own(connection)) = &self.on else { return Ok((Marking::Taken, since)) };
+        let Some(On::Own(connection)) = &self.on else { return Ok(Answer::Taken) };
         self.running = true;
         let marked = std::mem::replace(&mut self.marked, true);
         let marking = self.postgres.patience.wait(connection.set_mark(&self.mark, None)).await;
         self.marked = marked || may_have_marked(&marking);
         self.running = marking.as_ref().is_err_and(Fault::is_time_out);
-        Ok((marking.map_err(explain)?, since))
+        marking.map_err(explain)
     }
 
     /// The commit could wait, so it goes by another connection. Its token counts only if the lock has outlasted it.
-    async fn take_on_shared(&mut self) -> Result<(Marking, Moment), Fault> {
+    async fn take_on_shared(&mut self) -> Result<Answer, Fault> {
         let (postgres, key) = (self.postgres.clone(), self.mark.key);
         let connection = postgres.pool.shared(&postgres.pool.locks).await?;
         if postgres.keys.borrow().contains_key(&key) {
-            return Ok((Marking::Taken, Moment::now()));
+            return Ok(Answer::Taken);
         }
         postgres.keys.borrow_mut().insert(key, false);
         self.on = Some(On::Shared(SharedKey { postgres: postgres.clone(), connection: connection.clone(), key }));
         let Some(keeper) = postgres.ask_shared(&connection, connection.try_lock(key)).await? else {
             self.on = None;
-            return Ok((Marking::Taken, Moment::now()));
+            return Ok(Answer::Taken);
         };
         let marked = std::mem::replace(&mut self.marked, true);
         let marking = postgres.ask_for_mark(async |marks| marks.set_mark(&self.mark, Some(keeper)).await).await;
         self.marked = marked || may_have_marked(&marking);
-        let (marking, since) = (marking?, Moment::now());
+        let mut answer = marking?;
+        if let Answer::Granted(grant) = &mut answer {
+            grant.since = Moment::now();
+        }
         postgres.ask_shared(&connection, connection.renew()).await?;
         postgres.keys.borrow_mut().insert(key, true);
-        Ok((marking, since))
+        Ok(answer)
     }
 
     /// After a failure nobody knows what the session holds, so all of that is given up.
@@ -280,8 +280,8 @@ impl PostgresAcquisition {
     }
 }
 
-fn may_have_marked(marking: &Result<Marking, Fault>) -> bool {
-    matches!(marking, Ok(Marking::Done(_)) | Err(Fault::Down(_)))
+fn may_have_marked(marking: &Result<Answer, Fault>) -> bool {
+    matches!(marking, Ok(Answer::Granted(_)) | Err(Fault::Down(_)))
 }
 
 impl Acquisition for PostgresAcquisition {
@@ -293,16 +293,14 @@ impl Acquisition for PostgresAcquisition {
         }
         self.slot = self.slot.take().or_else(|| self.postgres.pool.slot(false));
         let outcome = if self.slot.is_some() { self.take_on_own().await } else { self.take_on_shared().await };
-        Ok(match self.undo_on_fault(outcome).await? {
-            (Marking::Done(token), since) => Answer::Granted(Grant { token, node: self.mark.path.clone(), since }),
-            (Marking::Taken, _) => Answer::Taken,
-            (Marking::Delayed(delay), _) => {
-                // Every other contender is to learn of the delay too, which takes the advisory lock.
-                let unlocked = self.unlock(false).await;
-                self.undo_on_fault(unlocked).await?;
-                Answer::Delayed(*self.delay.insert(delay))
-            }
-        })
+        let answer = self.undo_on_fault(outcome).await?;
+        if let Answer::Delayed(delay) = answer {
+            // Every other contender is to learn of the delay too, which takes the advisory lock.
+            let unlocked = self.unlock(false).await;
+            self.undo_on_fault(unlocked).await?;
+            self.delay = Some(delay);
+        }
+        Ok(answer)
     }
 
     async fn wait(&mut self) -> Result<(), Fault> {

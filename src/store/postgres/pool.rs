@@ -34,9 +34,7 @@ pub(super) struct Pool {
 }
 
 /// The right to one of the [`OWN`] connections.
-pub(super) struct Slot {
-    _permit: OwnedSemaphorePermit,
-}
+pub(super) type Slot = OwnedSemaphorePermit;
 
 pub(super) struct Shared {
     current: Mutex<Option<Rc<Connection>>>,
@@ -56,7 +54,7 @@ impl Pool {
 
     pub(super) fn slot(&self, for_waiter: bool) -> Option<Slot> {
         let permit = self.slots.clone().try_acquire_owned().ok();
-        permit.filter(|_| for_waiter || self.slots.available_permits() >= FOR_WAITERS).map(|_permit| Slot { _permit })
+        permit.filter(|_| for_waiter || self.slots.available_permits() >= FOR_WAITERS)
     }
 
     pub(super) async fn own(&self, _: &Slot) -> Result<Connection, Fault> {

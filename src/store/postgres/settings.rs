@@ -13,8 +13,6 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-#[cfg(feature = "tls")]
-pub(super) use authorities::Authorities;
 pub(super) use handshake::Tls;
 use parameters::{Parameters, invalid};
 use tokio_postgres::Config;

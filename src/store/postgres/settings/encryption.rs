@@ -5,17 +5,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use rustls::ClientConfig;
-use rustls::pki_types::PrivateKeyDer;
-use rustls::pki_types::pem::PemObject;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::version::{TLS12, TLS13};
 
-use super::super::unverified::Verifier;
-use super::authorities::Authorities;
+use super::authorities::{Authorities, Verifier};
 use super::parameters::{Parameters, invalid};
 use crate::error::{Cause, Error};
 use crate::store::security::Security;
-use crate::tls::{Contents, NO_KEY, Tls, provider, rustls};
+use crate::tls::{Contents, Tls, config_builder, provider, rustls};
 
 /// Reads the files anew.
 pub(super) fn config(all: &Parameters, security: &Security) -> Result<ClientConfig, Error> {
@@ -26,9 +23,7 @@ pub(super) fn config(all: &Parameters, security: &Security) -> Result<ClientConf
         _ => &[&TLS13, &TLS12],
     };
     let verifier = Verifier(authorities(all, own.as_ref().map(|own| &own.ca))?);
-    let builder = ClientConfig::builder_with_provider(provider().clone()).with_protocol_versions(versions);
-    let builder = builder.map_err(|error| Error::invalid("default rustls provider", Cause::of(error)))?;
-    let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
+    let builder = config_builder(versions)?.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
     let mut config = if let Some(own) = own.filter(|own| own.client.is_some()) {
         builder.with_client_cert_resolver(own.config.client_auth_cert_resolver)
     } else if let Some(identity) = identity(all)? {
@@ -80,7 +75,7 @@ fn identity(all: &Parameters) -> Result<Option<CertifiedKey>, Error> {
             return Err(key.invalid("others have access to it; run chmod 600"));
         }
     }
-    let der = PrivateKeyDer::from_pem_slice(key.text.as_bytes()).map_err(|_| key.invalid(NO_KEY))?;
-    let signer = provider().key_provider.load_private_key(der).map_err(|error| key.invalid(Cause::of(error)))?;
+    let signer =
+        provider().key_provider.load_private_key(key.private_key()?).map_err(|error| key.invalid(Cause::of(error)))?;
     Ok(Some(CertifiedKey::new(certificates, signer)))
 }
