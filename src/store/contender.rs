@@ -17,8 +17,8 @@ use tokio::time::{sleep, timeout};
 
 use super::backend::{Acquisition, Answer, Backend, Fault, Grant, Renewal};
 use super::connection::BEFORE_WATCHING;
-use super::context::Context;
 use super::status::Status;
+use super::worker::Context;
 use crate::error::{Error, LossReason};
 use crate::exit::Unfinished;
 use crate::lock::{BRIEFLY, Confirmation, FencingToken, Guard, Hold, Lease, LockId, Release, Wait};
@@ -58,12 +58,12 @@ struct PathState {
     status: watch::Sender<Status>,
 }
 
-pub(super) async fn contend<B: Backend>(backend: Rc<B>, context: Arc<Context>, shared: Rc<Shared>, request: Request) {
+pub(super) async fn contend<B: Backend>(backend: Rc<B>, context: &Context, shared: &Shared, request: Request) {
     let Request { id, wait, start, reply, leaving } = request;
     let new = || Rc::new(PathState { turns: Semaphore::new(B::CONTENDERS), status: watch::Sender::default() });
     let state = shared.paths.borrow_mut().entry(id.path.clone()).or_insert_with(new).clone();
     let (attempts, outlasts_session, in_doubt) = (&shared.attempts, B::OUTLASTS_SESSION, Cell::new(false));
-    Contender { context: &context, attempts, state: &state, id: &id, wait, start, leaving, outlasts_session, in_doubt }
+    Contender { context, attempts, state: &state, id: &id, wait, start, leaving, outlasts_session, in_doubt }
         .run(backend.acquisition(id.path()), reply)
         .await;
     // Only the map and this contender refer to it, so nobody else here wants the path.
@@ -94,7 +94,7 @@ impl Contender<'_> {
             () = self.context.until_closed() => Err(Error::Closed),
             outcome = async {
                 turn = Some(self.state.turns.acquire().await);
-                Box::pin(self.acquire(&mut acquisition)).await
+                Box::pin(self.attempt_until_granted(&mut acquisition)).await
             } => outcome,
             error = self.deadline() => Err(error),
         };
@@ -114,7 +114,7 @@ impl Contender<'_> {
         }
     }
 
-    async fn acquire(&self, acquisition: &mut impl Acquisition) -> Result<Grant, Error> {
+    async fn attempt_until_granted(&self, acquisition: &mut impl Acquisition) -> Result<Grant, Error> {
         let (mut pauses, mut _behind) = (None, None);
         loop {
             let slot = self.attempts.acquire().await;

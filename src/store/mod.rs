@@ -39,7 +39,6 @@ mod connection;
 #[cfg(feature = "consul")]
 mod consul;
 mod contender;
-mod context;
 mod environment;
 #[cfg(feature = "etcd")]
 mod etcd;

@@ -1,27 +1,50 @@
 //! A store's thread, and the handle through which callers reach it.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::panic::AssertUnwindSafe;
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use scopeguard::ScopeGuard;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::LocalSet;
 
 use super::backend::{Backend, Timing};
 use super::contender::{Leaving, Request, Shared, contend};
-use super::context::Context;
-use crate::error::{Error, LossReason};
+use crate::error::{Cause, Error, LossReason};
 use crate::exit::Unfinished;
-use crate::lock::{ClientId, Guard, LockId, Wait};
+use crate::lock::{ClientId, Guard, Hold, LockId, Wait};
 use crate::thread;
 use crate::time::{Moment, timeout};
 use crate::user_code::contain_waker;
+
+/// What a store's callers share with its thread.
+pub(super) struct Context {
+    /// The servers' addresses, without credentials.
+    pub(super) servers: String,
+    pub(super) timing: Timing,
+    /// Whether a server has ever answered.
+    pub(super) reached: AtomicBool,
+    pub(super) closed: watch::Sender<bool>,
+    /// The current hold on each path, for `Store::simulate_loss`.
+    pub(super) holds: parking_lot::Mutex<HashMap<Arc<str>, Hold>>,
+}
+
+impl Context {
+    pub(super) fn unreachable(&self, path: &str, waited: Duration, cause: Option<Cause>) -> Error {
+        Error::unanswered(path, &self.servers, waited, false, cause)
+    }
+
+    pub(super) async fn until_closed(&self) {
+        let _ = self.closed.subscribe().wait_for(|closed| *closed).await;
+    }
+}
 
 #[derive(Clone)]
 pub(super) struct Worker {
@@ -41,9 +64,9 @@ impl Worker {
         let context = Arc::new(Context { servers, timing, reached, closed, holds });
         let (requests, inbox) = mpsc::unbounded_channel();
         let theirs = context.clone();
-        thread::start("zklock-store", true, &context.servers, || async {
+        thread::start("zklock-store", true, &context.servers, || async move {
             let tasks = LocalSet::new();
-            tasks.run_until(async { serve(Rc::new(backend()), theirs, inbox).await }).await;
+            tasks.run_until(async { serve(Rc::new(backend()), &theirs, inbox).await }).await;
             // Releases that are still on their way to the slower servers.
             tasks.await;
         })?;
@@ -91,8 +114,8 @@ impl Worker {
 }
 
 /// Runs until the store is closed or dropped, and every contender has left.
-async fn serve<B: Backend>(backend: Rc<B>, context: Arc<Context>, mut inbox: mpsc::UnboundedReceiver<Request>) {
-    let shared = Rc::new(Shared::new(B::ATTEMPTS));
+async fn serve<B: Backend>(backend: Rc<B>, context: &Context, mut inbox: mpsc::UnboundedReceiver<Request>) {
+    let shared = Shared::new(B::ATTEMPTS);
     // Not tasks of the `LocalSet`: to wake one of those from a thread that is ending aborts the process.
     let mut contenders = FuturesUnordered::new();
     let mut open = true;
@@ -102,7 +125,7 @@ async fn serve<B: Backend>(backend: Rc<B>, context: Arc<Context>, mut inbox: mps
             () = context.until_closed(), if open => open = false,
             request = inbox.recv(), if open || !inbox.is_closed() => match request {
                 Some(request) if open => {
-                    let contender = contend(backend.clone(), context.clone(), shared.clone(), request);
+                    let contender = contend(backend.clone(), context, &shared, request);
                     contenders.push(AssertUnwindSafe(contender).catch_unwind());
                 }
                 _ => open = false,

@@ -11,7 +11,7 @@ use futures_util::{FutureExt, TryFutureExt};
 use zookeeper_client as zk;
 
 use super::codes::{fault, write_fault};
-use super::task::Task;
+use super::task::SocketTask;
 use super::watches::{Removal, Shared, Standing};
 use crate::session::connection::{Connection, Contents, Depth, Events, Reply, SessionKey, Watch};
 use crate::session::{Acl, Fault, Mode, Op, Stat, Written, path};
@@ -26,7 +26,7 @@ pub(super) struct ClientConnection {
 
 impl ClientConnection {
     /// `unseen` bounds the numbered requests of the handshake.
-    pub(super) fn new(client: zk::Client, task: Task, unseen: u32) -> Self {
+    pub(super) fn new(client: zk::Client, task: SocketTask, unseen: u32) -> Self {
         let secret = Rc::new(client.session().clone());
         Self {
             key: SessionKey { id: client.session_id().0, timeout: client.session_timeout(), secret },

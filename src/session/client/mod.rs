@@ -25,7 +25,7 @@ use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 #[cfg(feature = "kerberos")]
 pub(crate) use kerberos::Principal;
-use task::Task;
+use task::SocketTask;
 use tracing::Dispatch;
 use tracing::instrument::WithSubscriber;
 use zookeeper_client as zk;
@@ -134,8 +134,8 @@ impl Tcp {
         #[cfg(target_os = "linux")]
         sockets.turn_nagle_off(&work);
         let task = match self.muted.get() {
-            true => Task::start(work.with_subscriber(Dispatch::none()), client.state_watcher()),
-            false => Task::start(work, client.state_watcher()),
+            true => SocketTask::start(work.with_subscriber(Dispatch::none()), client.state_watcher()),
+            false => SocketTask::start(work, client.state_watcher()),
         };
         #[cfg(feature = "sasl")]
         let unseen = if self.config.sasl.is_some() { SASL_ROUNDS } else { 0 };

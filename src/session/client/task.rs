@@ -32,7 +32,7 @@ pub(super) async fn capture<T>(handshake: impl Future<Output = T>) -> (T, Option
 }
 
 /// A client's task, on this thread's runtime. It ends with the first connection.
-pub(super) struct Task {
+pub(super) struct SocketTask {
     handle: AbortHandle,
     end: Arc<End>,
 }
@@ -50,7 +50,7 @@ impl End {
     }
 }
 
-impl Task {
+impl SocketTask {
     pub(super) fn start(mut work: impl Future<Output = ()> + Unpin + Send + 'static, states: zk::StateWatcher) -> Self {
         let end = Arc::new(End::default());
         let theirs = end.clone();

@@ -9,13 +9,13 @@ use std::task::{Context, Poll, Waker, ready};
 use futures_util::future::LocalBoxFuture;
 use zookeeper_client as zk;
 
-use super::task::Task;
+use super::task::SocketTask;
 use crate::session::Change;
 use crate::session::connection::{Event, Events, Happened, Watch};
 
 /// What replies and watches know of their connection.
 pub(super) struct Shared {
-    pub(super) task: Task,
+    pub(super) task: SocketTask,
     pub(super) sent: Cell<u32>,
     /// At most how many requests the client has sent of its own accord.
     pub(super) unseen: Cell<u32>,
@@ -24,7 +24,7 @@ pub(super) struct Shared {
 }
 
 impl Shared {
-    pub(super) fn new(task: Task, unseen: u32) -> Self {
+    pub(super) fn new(task: SocketTask, unseen: u32) -> Self {
         Self { task, sent: Cell::new(0), unseen: Cell::new(unseen), abandoned: RefCell::default() }
     }
 

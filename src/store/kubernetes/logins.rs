@@ -18,11 +18,11 @@ use crate::time::Moment;
 
 pub(super) struct Logins {
     cluster: Arc<parking_lot::Mutex<Cluster>>,
-    state: Mutex<State>,
+    state: Mutex<LoginState>,
 }
 
 #[derive(Default)]
-struct State {
+struct LoginState {
     current: Option<Rc<Login>>,
     /// A login that is being made. It outlasts a call, so that a slow plug-in gets to finish.
     next: Option<LocalBoxFuture<'static, io::Result<Result<Login, Fault>>>>,
@@ -40,7 +40,7 @@ impl Logins {
     }
 
     async fn advance(&self) -> Result<Rc<Login>, Fault> {
-        let State { current, next } = &mut *self.state.lock().await;
+        let LoginState { current, next } = &mut *self.state.lock().await;
         let valid = current.clone().filter(|login| Moment::now() < login.expires.get());
         let start = || {
             let (cluster, from_scratch) = (self.cluster.clone(), valid.is_none());

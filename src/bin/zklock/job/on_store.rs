@@ -26,7 +26,7 @@ pub(super) async fn serve(
     let cap = (ttl < connection.session_timeout()).then_some("since this store allows no longer TTL");
     let (mutex, grace) = (store.mutex(job.path())?, Grace::new(job.common().grace, ttl, cap)?);
     let (held, lock) = (Held::inherited(job)?, (connection.url(), job.path()));
-    let acquire = async {
+    let granted = async {
         // One URL can mean several servers, as under two kubeconfigs, so the lock also has to be busy.
         if limit == Duration::MAX && held.has_marked(lock) {
             match mutex.try_lock().await {
@@ -41,7 +41,7 @@ pub(super) async fn serve(
         let guard = tokio::select! {
             biased;
             () = front_closed(front) => return Ok(()),
-            guard = acquire => guard?,
+            guard = granted => guard?,
             never = waiting::show(None, job.path(), Instant::now()) => match never {},
         };
         wait_for_enough_lease(&guard, grace.full + ttl / 8, None, ttl).await;

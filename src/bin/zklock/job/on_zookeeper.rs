@@ -62,10 +62,10 @@ pub(super) async fn serve(
     let work = async {
         let cap = capped.then_some("or raise the servers' maxSessionTimeout, which has cut the session short");
         let grace = Grace::new(common.grace, session_timeout, cap)?;
-        let acquire = async {
+        let granted = async {
             let grant = match try_if_nested(&locker, job, &enclosing).await? {
                 Some(grant) => grant,
-                None => acquire(&locker, job, wait_limit.saturating_sub(start.elapsed()))
+                None => take_lock(&locker, job, wait_limit.saturating_sub(start.elapsed()))
                     .await
                     .map_err(|error| not_granted(error, wait_limit))?,
             };
@@ -76,7 +76,7 @@ pub(super) async fn serve(
         let Grant { hold, epoch, _guard } = tokio::select! {
             biased;
             () = front_closed(front) => return Ok(false),
-            grant = acquire => grant?,
+            grant = granted => grant?,
             never = waiting::show(Some(&locker), job.path(), start) => match never {},
         };
         // Last of all, since from here on the period is used up. A signal must not leave that write in doubt.
@@ -125,7 +125,7 @@ async fn try_if_nested(locker: &Locker, job: &Job, enclosing: &Held) -> Result<O
         if busy && !(only_readers && matches!(job, Job::Run { read: true, .. })) {
             return Err(waits_for_itself(&format!("\"{}\"", name(&outer)), job.path()));
         }
-        match acquire(locker, job, Duration::ZERO).await {
+        match take_lock(locker, job, Duration::ZERO).await {
             Err(Error::Busy { .. }) => busy = true,
             outcome => return Ok(Some(outcome?)),
         }
@@ -133,7 +133,7 @@ async fn try_if_nested(locker: &Locker, job: &Job, enclosing: &Held) -> Result<O
     Ok(None)
 }
 
-async fn acquire(locker: &Locker, job: &Job, limit: Duration) -> Result<Grant, Error> {
+async fn take_lock(locker: &Locker, job: &Job, limit: Duration) -> Result<Grant, Error> {
     let owner = Owner::new();
     let guard = match job {
         Job::Run { path, read: true, .. } => locker.rwlock(path)?.read().lock_timeout(&owner, limit).await?,
