@@ -6,15 +6,13 @@
 compile_error!("the zklock command needs Unix; build without the feature `cli`");
 
 mod args;
-mod confirm;
 mod connect;
+mod console;
 mod failure;
 mod job;
 mod operate;
-mod progress;
 mod prune;
 mod status;
-mod stdout;
 mod store;
 mod text;
 mod vacancy;
@@ -38,7 +36,7 @@ fn main() -> ExitCode {
         Action::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "zklock", &mut script);
-            stdout::print(&String::from_utf8_lossy(&script)).map(|()| 0)
+            console::print(&String::from_utf8_lossy(&script)).map(|()| 0)
         }
     };
     outcome.unwrap_or_else(Failure::report).into()

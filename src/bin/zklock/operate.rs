@@ -2,7 +2,7 @@
 
 use zklock::{Locker, Participant, ParticipantKind};
 
-use crate::confirm::confirm;
+use crate::console::confirm;
 use crate::failure::{Failure, USAGE};
 use crate::status::table;
 use crate::text::{is_revoked, name, say};

@@ -3,10 +3,8 @@
 use nix::unistd::getpgrp;
 use zklock::Locker;
 
-use crate::confirm::confirm;
+use crate::console::{confirm, draw, print};
 use crate::failure::{Failure, report_skipped};
-use crate::progress;
-use crate::stdout::print;
 use crate::text::{escape, say};
 
 /// How many paths the question shows.
@@ -20,6 +18,7 @@ pub(crate) async fn prune(
     dry_run: bool,
     confirmed: bool,
 ) -> Result<(), Failure> {
+    let show = |line: &str| draw(getpgrp(), line);
     let seen = |seen| show(&format!("zklock: looked at {seen} nodes"));
     let found = if unmarked { locker.find_emptied(root, seen).await } else { locker.find_unused(root, seen).await };
     show("");
@@ -64,10 +63,4 @@ pub(crate) async fn prune(
 
 fn nodes(count: usize) -> String {
     format!("{count} node{}", if count == 1 { "" } else { "s" })
-}
-
-fn show(line: &str) {
-    if progress::is_visible(getpgrp()) {
-        progress::draw(line);
-    }
 }

@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 use tabwriter::TabWriter;
 use zklock::{Blocker, Deadlock, Locker, Participant, ParticipantKind, SessionEvent, Survey};
 
+use crate::console::print;
 use crate::failure::{Failure, report_skipped};
-use crate::stdout::print;
 use crate::text::{self, escape, say};
 use crate::vacancy::Vacancy;
 

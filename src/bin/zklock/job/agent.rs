@@ -1,5 +1,6 @@
 //! The process that holds the lock, and stops the command before the lock can move on.
 
+use std::collections::BTreeMap;
 use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
@@ -8,15 +9,16 @@ use std::time::{Duration, Instant};
 use async_io::Async;
 use futures_util::{AsyncReadExt, AsyncWriteExt};
 use nix::unistd::{Pid, getppid};
+use serde_json::json;
 use tokio::time::{sleep, timeout};
 use zklock::{Error, Hold, LossReason};
 
 use super::family::Family;
 use super::grace::Grace;
 use super::group::Group;
-use super::variables::Variables;
+use super::nesting::{HELD_VARIABLE, Held, MARKS_VARIABLE};
 use super::{on_store, on_zookeeper};
-use crate::args::{Connection, Job};
+use crate::args::{Connection, DETECT_VARIABLE, Job};
 use crate::failure::{BUSY, Failure, LOST, OTHER};
 use crate::text::{say, span};
 
@@ -28,6 +30,7 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 
 /// The socket to the front process.
 pub(super) type FrontSocket = Async<UnixStream>;
+type Variables = BTreeMap<&'static str, String>;
 
 pub(crate) fn is_agent() -> bool {
     std::env::var_os(AGENT_VARIABLE).is_some()
@@ -64,6 +67,19 @@ pub(super) async fn wait_for_enough_lease(hold: &Hold, needed: Duration, beyond:
         }
     };
     let _ = timeout(limit, renewed).await;
+}
+
+/// The variables that the command gets. `held` is what this job and those around it hold.
+pub(super) fn variables(job: &Job, hold: &Hold, epoch: Option<String>, held: &Held) -> Variables {
+    let mut variables = Variables::from([
+        ("ZKLOCK_TOKEN", hold.token().to_string()),
+        ("ZKLOCK_PATH", hold.path().into()),
+        (HELD_VARIABLE, json!(held.nodes).to_string()),
+        (MARKS_VARIABLE, json!(held.marks).to_string()),
+    ]);
+    variables.extend(epoch.map(|epoch| ("ZKLOCK_EPOCH", epoch)));
+    variables.extend(job.detects_deadlocks().then(|| (DETECT_VARIABLE, "1".into())));
+    variables
 }
 
 /// Lets the command start, and returns when all its processes have ended. False if it is sure not to have started.
@@ -126,7 +142,7 @@ pub(super) async fn run_command(
 
 /// Tells the front to start the command, and learns its group. `None` if the front has hung up.
 async fn request_start(mut front: &FrontSocket, variables: Variables) -> Option<Group> {
-    front.write_all(format!("{}\n", serde_json::json!(variables)).as_bytes()).await.ok()?;
+    front.write_all(format!("{}\n", json!(variables)).as_bytes()).await.ok()?;
     let mut id = [0; 4];
     front.read_exact(&mut id).await.ok()?;
     Some(i32::from_ne_bytes(id)).filter(|id| *id > 1).map(|id| Group(Pid::from_raw(id)))

@@ -32,7 +32,6 @@ mod os;
 mod program;
 mod refund;
 mod terminal;
-mod variables;
 mod waiting;
 mod warnings;
 

@@ -6,10 +6,11 @@ use tokio::time::{sleep, timeout};
 use zklock::store::{Mutex, Store};
 use zklock::{Error, Guard};
 
-use super::agent::{FrontSocket, front_closed, not_granted, run_command, unconfirmed, wait_for_enough_lease};
+use super::agent::{
+    FrontSocket, front_closed, not_granted, run_command, unconfirmed, variables, wait_for_enough_lease,
+};
 use super::grace::Grace;
 use super::nesting::{Held, waits_for_itself};
-use super::variables::variables;
 use super::waiting;
 use crate::args::{Connection, Job};
 use crate::connect::SHORT_CLOSE_TIMEOUT;

@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 use tokio::time::sleep;
 use zklock::{Error, Hold, Locker, Owner, ParticipantKind};
 
-use super::agent::{FrontSocket, front_closed, not_granted, run_command, unconfirmed, wait_for_enough_lease};
+use super::agent::{
+    FrontSocket, front_closed, not_granted, run_command, unconfirmed, variables, wait_for_enough_lease,
+};
 use super::grace::Grace;
 use super::nesting::{Held, waits_for_itself};
 use super::refund::refund;
-use super::variables::variables;
 use super::{program, waiting, warnings};
 use crate::args::{Connection, Job};
 use crate::connect::{SHORT_CLOSE_TIMEOUT, close};

@@ -8,7 +8,7 @@ use nix::unistd::{getpgid, getppid};
 use tokio::time::{interval, sleep};
 use zklock::{Locker, Participant, SessionEvent};
 
-use crate::progress;
+use crate::console::{self, is_watched};
 use crate::text::{escape, name, span};
 
 /// A free lock is had sooner than this, and shows nothing.
@@ -20,8 +20,11 @@ const REFRESH: Duration = Duration::from_millis(250);
 /// Following the queue wakes us at every change, so without anyone to see it, this sends nothing.
 pub(super) async fn show(locker: Option<&Locker>, path: &str, start: Instant) -> Infallible {
     sleep(DELAY).await;
+    // The agent is never in the foreground, so the front process is the one to be watched.
+    let front = || getpgid(Some(getppid()));
+    let draw = |line: &str| _ = front().map(|front| console::draw(front, line));
     let mut ticks = interval(REFRESH);
-    while !is_visible() {
+    while !front().is_ok_and(is_watched) {
         ticks.tick().await;
     }
     // Other stores have no queue to show.
@@ -50,16 +53,5 @@ fn describe(queue: &[Participant], session_id: Option<i64>) -> String {
         [] => place,
         [holder] => format!("{place}, held by {}", name(holder)),
         [first, others @ ..] => format!("{place}, held by {} and {} more", name(first), others.len()),
-    }
-}
-
-/// The agent is never in the foreground, so this asks about the front process.
-fn is_visible() -> bool {
-    getpgid(Some(getppid())).is_ok_and(progress::is_visible)
-}
-
-fn draw(line: &str) {
-    if is_visible() {
-        progress::draw(line);
     }
 }
