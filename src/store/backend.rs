@@ -148,6 +148,10 @@ impl CleanUps {
         Ok(())
     }
 
+    pub(super) fn any_refused(&self) -> bool {
+        self.warned.get()
+    }
+
     pub(super) fn refused(&self, what: &str, fault: &Fault) {
         if !self.warned.replace(true) {
             log!(warn, ?fault, "a release was not allowed to remove {what}");

@@ -15,7 +15,7 @@ mod lease;
 mod logins;
 mod plugin;
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;
 use std::time::Duration;
@@ -43,8 +43,6 @@ pub(super) struct Kubernetes {
     watches: Watches,
     /// They outlast a call, so that short waits add up.
     sightings: RefCell<HashMap<String, Sighting>>,
-    /// False once the server has refused a deletion.
-    may_delete: Cell<bool>,
     clean_ups: CleanUps,
     identity: String,
     timing: Timing,
@@ -53,15 +51,7 @@ pub(super) struct Kubernetes {
 impl Kubernetes {
     pub(super) fn new(cluster: Cluster, identity: String, timing: Timing) -> Self {
         let (watches, sightings, clean_ups) = Default::default();
-        Self {
-            api: Api::new(cluster, timing),
-            watches,
-            sightings,
-            may_delete: true.into(),
-            clean_ups,
-            identity,
-            timing,
-        }
+        Self { api: Api::new(cluster, timing), watches, sightings, clean_ups, identity, timing }
     }
 
     /// When the holder of `lease` runs out of time, if it does not renew.
@@ -131,11 +121,10 @@ impl LeaseAcquisition {
 
     /// Deletes or empties `lease`. Returns false if someone else was first.
     async fn free(&self, lease: Lease) -> Result<bool, Fault> {
-        let Kubernetes { api, may_delete, clean_ups, .. } = &*self.kubernetes;
-        if let Some(deletion) = lease.deletion().filter(|_| may_delete.get()) {
+        let Kubernetes { api, clean_ups, .. } = &*self.kubernetes;
+        if let Some(deletion) = lease.deletion().filter(|_| !clean_ups.any_refused()) {
             match api.ask(Method::DELETE, &self.name, Some(deletion)).await {
                 Err(fault @ (Fault::Denied(_) | Fault::Refused(_))) => {
-                    may_delete.set(false);
                     clean_ups.refused("its Lease; give the Role `delete`", &fault);
                 }
                 outcome => return Ok(outcome?.is_some()),
