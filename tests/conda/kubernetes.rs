@@ -5,6 +5,7 @@ mod kubeconfigs;
 mod logins;
 mod mock;
 
+use std::io;
 use std::net::SocketAddr;
 use std::process::{Child, Stdio};
 use std::time::Duration;
@@ -19,6 +20,7 @@ use crate::daemon::supervised;
 use crate::load::until_renewed;
 use crate::site::{Kind, Site, kubeconfig};
 use crate::support::pki::{file, tls_as};
+use crate::support::sources::source;
 use crate::support::{QUIET, SHORT, granted, settle, soon, until};
 
 conformance!(Kubernetes);
@@ -173,9 +175,24 @@ async fn a_wrong_token_authority_or_namespace_is_named() {
     assert_err!(with("admin").kubernetes("Not Valid"), Error::InvalidInput { .. });
     let missing = Store::builder().kubeconfig("/no/such/file").kubernetes("default");
     assert_err!(refusal(missing).await, Error::Other { cause, .. } if cause.contains("/no/such/file"));
+    let dir = tempfile::TempDir::new().unwrap();
+    let with_file = |text: String| {
+        std::fs::write(dir.path().join("config"), text).unwrap();
+        refusal(Store::builder().kubeconfig(dir.path().join("config")).kubernetes("default"))
+    };
+    assert_err!(with_file("users: [{token: hunter2".into()).await, Error::Other { source: None, .. });
+    let plugin = |program| {
+        let version = "client.authentication.k8s.io/v1beta1";
+        config(trusting(addr), json!({ "exec": { "apiVersion": version, "command": program, "args": ["hunter2"] } }))
+            .to_string()
+    };
+    assert_err!(with_file(plugin("echo")).await, Error::AuthFailed { source: None, .. });
+    assert_eq!(source::<io::Error>(&with_file(plugin("/no/such/program")).await).kind(), io::ErrorKind::NotFound);
 
     let misled = with("admin").tls(Tls::from_ca_file(file("rogue.pem"))).kubernetes("default");
-    assert_err!(refusal(misled).await, Error::AuthFailed { cause, .. } if cause.contains("certificate"));
+    let outcome = refusal(misled).await;
+    assert_err!(outcome, Error::AuthFailed { cause, .. } if cause.contains("certificate"));
+    assert_eq!(source::<reqwest::Error>(&outcome).url(), None);
     // The certificate alone makes it `eve`, who is known and has no rights.
     assert_err!(
         refusal(with("unknown").tls(tls_as("eve")).kubernetes("default")).await,

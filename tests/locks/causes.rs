@@ -1,10 +1,12 @@
 //! What a call says when it fails for want of a server.
 
+use std::io;
 use std::time::Duration;
 
 use zklock::{Builder, Error, Locker};
 use zklock_testcontainers::Cut;
 
+use crate::support::sources::source;
 use crate::support::*;
 
 /// Both ways to connect must come to name `cause`.
@@ -27,6 +29,8 @@ async fn a_refused_port_and_a_silent_one_are_told_apart() {
     closed.bind(([127, 0, 0, 1], 0).into()).unwrap();
     let closed = closed.local_addr().unwrap();
     assert_named(&closed.to_string(), &format!("{closed}: Connection refused")).await;
+    let refused = Locker::builder().connect_timeout(Duration::from_secs(1)).connect(&closed.to_string()).await;
+    assert_eq!(source::<io::Error>(&refused).kind(), io::ErrorKind::ConnectionRefused);
 
     let silent = world.server.proxy().unwrap();
     silent.cut(Cut::Silence);

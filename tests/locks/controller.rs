@@ -245,7 +245,9 @@ async fn an_observer_reports_bad_data_and_carries_on_through_expiry() {
     let ((locker, proxy), rival) = (world.proxied(NORMAL).await, world.locker().await);
     world.create("/controller", b"?", Persistent).await;
     let mut controllers = locker.cluster("/").unwrap().observe();
-    assert_err!(soon(controllers.next()).await.unwrap(), Error::BadData { .. });
+    let unreadable = soon(controllers.next()).await.unwrap();
+    assert_err!(unreadable, Error::BadData { .. });
+    assert!(sources::source::<serde_json::Error>(&unreadable).is_syntax());
     world.delete("/controller").await;
     assert_eq!(soon(controllers.next()).await, Some(Ok(None)));
     for (id, epoch) in [(5, 1), (4, 2)] {

@@ -110,7 +110,7 @@ async fn a_release_ends_every_view_and_may_come_from_any_thread() {
     fn sendable<T: Send + Sync + 'static>() {}
     sendable::<(Guard, Hold, Locker, Error, zklock::blocking::Guard)>();
     fn unwind_safe<T: std::panic::UnwindSafe + std::panic::RefUnwindSafe>() {}
-    unwind_safe::<Hold>();
+    unwind_safe::<(Hold, Error)>();
 
     let world = World::new().await;
     let guard = lock(&world.locker().await, "/a").await;

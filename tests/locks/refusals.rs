@@ -87,7 +87,9 @@ async fn a_read_whose_sync_is_refused_is_repeated_behind_one_that_passes() {
     assert_eq!(ops(&proxy), [Op::Sync, Op::GetData, Op::Sync, Op::Sync, Op::GetData]);
 
     proxy.refuse(Op::Sync, -1, 2);
-    assert_err!(locker.read("/").await, Error::Other { action: "sync", cause, .. } if cause.contains("code -1"));
+    let refused = locker.read("/").await;
+    assert_err!(refused, Error::Other { action: "sync", cause, .. } if cause.contains("code -1"));
+    assert_eq!(sources::source::<zookeeper_client::Error>(&refused), &zookeeper_client::Error::UnexpectedErrorCode(-1));
 }
 
 #[tokio::test]

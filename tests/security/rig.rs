@@ -9,6 +9,7 @@ use zklock_testcontainers::ZooKeeper;
 
 pub(crate) use crate::support::pki::*;
 use crate::support::relay::Relay;
+use crate::support::sources::in_full;
 use crate::support::{DEADLINE, server_builder, soon, until_event};
 
 const JAAS: &str = r#"Server {
@@ -53,6 +54,7 @@ pub(crate) fn private() -> Builder {
 pub(crate) async fn refused(builder: Builder, servers: &str, cause: &str) {
     let outcome = soon(builder.connect(servers)).await;
     assert_err!(outcome, error @ Error::AuthFailed { .. } if error.to_string().contains(cause));
+    assert_err!(outcome, error @ Error::AuthFailed { source: Some(_), .. } if !in_full(error).contains("hunter2"));
 }
 
 /// Keeps the link cut until `locker` reports `event`.

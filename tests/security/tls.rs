@@ -1,10 +1,13 @@
 //! TLS, with and without a client certificate.
 
+use std::io;
+
 use futures_rustls::rustls::crypto;
 use zklock::{Error, Locker, SessionEvent, Tls};
 
 use crate::rig::*;
 use crate::support::relay::Relay;
+use crate::support::sources::{in_full, source};
 use crate::support::{DEADLINE, SHORT, lock, soon, until, until_some};
 
 #[tokio::test]
@@ -102,9 +105,11 @@ fn bad_material_is_refused_at_once_and_never_quoted() {
         (ca(), "127.0.0..1:1", "no certificate can be valid"),
     ] {
         let builder = Locker::builder().tls(tls);
-        let shown = format!("{builder:?} {}", builder.clone().connect_lazy(servers).unwrap_err());
+        let shown = format!("{builder:?} {}", in_full(&builder.clone().connect_lazy(servers).unwrap_err()));
         assert!(shown.contains(cause) && !shown.contains(secret), "{cause}: {shown}");
     }
+    let absent = Locker::builder().tls(Tls::from_ca_file(file("absent"))).connect_lazy("127.0.0.1:1");
+    assert_eq!(source::<io::Error>(&absent).kind(), io::ErrorKind::NotFound);
 }
 
 #[cfg(feature = "cli")]

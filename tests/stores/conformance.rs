@@ -13,6 +13,7 @@ use zklock::{Election, Error, LossReason, Owner, ReentrantMutex};
 
 use crate::site::{Kind, Site};
 use crate::support::child::{self, Child};
+use crate::support::sources::in_full;
 use crate::support::{DEADLINE, QUIET, SHORT, granted, settle, soon};
 
 const MOMENT: Duration = Duration::from_millis(300);
@@ -328,7 +329,7 @@ pub(crate) async fn closing_ends_holds_and_waits_and_frees_the_lock(kind: Kind) 
     site.client(QUIET).await.mutex.try_lock().await.unwrap().check().unwrap();
 }
 
-/// The error of a store that cannot work, which must not show the password `hunter2`.
+/// The error of a store that cannot work, which must not show the password `hunter2`, even in a source.
 pub(crate) async fn refusal(store: Result<zklock::store::Store, Error>) -> Result<(), Error> {
     let error = match store {
         Ok(store) => {
@@ -337,7 +338,7 @@ pub(crate) async fn refusal(store: Result<zklock::store::Store, Error>) -> Resul
         }
         Err(error) => error,
     };
-    assert!(!format!("{error} {error:?}").contains("hunter2"), "{error}");
+    assert!(!in_full(&error).contains("hunter2"), "{error}");
     Err(error)
 }
 

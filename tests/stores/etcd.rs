@@ -14,6 +14,7 @@ use crate::daemon::{Daemon, Port, supervised};
 use crate::load::until_renewed;
 use crate::site::{Kind, Site};
 use crate::support::relay::Relay;
+use crate::support::sources::{in_full, source};
 use crate::support::{DEADLINE, NORMAL, QUIET, SHORT, granted, settle, soon, until, until_some};
 
 conformance!(Etcd);
@@ -147,11 +148,13 @@ async fn a_wrong_password_or_address_is_named() {
         "me:hunter2@a:1",
         "a b",
     ] {
-        assert_err!(Store::builder().etcd(bad), Error::InvalidInput { cause, .. } if !cause.contains("hunter2"));
+        assert_err!(Store::builder().etcd(bad), error @ Error::InvalidInput { .. } if !in_full(error).contains("hunter2"));
     }
     let closed = Port::reserve();
     let store = Store::builder().connect_timeout(Duration::from_secs(1)).etcd(&closed.addr.to_string());
-    assert_err!(refusal(store).await, Error::Unreachable { cause: Some(cause), .. } if cause.contains("refused"));
+    let outcome = refusal(store).await;
+    assert_err!(outcome, Error::Unreachable { cause: Some(cause), .. } if cause.contains("refused"));
+    source::<etcd_client::Error>(&outcome);
 }
 
 #[tokio::test]

@@ -2,6 +2,7 @@
 
 use redis::{AsyncCommands, Cmd};
 use rustix::process::Signal;
+use tokio_postgres::error::SqlState;
 use zklock::fence::Gate;
 use zklock::fence::postgres::{SCHEMA, Versioned, check};
 use zklock::fence::redis::run;
@@ -10,6 +11,7 @@ use zklock::{Error, FencingToken, Guard, Locker};
 use crate::postgres::database;
 use crate::site::{Kind, Site};
 use crate::support::child::{self, Child};
+use crate::support::sources::source;
 use crate::support::{SHORT, World, lock, settle, soon};
 
 const ACCOUNTS: &str = "CREATE TABLE accounts (id int PRIMARY KEY, owner text, version int);
@@ -93,7 +95,9 @@ async fn redis_compares_all_64_bits_and_passes_replies_on() {
     assert_err!(fenced(i64::MAX - 1, Cmd::get("count")).await, Error::StaleToken { highest: i64::MAX, .. });
     assert_eq!(fenced(i64::MAX, Cmd::rpush("list", vec![0; 6998])).await, Ok(Some(6998)));
     assert_err!(fenced(i64::MAX, Cmd::rpush("list", vec![0; 6999])).await, Error::InvalidInput { .. });
-    assert_err!(fenced(i64::MAX, Cmd::get("list")).await, Error::Other { cause, .. } if cause.contains("WRONGTYPE"));
+    let mistyped = fenced(i64::MAX, Cmd::get("list")).await;
+    assert_err!(mistyped, Error::Other { cause, .. } if cause.contains("WRONGTYPE"));
+    assert_eq!(source::<redis::RedisError>(&mistyped).code(), Some("WRONGTYPE"));
     assert_eq!(fenced(i64::MAX, Cmd::incr("count", 1_i64 << 53 | 1)).await, Ok(Some(1 << 53 | 3)));
     assert_eq!(fenced(i64::MAX, Cmd::hincr("hash", "field", i64::MAX)).await, Ok(Some(i64::MAX)));
     let wide = redis::cmd("BITFIELD").arg(&["bits", "INCRBY", "i64", "0", "9007199254740993"]).clone();
@@ -244,4 +248,5 @@ async fn a_version_column_refuses_a_paused_holders_late_update() {
     assert_err!(table.compare_and_set(&db, &7, 1, &[]).await, Error::BadVersion { .. });
     let odd = table.compare_and_set(&db, &42, 1, &[("owner\" = 'x', \"id", &1)]).await;
     assert_err!(odd, Error::Other { cause, .. } if cause.contains("42703"));
+    assert_eq!(source::<tokio_postgres::Error>(&odd).code(), Some(&SqlState::UNDEFINED_COLUMN));
 }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use tokio_postgres::error::SqlState;
 use zklock::store::Store;
 use zklock::{Error, LossReason};
 
@@ -11,6 +12,7 @@ use crate::daemon::{Daemon, Port};
 use crate::load::until_renewed;
 use crate::site::{Kind, Site, postgres_url};
 use crate::support::relay::Relay;
+use crate::support::sources::{in_full, source};
 use crate::support::{QUIET, granted, soon, until};
 
 conformance!(Postgres);
@@ -90,7 +92,9 @@ async fn clients_that_start_together_make_one_table_whatever_the_defaults() {
 async fn a_wrong_password_or_address_is_named() {
     let addr = Site::new(Kind::Postgres).await.addrs[0];
     let connect = |url: String| refusal(Store::builder().postgres(&url));
-    assert_err!(connect(format!("postgres://postgres:hunter2@{addr}")).await, Error::AuthFailed { .. });
+    let wrong = connect(format!("postgres://postgres:hunter2@{addr}")).await;
+    assert_err!(wrong, Error::AuthFailed { .. });
+    assert_eq!(source::<tokio_postgres::Error>(&wrong).code(), Some(&SqlState::INVALID_PASSWORD));
     assert_err!(connect(format!("postgres://postgres@{addr}")).await, Error::AuthFailed { .. });
     assert_err!(connect(postgres_url(addr, "nowhere")).await, Error::Other { cause, .. } if cause.contains("nowhere"));
     let words = format!("host=127.0.0.1 port={}", addr.port());
@@ -106,12 +110,14 @@ async fn a_wrong_password_or_address_is_named() {
         format!("postgres://me:p@hunter2/x@{addr}/db"),
         format!("postgres://{addr}/db&password=hunter2"),
     ] {
-        assert_err!(Store::builder().postgres(&bad), Error::InvalidInput { cause, .. } if !cause.contains("hunter2"));
+        assert_err!(Store::builder().postgres(&bad), error @ Error::InvalidInput { .. } if !in_full(error).contains("hunter2"));
     }
     let closed = Port::reserve();
     let url = format!("postgres://me:hunter2@{}", closed.addr);
     let store = Store::builder().connect_timeout(Duration::from_secs(1)).postgres(&url);
-    assert_err!(refusal(store).await, Error::Unreachable { cause: Some(cause), .. } if cause.contains("refused"));
+    let outcome = refusal(store).await;
+    assert_err!(outcome, Error::Unreachable { cause: Some(cause), .. } if cause.contains("refused"));
+    source::<tokio_postgres::Error>(&outcome);
 }
 
 #[tokio::test]

@@ -13,6 +13,7 @@ use crate::daemon::{Daemon, Port};
 use crate::load::until_renewed;
 use crate::site::{Kind, Site, redis_url};
 use crate::support::relay::Relay;
+use crate::support::sources::{in_full, source};
 use crate::support::{QUIET, SHORT, granted, soon, until};
 
 conformance!(Redis);
@@ -70,6 +71,14 @@ async fn an_empty_restart_loses_the_lock_but_not_the_order_of_tokens() {
 }
 
 #[tokio::test]
+async fn a_server_that_quotes_the_greeting_does_not_give_the_password_away() {
+    let server = Daemon::redis("--rename-command HELLO GREET");
+    let store =
+        Store::builder().connect_timeout(Duration::from_secs(1)).redis(&format!("redis://:hunter2@{}", server.addr));
+    assert_err!(refusal(store).await, Error::Other { source: None, .. } | Error::Unreachable { source: None, .. });
+}
+
+#[tokio::test]
 async fn a_wrong_password_or_address_is_named() {
     let server = Daemon::redis("--requirepass s@cret");
     let addr = server.addr;
@@ -94,12 +103,14 @@ async fn a_wrong_password_or_address_is_named() {
         "127.0.0.1,password=hunter2".into(),
         format!("rediss://:hunter2@{addr}#insecure"),
     ] {
-        assert_err!(Store::builder().redis(&bad), Error::InvalidInput { cause, .. } if !cause.contains("hunter2"));
+        assert_err!(Store::builder().redis(&bad), error @ Error::InvalidInput { .. } if !in_full(error).contains("hunter2"));
     }
     let closed = Port::reserve();
     let url = format!("redis://:hunter2@{}", closed.addr);
     let store = Store::builder().connect_timeout(Duration::from_secs(1)).redis(&url);
-    assert_err!(refusal(store).await, Error::Unreachable { cause: Some(cause), .. } if cause.contains("refused"));
+    let outcome = refusal(store).await;
+    assert_err!(outcome, Error::Unreachable { cause: Some(cause), .. } if cause.contains("refused"));
+    assert!(source::<redis::RedisError>(&outcome).is_connection_refusal());
 }
 
 #[tokio::test]

@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use pollster::block_on;
 use zklock::Error;
-use zklock::store::Store;
+use zklock::store::{Delay, DelayKind, Store};
 
 use crate::chaos::fleet::{Fault, evict, redis};
 use crate::chaos::scene::{Scene, assert_explains, job, succeed, take};
 use crate::daemon::Daemon;
 use crate::site::{Kind, redis_url};
+use crate::support::sources::source;
 use crate::support::{QUIET, SHORT, soon, until};
 
 fn trusting(server: &Daemon) -> Store {
@@ -23,6 +24,7 @@ fn a_server_that_has_just_started_says_how_long_it_waits() {
     let error = block_on(job(&store).lock_timeout(Duration::from_secs(2))).unwrap_err();
     assert!(matches!(error, Error::Unreachable { .. }) && error.to_string().contains("`restart_delay`"), "{error}");
     assert_explains(&error, "just started");
+    assert_eq!(source::<Delay>(&Err::<(), _>(error)).kind, DelayKind::RedisStarted);
 }
 
 #[test]
@@ -112,7 +114,9 @@ fn an_evicted_key_keeps_rivals_out_until_its_holder_has_heard() {
     let (guard, rival) = (take(&job(&trusting(&server))), job(&trusting(&server)));
     evict(server.addr);
     assert_eq!(redis(server.addr, "EXISTS zklock:job"), "0");
-    assert_explains(&block_on(rival.try_lock()).unwrap_err(), "evicted");
+    let error = block_on(rival.try_lock()).unwrap_err();
+    assert_explains(&error, "evicted");
+    assert!(matches!(error, Error::Busy { cause: Some(Delay { kind: DelayKind::KeyGone, .. }), .. }));
     assert_err!(block_on(guard.unlock()), Error::Lost { .. });
     block_on(rival.try_lock()).unwrap().check().unwrap();
 }

@@ -65,6 +65,13 @@ async fn a_loss_that_only_the_release_finds_is_reported() {
 }
 
 #[tokio::test]
+async fn the_wait_after_a_start_of_redis_names_the_flag() {
+    let (site, server) = (Site::new().await, Daemon::redis(""));
+    let run = format!("--connect redis://{} --session-timeout 10m run --wait 2 /a -- true", server.addr);
+    site.call(&run).await.is(69, "still in use; --session-timeout sets that wait");
+}
+
+#[tokio::test]
 async fn tls_that_the_environment_asks_of_psql_is_required() {
     let (home, site) = (Site::new().await, crate::site::Site::new(crate::site::Kind::Postgres).await);
     let mut command = crate::command::job(&home, &site, &site.addrs, "run", "true");

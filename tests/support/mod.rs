@@ -5,6 +5,7 @@
 pub mod child;
 pub mod pki;
 pub mod relay;
+pub mod sources;
 
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
