@@ -6,10 +6,10 @@
 use std::rc::Rc;
 
 use super::Line;
+use super::event::NewNode;
 use crate::error::Error;
 use crate::lock::Hold;
 use crate::queue::inbox::{Id, Rule};
-use crate::queue::node::Node;
 use crate::session::{Fault, Link, WatchState};
 
 impl Line {
@@ -21,25 +21,15 @@ impl Line {
         }
     }
 
-    /// Has the reader `id` take its place once `writer` is known to stand or to have gone.
-    pub(super) fn read_writer_first(
-        &mut self,
-        link: &Rc<Link>,
-        (writer, path): (Id, String),
-        id: Id,
-        node: Node,
-        czxid: i64,
-    ) {
-        let session = link.clone();
-        self.after(link, async move { session.stat(&path).await }, move |line, link, stat| {
-            match stat {
-                // Only a node that exists has an ACL to refuse the read.
-                Ok(Some(_)) | Err(Fault::NoAuth) => {}
-                Ok(None) => line.vanished(writer),
-                Err(fault) => line.refuse(Some(link), id, fault.at("downgrade at", line.path())),
-            }
-            line.take_place(link, id, node, czxid);
-        });
+    /// Has a reader take its place, now that its `writer` is known to stand or to have gone.
+    pub(super) fn writer_read(&mut self, link: &Rc<Link>, writer: Id, stands: Result<bool, Fault>, reader: NewNode) {
+        match stands {
+            // Only a node that exists has an ACL to refuse the read.
+            Ok(true) | Err(Fault::NoAuth) => {}
+            Ok(false) => self.vanished(writer),
+            Err(fault) => self.refuse(Some(link), reader.id, fault.at("downgrade at", self.path())),
+        }
+        self.take_place(link, reader);
     }
 
     /// For a downgrade: its writer and the path of that one's node, if no watch would have announced a deletion.

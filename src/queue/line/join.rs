@@ -1,20 +1,20 @@
-//! Getting a member its node.
+//! When a member's create may be sent, and what to do if it fails or loses its reply.
 
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::members::{Member, Phase, Place};
-use super::{AbortOnDrop, Line};
+use super::event::NewNode;
+use super::members::{Member, Phase};
+use super::{AbortOnDrop, Event, Line};
 use crate::error::{Error, LossReason};
 use crate::queue::inbox::{Id, Rule};
-use crate::queue::node::{Kind, Node};
+use crate::queue::node::Node;
 use crate::queue::repair;
 use crate::queue::sweep::Role;
-use crate::session::{Acl, Fault, Link, Mode, Space, Until, path};
-use crate::user_code::log;
+use crate::session::{Acl, Fault, Link, Space, Until};
 
 #[derive(Default)]
-pub(super) struct State {
+pub(super) struct Joins {
     /// How many members' creates have lost their replies, and are being looked up.
     doubtful: u32,
     /// A wait until the session can take a create. Until then, a caller that gives up costs no request.
@@ -34,7 +34,7 @@ enum LockerNode {
     Draining,
 }
 
-impl State {
+impl Joins {
     /// Whether a node that looks like someone else's may be one of ours, whose reply was lost.
     pub(super) fn in_doubt(&self) -> bool {
         self.doubtful > 0
@@ -42,6 +42,10 @@ impl State {
 
     pub(super) fn is_draining(&self) -> bool {
         self.locker_node == LockerNode::Draining
+    }
+
+    pub(super) fn admitted(&mut self, space: Space) {
+        (self.admission, self.space) = (None, Some(space));
     }
 }
 
@@ -88,28 +92,23 @@ impl Line {
         } else if self.joins.admission.is_some() {
             return None;
         } else if space.is_some() {
-            self.learn_acl(link);
+            let read =
+                self.start_abortable(link, |link, path| async move { Event::AclRead(link.learn_acl(&path).await) });
+            self.joins.admission = Some(read);
         } else {
-            let (session, path) = (link.clone(), self.path().clone());
-            let admitted =
-                |line: &mut Self, _: &Rc<Link>, space| (line.joins.admission, line.joins.space) = (None, Some(space));
-            self.joins.admission =
-                Some(self.after_unless_dropped(link, async move { session.space(&path).await }, admitted));
+            let wait = self.start_abortable(link, |link, path| async move { Event::Admitted(link.space(&path).await) });
+            self.joins.admission = Some(wait);
         }
         space.zip(acl)
     }
 
-    fn learn_acl(&mut self, link: &Rc<Link>) {
-        let (session, path) = (link.clone(), self.path().clone());
-        let work = async move { session.learn_acl(&path).await };
-        self.joins.admission = Some(self.after_unless_dropped(link, work, |line, link, outcome| {
-            line.joins.admission = None;
-            match (outcome, line.unsent().first()) {
-                (Ok(()), _) | (_, None) => {}
-                (Err(Fault::NoNode), Some(&id)) => line.make_locker_node(link, id),
-                (Err(refusal), _) => line.refuse_unsent(&refusal.at("queue at", line.path())),
-            }
-        }));
+    pub(super) fn acl_read(&mut self, link: &Rc<Link>, outcome: Result<(), Fault>) {
+        self.joins.admission = None;
+        match (outcome, self.unsent().first()) {
+            (Ok(()), _) | (_, None) => {}
+            (Err(Fault::NoNode), Some(&id)) => self.make_locker_node(link, id),
+            (Err(refusal), _) => self.refuse_unsent(&refusal.at("queue at", self.path())),
+        }
     }
 
     /// Has the sweeper hear of the lock in the end, since a request for this member may make or use its node.
@@ -130,86 +129,27 @@ impl Line {
         queued.any(|other| matches!(&other.request.rule, Rule::Among(theirs) if Arc::ptr_eq(limit, theirs)))
     }
 
-    /// The server picks the number, unless there is one already.
-    fn create(&mut self, link: &Rc<Link>, id: Id, number: Option<i32>, (space, acl): (Space, Rc<[Acl]>)) {
-        let Some(member) = self.members.get_mut(id) else { return };
-        member.owes_child |= number.is_none() && link.guess_missing(&self.lock.path);
-        let (kind, data) = (member.request.kind, member.request.data.clone());
-        // A permit's node has to come after the one in the turnstile.
-        let alone = member.request.guess.is_some() || kind == Kind::Permit;
-        let stem = kind.stem();
-        let name = number.map(|number| Node::new(kind, &stem, number).name);
-        let (session, path) = (link.clone(), path::join(&self.lock.path, name.as_deref().unwrap_or(&stem)));
-        let voucher = member.booking.insert(link.book(&path, space)).voucher();
-        self.members.shift(id, |_| Phase::Creating);
-        let create = async move {
-            let data = data.get().unwrap_or(session.config.identity.as_bytes());
-            match number {
-                Some(_) => Box::pin(session.create(&path, data, Mode::Ephemeral, &acl, &voucher)).await,
-                None => session.enqueue(path, data.into(), acl, voucher, alone).await,
-            }
-        };
-        self.after(link, create, move |line, link, outcome| match outcome {
-            Ok((czxid, given)) => line.created(link, id, Node::new(kind, &stem, number.unwrap_or(given as i32)), czxid),
-            Err(Fault::Unknown) => line.find(link, id, stem),
-            Err(refusal) => {
-                line.members.get_mut(id).into_iter().for_each(Member::settle);
-                match refusal {
-                    Fault::NoNode => line.make_locker_node(link, id),
-                    _ => line.fail(id, |line| refusal.at("queue at", line.path())),
-                }
-            }
-        });
-    }
-
-    fn created(&mut self, link: &Rc<Link>, id: Id, node: Node, czxid: i64) {
-        let path = self.node_path(&node);
-        self.members
-            .get_mut(id)
-            .and_then(|member| member.booking.as_mut())
-            .into_iter()
-            .for_each(|booking| booking.confirm(&path));
-        match self.unwatched_writer(id) {
-            Some(writer) => self.read_writer_first(link, writer, id, node, czxid),
-            None => self.take_place(link, id, node, czxid),
-        }
-    }
-
-    pub(super) fn take_place(&mut self, link: &Rc<Link>, id: Id, node: Node, czxid: i64) {
-        log!(debug, path = &**self.path(), node = &*node.name, "queued");
-        // A listing may have shown it while its reply was lost.
-        self.view.remove(&node);
-        let overflowed = node.is_overflowed();
-        self.members.shift(id, |_| Phase::Unlisted(Place::new(node, czxid, self.lists.sent)));
-        let Some(member) = self.members.get_mut(id) else { return };
-        member.owes_child = false;
-        if !member.is_awaited() {
-            self.withdraw(link, id);
-        } else if overflowed {
-            self.withdraw(link, id);
-            if self.joins.locker_node == LockerNode::Usable {
-                self.recycle(link, (link.disconnects(), czxid), None);
-            }
-        } else {
-            if let Rule::Beside(writer) = member.request.rule.clone() {
-                self.downgrade(link, id, &writer);
-            }
-            self.watch_soon(id);
+    pub(super) fn create_refused(&mut self, link: &Rc<Link>, id: Id, refusal: Fault) {
+        self.members.get_mut(id).into_iter().for_each(Member::settle);
+        match refusal {
+            Fault::NoNode => self.make_locker_node(link, id),
+            _ => self.fail(id, |line| refusal.at("queue at", line.path())),
         }
     }
 
     /// Looks for the node of a create that has lost its reply.
-    fn find(&mut self, link: &Rc<Link>, id: Id, stem: String) {
+    pub(super) fn search(&mut self, link: &Rc<Link>, id: Id, stem: String) {
         self.joins.doubtful += 1;
-        let (session, path) = (link.clone(), self.path().clone());
-        self.after(link, async move { repair::find(&session, &path, &stem).await }, move |line, link, found| {
-            line.joins.doubtful -= 1;
-            match found {
-                Ok(Some((node, czxid))) => line.created(link, id, node, czxid),
-                Ok(None) => line.send_again(id),
-                Err(error) => line.fail(id, |_| error),
-            }
-        });
+        self.start(link, |link, path| async move { Event::Searched(id, repair::find(&link, &path, &stem).await) });
+    }
+
+    pub(super) fn searched(&mut self, link: &Rc<Link>, id: Id, found: Result<Option<(Node, i64)>, Error>) {
+        self.joins.doubtful -= 1;
+        match found {
+            Ok(Some((node, czxid))) => self.created(link, NewNode { id, node, czxid }),
+            Ok(None) => self.send_again(id),
+            Err(error) => self.fail(id, |_| error),
+        }
     }
 
     /// For a member whose create took no effect. Should it yet do so, the books have its node deleted.
@@ -233,33 +173,38 @@ impl Line {
         self.send_again(id);
         if self.joins.locker_node == LockerNode::Usable {
             self.joins.locker_node = LockerNode::Repairing;
-            let (session, path, marked) = (link.clone(), self.path().clone(), self.sweeper.marks());
-            let work = async move { session.make_path(&path, session.parent_mode(), marked).await };
-            self.after(link, work, |line, _, outcome| line.repaired(outcome));
+            let (mode, marked) = (link.parent_mode(), self.sweeper.marks());
+            self.start(link, |link, path| async move { Event::Repaired(link.make_path(&path, mode, marked).await) });
+        }
+    }
+
+    /// A member's node, made at `czxid`, shows that the locker node has run out of numbers.
+    pub(super) fn overflowed(&mut self, link: &Rc<Link>, id: Id, czxid: i64) {
+        self.withdraw(link, id);
+        if self.joins.locker_node == LockerNode::Usable {
+            self.recycle(link, (link.disconnects(), czxid), None);
         }
     }
 
     /// Re-creates a locker node that had run out of numbers at `zxid`, once `occupant` has gone.
     /// That was when `since` connections had ended. On a later one, the next create shows whether it is still so.
-    fn recycle(&mut self, link: &Rc<Link>, (since, zxid): (u64, i64), occupant: Option<String>) {
-        let (session, path) = (link.clone(), self.path().clone());
+    pub(super) fn recycle(&mut self, link: &Rc<Link>, (since, zxid): (u64, i64), occupant: Option<String>) {
         self.joins.locker_node = if occupant.is_some() { LockerNode::Draining } else { LockerNode::Repairing };
-        let work = async move {
+        self.start(link, |link, path| async move {
             let recycle = async {
                 if let Some(occupant) = occupant {
-                    session.watch(&occupant, Until::Gone).await;
+                    link.watch(&occupant, Until::Gone).await;
                 }
-                repair::recycle(&session, &path, zxid).await
+                repair::recycle(&link, &path, zxid).await
             };
-            session.until_reconnect(since, recycle).await.unwrap_or(Ok(None))
-        };
-        self.after(link, work, move |line, link, outcome| match outcome {
-            Ok(Some(occupant)) => line.recycle(link, (since, zxid), Some(occupant)),
-            outcome => line.repaired(outcome.map(drop)),
+            match link.until_reconnect(since, recycle).await.unwrap_or(Ok(None)) {
+                Ok(Some(occupant)) => Event::Occupied((since, zxid), occupant),
+                outcome => Event::Repaired(outcome.map(drop)),
+            }
         });
     }
 
-    fn repaired(&mut self, outcome: Result<(), Error>) {
+    pub(super) fn repaired(&mut self, outcome: Result<(), Error>) {
         self.joins.locker_node = LockerNode::Usable;
         if let Err(error) = outcome {
             self.refuse_unsent(&error);

@@ -1,26 +1,19 @@
-//! The ends of a node: given up by its member, or deleted by someone else.
+//! The other ends of a member: its call fails, its delete is refused, or someone else deletes its node.
 
 use std::pin::pin;
 use std::rc::Rc;
 
+use futures_util::TryFutureExt;
 use futures_util::future::{Either, select};
 
-use super::Line;
 use super::members::Phase;
+use super::{AbortOnDrop, Event, Line};
 use crate::error::{Error, LossReason};
-use crate::queue::inbox::{Id, Release, Rule};
-use crate::session::{Link, WatchState};
+use crate::queue::inbox::{Id, Rule};
+use crate::session::Link;
 use crate::user_code::log;
 
 impl Line {
-    /// The caller no longer wants its place, or has ended its hold.
-    pub(super) fn leave(&mut self, link: Option<&Rc<Link>>, id: Id, release: Release) {
-        if let Some(member) = self.members.get_mut(id) {
-            (member.request.reply, member.release) = (None, Some(release));
-            self.dismiss(link, id);
-        }
-    }
-
     /// Fails the call of a member that has not been granted the lock.
     pub(super) fn refuse(&mut self, link: Option<&Rc<Link>>, id: Id, error: Error) {
         if let Some(member) = self.members.get_mut(id).filter(|member| member.is_awaited()) {
@@ -41,7 +34,8 @@ impl Line {
         }
     }
 
-    fn dismiss(&mut self, link: Option<&Rc<Link>>, id: Id) {
+    /// Ends a member, in whichever phase it is.
+    pub(super) fn dismiss(&mut self, link: Option<&Rc<Link>>, id: Id) {
         let Some(member) = self.members.get(id) else { return };
         match (member.phase(), link) {
             // Unless its create can still be stopped, its node is withdrawn as soon as the name is known.
@@ -54,42 +48,18 @@ impl Line {
         }
     }
 
-    /// Deletes a member's node.
-    pub(super) fn withdraw(&mut self, link: &Rc<Link>, id: Id) {
-        let Some(place) = self.members.wanted_place_mut(id) else { return };
-        // The delete uses up a watch that the server has. Cancelling it would be one more request, and
-        // so would setting it again on the next connection.
-        let watch = place.watch.take().filter(|_| place.watch_state.get() != WatchState::Polled);
-        let node = place.node.clone();
-        self.members.shift(id, Phase::withdrawn);
-        let (session, path) = (link.clone(), self.node_path(&node));
-        let work = async move {
-            let mut deleted = pin!(delete(&session, &path));
-            if let Some(_watch) = watch
-                && let Either::Left((outcome, _)) = select(&mut deleted, Box::pin(session.disconnected())).await
-            {
-                return outcome;
-            }
-            deleted.await
-        };
-        self.after(link, work, move |line, link, outcome| match outcome {
-            Ok(()) => line.start_over(id, LossReason::NodeDeleted),
-            Err(error) => line.insist(link, id, line.node_path(&node), error),
-        });
-    }
-
     /// After a delete was refused: tells the caller, and keeps the node on its account until it is gone.
-    fn insist(&mut self, link: &Rc<Link>, id: Id, path: String, error: Error) {
-        let (session, share) = (link.clone(), link.room.overdraw(self.path()));
+    pub(super) fn insist(&mut self, link: &Rc<Link>, id: Id, path: String, error: Error) {
+        let share = link.room.overdraw(self.path());
         if let Some(member) = self.members.get_mut(id) {
             member.answer(Err(error.clone()));
             member.release.take().map(|(failure, _)| failure.send(error.clone()));
         }
-        let work = async move {
+        self.start(link, |link, _| async move {
             let _share = share;
-            session.insist(error, async || delete(&session, &path).await).await;
-        };
-        self.after(link, work, move |line, _, ()| line.start_over(id, LossReason::NodeDeleted));
+            link.insist(error, async || delete(&link, &path, None).await).await;
+            Event::Deleted(id)
+        });
     }
 
     /// A member's node is gone. That is news unless the member is deleting it.
@@ -108,10 +78,10 @@ impl Line {
         let Some(member) = self.members.get_mut(id) else { return };
         member.settle();
         let overflowed = member.phase().place().is_some_and(|place| place.node.is_overflowed());
-        // The other rules rest on something that only the recipe can set up again. That still stands
-        // if it was the line that gave the node up, for its number.
-        let stands = matches!(member.request.rule, Rule::Turn) || overflowed && reason == LossReason::NodeDeleted;
-        if member.is_awaited() && stands {
+        // A permit needs its turnstile and a downgrade its writer, which may have gone with the node, and only the
+        // recipe can get them again. They still stand if the line itself deleted the node, for its overflowed number.
+        let can_requeue = matches!(member.request.rule, Rule::Turn) || overflowed && reason == LossReason::NodeDeleted;
+        if member.is_awaited() && can_requeue {
             member.owes_child = false;
             self.members.shift(id, |_| Phase::Unsent);
         } else {
@@ -127,6 +97,13 @@ impl Line {
     }
 }
 
-async fn delete(link: &Link, path: &str) -> Result<(), Error> {
-    link.dequeue(path.into()).await.map_err(|fault| fault.at("delete", path))
+/// Keeps the `watch` on the node until the delete has used it up, or the connection has ended.
+pub(super) async fn delete(link: &Link, path: &str, watch: Option<AbortOnDrop>) -> Result<(), Error> {
+    let mut deleted = pin!(link.dequeue(path.into()).map_err(|fault| fault.at("delete", path)));
+    if let Some(_watch) = watch
+        && let Either::Left((outcome, _)) = select(&mut deleted, Box::pin(link.disconnected())).await
+    {
+        return outcome;
+    }
+    deleted.await
 }

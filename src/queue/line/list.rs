@@ -15,8 +15,11 @@ const WINDOW: usize = 64;
 /// Listings in flight. Beyond this, new members share the next one.
 const MOST_IN_FLIGHT: usize = 4;
 
+/// Which listing a reply is for: its serial, and how many connections had ended when it was requested.
+pub(super) struct ListingId(u64, u64);
+
 #[derive(Default)]
-pub(super) struct State {
+pub(super) struct Lists {
     /// How many have been requested, which is the serial of the last.
     pub(super) sent: u64,
     /// The serial of the one that the view is from.
@@ -28,6 +31,15 @@ pub(super) struct State {
     pub(super) wanted: bool,
     /// Kept between listings only if there are any.
     strangers: Option<Rc<Strangers>>,
+}
+
+impl Lists {
+    /// Counts a listing that is about to be requested. Returns what earlier ones have learnt of strangers too.
+    pub(super) fn begin(&mut self, disconnects: u64) -> (ListingId, Rc<Strangers>) {
+        self.sent += 1;
+        self.in_flight += 1;
+        (ListingId(self.sent, disconnects), self.strangers.get_or_insert_default().clone())
+    }
 }
 
 impl Line {
@@ -46,30 +58,23 @@ impl Line {
         }
     }
 
-    pub(super) fn list(&mut self, link: &Rc<Link>) {
-        self.lists.sent += 1;
-        self.lists.in_flight += 1;
-        let (serial, disconnects) = (self.lists.sent, link.disconnects());
-        let (session, path) = (link.clone(), self.path().clone());
-        let strangers = self.lists.strangers.get_or_insert_default().clone();
-        let work = async move { Listing::read_batched(&session, &path, &strangers).await };
-        self.after(link, work, move |line, link, listing| {
-            line.lists.in_flight -= 1;
-            line.lists.wanted = false;
-            line.lists.strangers.take_if(|strangers| Rc::get_mut(strangers).is_some_and(Strangers::is_empty));
-            match listing {
-                Ok(listing) if serial > line.lists.applied => line.listed(link, serial, disconnects, listing),
-                Ok(_) => {}
-                Err(error) => {
-                    for id in Vec::from_iter(line.members.by_phase().waiters.values().copied()) {
-                        line.refuse(Some(link), id, error.clone());
-                    }
+    pub(super) fn listed(&mut self, link: &Rc<Link>, which: ListingId, listing: Result<Listing, Error>) {
+        self.lists.in_flight -= 1;
+        self.lists.wanted = false;
+        self.lists.strangers.take_if(|strangers| Rc::get_mut(strangers).is_some_and(Strangers::is_empty));
+        match listing {
+            Ok(listing) if which.0 > self.lists.applied => self.apply(link, which, listing),
+            Ok(_) => {}
+            Err(error) => {
+                for id in Vec::from_iter(self.members.by_phase().waiters.values().copied()) {
+                    self.refuse(Some(link), id, error.clone());
                 }
             }
-        });
+        }
     }
 
-    fn listed(&mut self, link: &Rc<Link>, serial: u64, disconnects: u64, listing: Listing) {
+    /// Makes `listing` the view. The members that it shows start to wait, and those that it lacks have lost their nodes.
+    fn apply(&mut self, link: &Rc<Link>, ListingId(serial, disconnects): ListingId, listing: Listing) {
         self.sweeper.inspect(self.path(), &listing);
         let Listing { mut nodes, semaphore, version, .. } = listing;
         let members = self.members.by_phase();

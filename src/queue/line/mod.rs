@@ -5,10 +5,11 @@
 //! watches other sessions' nodes. Each update takes in everything that has happened, in the server's
 //! order, and only then decides.
 //!
-//! [`members`], [`view`] and [`grant`] hold the state and the rules, and do no I/O. The other files
-//! follow a member's way: [`join`], [`list`], [`wait`] or [`downgrade`], [`own_watch`] and [`leave`].
+//! Start at [`steps`], which follows one member from its call to its release. [`event`] lists all that can happen.
+//! [`members`], [`view`] and [`grant`] hold the state and the rules, and do no I/O. The other files have the detours.
 
 mod downgrade;
+mod event;
 mod grant;
 mod invariants;
 mod join;
@@ -17,12 +18,14 @@ mod list;
 mod members;
 mod own_watch;
 mod sorted;
+mod steps;
 mod view;
 mod wait;
 
 use std::rc::Rc;
 use std::sync::Arc;
 
+use event::Event;
 use futures_util::future::{AbortHandle, LocalBoxFuture, abortable};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
@@ -35,9 +38,6 @@ use super::sweep::{Role, Sweeper};
 use crate::error::{Error, LossReason};
 use crate::lock::{ClientId, LockId};
 use crate::session::{Link, Links, path};
-
-/// What to do with the line once a request has been answered or a watch has fired.
-type Step = Box<dyn FnOnce(&mut Line)>;
 
 /// Stops a piece of the line's pending work when it is dropped.
 struct AbortOnDrop(AbortHandle);
@@ -56,12 +56,12 @@ pub(super) struct Line {
     role: Option<Role>,
     members: Members,
     view: View,
-    /// Requests, watches and timers.
-    pending: FuturesUnordered<LocalBoxFuture<'static, Option<Step>>>,
-    joins: join::State,
-    lists: list::State,
-    waits: wait::State,
-    unwatched: own_watch::State,
+    /// Requests, watches and timers, all of the current session. One that was stopped gives `None`.
+    pending: FuturesUnordered<LocalBoxFuture<'static, Option<Event>>>,
+    joins: join::Joins,
+    lists: list::Lists,
+    waits: wait::Waits,
+    unwatched: own_watch::Unwatched,
 }
 
 impl Line {
@@ -82,7 +82,7 @@ impl Line {
             tokio::select! {
                 biased;
                 () = links.changed() => self.forget_session(),
-                Some(step) = self.pending.next() => step.into_iter().for_each(|step| step(self)),
+                Some(event) = self.pending.next() => self.take_in(links.current().ok().flatten().as_ref(), event),
                 () = self.inbox.woken() => {}
             }
         }
@@ -93,7 +93,7 @@ impl Line {
         let current = link.as_ref().ok().and_then(Option::as_ref);
         for command in self.inbox.take() {
             match command {
-                Command::Join(id, request) => self.members.add(id, request),
+                Command::Join(id, request) => self.join(id, request),
                 Command::Leave(id, release) => self.leave(current, id, release),
                 Command::Refuse(id, error) => self.refuse(current, id, *error),
                 Command::Locate(id, reply) => {
@@ -103,8 +103,8 @@ impl Line {
                 }
             }
         }
-        while let Some(Some(step)) = self.pending.next().now_or_never() {
-            step.into_iter().for_each(|step| step(self));
+        while let Some(Some(event)) = self.pending.next().now_or_never() {
+            self.take_in(current, event);
         }
         if let Some(link) = current {
             self.advance(link);
@@ -126,34 +126,22 @@ impl Line {
         path::join(self.path(), &node.name)
     }
 
-    /// Starts `work`, and later gives its output to `then`. Requests go out in the order of these calls.
-    fn after<T: 'static>(
-        &self,
-        link: &Rc<Link>,
-        work: impl Future<Output = T> + 'static,
-        then: impl FnOnce(&mut Self, &Rc<Link>, T) + 'static,
-    ) {
-        self.pending.push(work.map(Self::step(link, then)).map(Some).boxed_local());
+    /// Starts `work` on `link` and the line's path. Requests go out in the order of these calls.
+    fn start<F>(&self, link: &Rc<Link>, work: impl FnOnce(Rc<Link>, Arc<str>) -> F)
+    where
+        F: Future<Output = Event> + 'static,
+    {
+        self.pending.push(work(link.clone(), self.path().clone()).map(Some).boxed_local());
     }
 
-    /// As [`after`](Self::after), for as long as the result is kept.
-    fn after_unless_dropped<T: 'static>(
-        &self,
-        link: &Rc<Link>,
-        work: impl Future<Output = T> + 'static,
-        then: impl FnOnce(&mut Self, &Rc<Link>, T) + 'static,
-    ) -> AbortOnDrop {
-        let (work, handle) = abortable(work.map(Self::step(link, then)));
+    /// As [`start`](Self::start), for as long as the result is kept.
+    fn start_abortable<F>(&self, link: &Rc<Link>, work: impl FnOnce(Rc<Link>, Arc<str>) -> F) -> AbortOnDrop
+    where
+        F: Future<Output = Event> + 'static,
+    {
+        let (work, handle) = abortable(work(link.clone(), self.path().clone()));
         self.pending.push(work.map(Result::ok).boxed_local());
         AbortOnDrop(handle)
-    }
-
-    fn step<T: 'static, F>(link: &Rc<Link>, then: F) -> impl FnOnce(T) -> Step + use<T, F>
-    where
-        F: FnOnce(&mut Self, &Rc<Link>, T) + 'static,
-    {
-        let link = link.clone();
-        move |output| Box::new(move |line| then(line, &link, output))
     }
 
     /// A node counts only for the session that created it. The session has ended its holds.

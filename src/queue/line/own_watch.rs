@@ -3,8 +3,10 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
+
 use super::members::Phase;
-use super::{AbortOnDrop, Line};
+use super::{AbortOnDrop, Event, Line};
 use crate::queue::inbox::Id;
 use crate::queue::{REVOKE, REVOKED};
 use crate::session::{Change, Fault, Link, MultiFault, Op, Until, path};
@@ -15,7 +17,7 @@ const GRACE: Duration = Duration::from_millis(50);
 
 /// The members whose nodes are not watched yet.
 #[derive(Default)]
-pub(super) struct State {
+pub(super) struct Unwatched {
     ids: Vec<Id>,
     grace: Option<AbortOnDrop>,
 }
@@ -28,7 +30,7 @@ impl Line {
 
     pub(super) fn start_grace(&mut self, link: &Rc<Link>) {
         if !self.unwatched.ids.is_empty() && self.unwatched.grace.is_none() {
-            let grace = self.after_unless_dropped(link, local_sleep(GRACE), |line, link, ()| line.watch_now(link));
+            let grace = self.start_abortable(link, |_, _| local_sleep(GRACE).map(|()| Event::GraceOver));
             self.unwatched.grace = Some(grace);
         }
     }
@@ -46,24 +48,23 @@ impl Line {
     fn watch_own(&mut self, link: &Rc<Link>, id: Id, mzxid: i64) {
         let Some(place) = self.members.phase(id).and_then(Phase::wanted_place) else { return };
         let (node, state) = (place.node.clone(), place.watch_state.clone());
-        let (session, parent) = (link.clone(), self.path().clone());
-        let work = async move {
+        let watch = self.start_abortable(link, |link, parent| async move {
             let path = || path::join(&parent, &node.name);
-            match session.follow(path, Until::DataDiffers(Some(mzxid)), Some(&state)).await {
-                Change::Gone => None,
-                Change::Changed => Box::pin(read_rewritten(&session, path(), mzxid)).await,
+            match link.follow(path, Until::DataDiffers(Some(mzxid)), Some(&state)).await {
+                Change::Gone => Event::Vanished(id),
+                Change::Changed => Box::pin(read_rewritten(&link, id, path(), mzxid)).await,
             }
-        };
-        let watch = self.after_unless_dropped(link, work, move |line, link, rewritten| {
-            let Some((revocation, mzxid)) = rewritten else { return line.vanished(id) };
-            if let Some(version) = revocation {
-                line.revoked(link, id, version);
-            }
-            line.watch_own(link, id, mzxid);
         });
         if let Some(place) = self.members.wanted_place_mut(id) {
             place.watch = Some(watch);
         }
+    }
+
+    pub(super) fn rewritten(&mut self, link: &Rc<Link>, id: Id, mzxid: i64, revocation: Option<i32>) {
+        if let Some(version) = revocation {
+            self.revoked(link, id, version);
+        }
+        self.watch_own(link, id, mzxid);
     }
 
     /// Tells the holder, and puts back the data that the request at `version` has replaced.
@@ -74,18 +75,19 @@ impl Line {
         let Some(member) = self.members.get(id) else { return };
         member.phase().hold().inspect(|hold| hold.revoke());
         let data = [REVOKED, member.request.data.get().unwrap_or(link.config.identity.as_bytes())].concat();
-        let (session, write) =
-            (link.clone(), [Op::SetData { path: self.node_path(&node), data, version: Some(version) }]);
-        let work =
-            async move { while let Err(MultiFault { fault: Fault::Unknown, .. }) = session.multi(&write).await {} };
-        self.after(link, work, |_, _, ()| {});
+        let write = [Op::SetData { path: self.node_path(&node), data, version: Some(version) }];
+        self.start(link, |link, _| async move {
+            while let Err(MultiFault { fault: Fault::Unknown, .. }) = link.multi(&write).await {}
+            Event::DataRestored
+        });
     }
 }
 
-/// The node's version if it now asks its holder to let go, and its new `mzxid`. `None` if it is gone.
-async fn read_rewritten(link: &Link, path: String, known: i64) -> Option<(Option<i32>, i64)> {
-    match link.data(&path).await {
-        Ok(node) => node.map(|(data, stat)| ((data == REVOKE).then_some(stat.version), stat.mzxid)),
-        Err(_) => link.stat(&path).await.map_or(Some((None, known)), |stat| stat.map(|stat| (None, stat.mzxid))),
-    }
+/// Finds out what has become of a member's node, whose `mzxid` is no longer the `known` one.
+async fn read_rewritten(link: &Link, id: Id, path: String, known: i64) -> Event {
+    let rewritten = match link.data(&path).await {
+        Ok(node) => node.map(|(data, stat)| (stat.mzxid, (data == REVOKE).then_some(stat.version))),
+        Err(_) => link.stat(&path).await.map_or(Some((known, None)), |stat| stat.map(|stat| (stat.mzxid, None))),
+    };
+    rewritten.map_or(Event::Vanished(id), |(mzxid, revocation)| Event::Rewritten(id, mzxid, revocation))
 }
