@@ -13,27 +13,24 @@ use futures_util::FutureExt;
 use futures_util::future::OptionFuture;
 
 use super::Link;
-use super::attachment::{Attachment, Reach};
 use super::books::{Booking, Space};
+use super::connections::{Attachment, Reach};
 use super::suspects::Shape;
-use crate::error::Error;
-use crate::session::dial::longest_pause;
 use crate::session::{Fault, MultiFault, Op, path};
-use crate::time::{Moment, back_off, local_sleep};
+use crate::time::{Moment, local_sleep};
 use crate::user_code::log;
 
 impl Link {
     /// Space for a node at `path` or directly under it, if its create could be sent at once.
     pub(crate) fn try_space(&self, path: &str) -> Option<Space> {
-        let space = || self.space.clone().try_acquire_many_owned(self.room.bytes(path) as u32).ok();
-        self.is_usable().then(space).flatten().map(|space| Space(Some(space)))
+        self.is_usable().then(|| self.books.try_space(self.room.bytes(path)))?
     }
 
     /// Waits for that. The caller has its share of the room, so only nodes on their way out can be in the way.
     pub(crate) async fn space(&self, path: &str) -> Space {
-        let space = self.space.clone().acquire_many_owned(self.room.bytes(path) as u32).await;
+        let space = self.books.space(self.room.bytes(path)).await;
         self.connected().await;
-        Space(Some(space.expect("the semaphore is never closed")))
+        space
     }
 
     /// Books the node of a create at `path`, which is about to be sent.
@@ -68,9 +65,7 @@ impl Link {
             match listed {
                 Err(Fault::Unknown) => return,
                 _ if !current => {
-                    while attachment.first_write.get().is_none() {
-                        self.renewed.notified().await;
-                    }
+                    self.leases.first_write(attachment).await;
                     continue;
                 }
                 Err(Fault::Throttled) => {
@@ -84,14 +79,14 @@ impl Link {
                 }
                 Ok((paths, _)) => {
                     if !paths.is_empty() {
-                        self.suspects.borrow_mut().note_create();
+                        self.throttle.note_create();
                     }
                     self.books.compare(serial, self.relative_paths(paths));
                 }
             }
             attachment.proven.set(true);
-            self.opened.notify_waiters();
-            self.renewed.notify_waiters();
+            self.connections.note_opening();
+            self.leases.note_proof();
         }
     }
 
@@ -183,20 +178,6 @@ impl Link {
                 }) => {}
                 Err(MultiFault { fault, .. }) => return Err(fault),
             }
-        }
-    }
-
-    /// For a delete that was refused with `error`: repeats it until it succeeds.
-    pub(crate) async fn insist<T>(&self, error: Error, delete: impl AsyncFn() -> Result<T, Error>) -> T {
-        log!(error, %error, "the node stays, and keeps others waiting, until it can be deleted");
-        let _counted = self.room.count_stuck(error);
-        let mut pauses = back_off(longest_pause(self.timeout()), longest_pause(self.timeout()) * 4);
-        loop {
-            let _slot = self.insisting.acquire().await;
-            if let Ok(outcome) = delete().await {
-                return outcome;
-            }
-            local_sleep(pauses.next().unwrap_or_default()).await;
         }
     }
 }

@@ -106,7 +106,7 @@ impl Link {
                         let created = created(&written, index, &create.stem);
                         if created.is_none() {
                             // The next connection's listing shows what was made.
-                            self.attachment.borrow().connection.hang_up();
+                            self.connections.latest().connection.hang_up();
                         }
                         let _ = create.reply.send(created.ok_or(Fault::Unknown));
                     }
@@ -117,7 +117,7 @@ impl Link {
                     return batch.into_iter().for_each(|create| _ = create.reply.send(Err(Fault::Unknown)));
                 }
                 Err(MultiFault { fault: Fault::Unwanted, .. }) => {}
-                Err(_) => self.parents.note_refusal(),
+                Err(_) => self.outbox.parents.note_refusal(),
             }
         }
         each(batch, |create| self.clone().create_one(create)).await;
@@ -127,7 +127,7 @@ impl Link {
         let outcome =
             self.create(&create.stem, &create.data, Mode::EphemeralSequential, &create.acl, &create.voucher).await;
         if outcome.is_ok() {
-            self.parents.note_success(create.parent());
+            self.outbox.parents.note_success(create.parent());
         }
         let _ = create.reply.send(outcome);
     }

@@ -11,10 +11,11 @@ use std::ops::Bound;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use tokio::sync::{Notify, OwnedSemaphorePermit};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
 use crate::error::LossReason;
 use crate::lock::Hold;
+use crate::session::room::SESSION_BYTES;
 
 /// Orders bookings, confirmations and listings.
 pub(super) type Serial = u64;
@@ -27,6 +28,7 @@ pub(super) struct Books {
     /// An open one stands under the path in its create, to which the server may add a number.
     entries: RefCell<BTreeMap<Key, Rc<Entry>>>,
     serial: Cell<Serial>,
+    unbooked: Unbooked,
     /// Its key is random, so no path can be chosen to collide with another.
     hasher: RandomState,
     /// Nodes that the session may have, and for which no confirmed booking answers. One that an open
@@ -44,6 +46,15 @@ pub(super) struct Books {
     pub(super) unsure: Notify,
     /// A node has been found missing, or has left `unowned` or `strays`.
     news: Notify,
+}
+
+/// What the bookings have left of [`SESSION_BYTES`].
+struct Unbooked(Arc<Semaphore>);
+
+impl Default for Unbooked {
+    fn default() -> Self {
+        Self(Semaphore::new(SESSION_BYTES).into())
+    }
 }
 
 #[derive(Default)]
@@ -145,6 +156,15 @@ impl Books {
 
     fn key(&self, path: &str) -> Key {
         (self.hasher.hash_one(path), self.next_serial())
+    }
+
+    pub(super) fn try_space(&self, bytes: usize) -> Option<Space> {
+        self.unbooked.0.clone().try_acquire_many_owned(bytes as u32).ok().map(|space| Space(Some(space)))
+    }
+
+    pub(super) async fn space(&self, bytes: usize) -> Space {
+        let space = self.unbooked.0.clone().acquire_many_owned(bytes as u32).await;
+        Space(Some(space.expect("the semaphore is never closed")))
     }
 
     pub(super) fn book(self: &Rc<Self>, path: &str, space: Space) -> Booking {

@@ -60,8 +60,9 @@ impl Link {
             self.write(shape, || true, |connection| connection.create(path, &[], mode, &acl)).await?;
         }
         // The contender that comes next need not read it back.
-        if self.node_acl.is_empty() && (marked || mode == Mode::Container) {
-            Acl::inherited_from(&acl).into_iter().for_each(|acl| self.inherited.note(self.relative(path), acl.into()));
+        let inherits = self.config.node_acl.is_empty() && (marked || mode == Mode::Container);
+        if inherits && let Some(acl) = Acl::inherited_from(&acl) {
+            self.contender_acls.note(self.relative(path), acl.into());
         }
         Ok(())
     }

@@ -123,7 +123,7 @@ impl Link {
         version: usize,
         space: Space,
     ) -> Result<Ephemeral<'_>, Fault> {
-        let acl = self.acl_for(&self.absolute(name.path()), &self.node_acl).await?;
+        let acl = self.acl_for(&self.absolute(name.path()), &self.config.node_acl).await?;
         let (path, mode) = match name {
             Name::Exact(path) => (path, Mode::Ephemeral),
             Name::Prefix(prefix) => {

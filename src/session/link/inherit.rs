@@ -26,9 +26,12 @@ const MOST_PATHS: usize = 32_768;
 pub(crate) type AclOf = Result<Option<(Vec<Acl>, Stat)>, Fault>;
 pub(crate) type Acls<'a> = BTreeMap<&'a str, AclOf>;
 
-/// What contenders inherit, by the path of their locker node.
-#[derive(Default)]
-pub(super) struct Inherited(RefCell<BTreeMap<Box<str>, Reading>>);
+pub(super) struct ContenderAcls {
+    /// The locker's own, in the form that contenders share.
+    own: Rc<[Acl]>,
+    /// What they inherit, by the path of their locker node. It is used only if `own` is empty.
+    inherited: RefCell<BTreeMap<Box<str>, Reading>>,
+}
 
 struct Reading {
     acl: Rc<[Acl]>,
@@ -36,9 +39,14 @@ struct Reading {
     is_being_renewed: bool,
 }
 
-impl Inherited {
+impl ContenderAcls {
+    pub(super) fn new(own: &[Acl]) -> Self {
+        Self { own: own.into(), inherited: RefCell::default() }
+    }
+
     pub(super) fn note(&self, path: &str, acl: Rc<[Acl]>) {
-        let mut readings = self.0.borrow_mut();
+        debug_assert!(self.own.is_empty(), "a locker that has an ACL inherits one");
+        let mut readings = self.inherited.borrow_mut();
         if readings.len() >= MOST_PATHS {
             readings.clear();
         }
@@ -49,10 +57,10 @@ impl Inherited {
 impl Link {
     /// The ACL for a contender under the locker node at `path`. `None` until [`learn_acl`](Self::learn_acl) has read it.
     pub(crate) fn contenders_acl(self: &Rc<Self>, path: &str) -> Option<Rc<[Acl]>> {
-        if !self.node_acl.is_empty() {
-            return Some(self.node_acl.clone());
+        if !self.contender_acls.own.is_empty() {
+            return Some(self.contender_acls.own.clone());
         }
-        let (mut readings, now) = (self.inherited.0.borrow_mut(), Moment::now());
+        let (mut readings, now) = (self.contender_acls.inherited.borrow_mut(), Moment::now());
         let reading = readings.get_mut(path).filter(|reading| now < reading.at + USABLE)?;
         if reading.at + FRESH < now && !std::mem::replace(&mut reading.is_being_renewed, true) {
             let (link, path) = (self.clone(), path.to_owned());
@@ -62,11 +70,11 @@ impl Link {
     }
 
     pub(crate) async fn learn_acl(&self, path: &str) -> Result<(), Fault> {
-        self.bequest(&self.absolute(path)).await.map(|acl| self.inherited.note(path, acl))
+        self.bequest(&self.absolute(path)).await.map(|acl| self.contender_acls.note(path, acl))
     }
 
     pub(crate) fn forget_acl(&self, path: &str) {
-        self.inherited.0.borrow_mut().remove(path);
+        self.contender_acls.inherited.borrow_mut().remove(path);
     }
 
     /// `acl`, unless that is empty. Then it is what a node at the absolute `path` inherits.

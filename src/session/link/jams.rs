@@ -6,11 +6,11 @@
 
 use futures_util::FutureExt;
 
-use super::attachment::{Attachment, Reach};
+use super::Link;
 use super::books::Booking;
-use super::{Link, MOST_UNDER_WAY};
+use super::connections::{Attachment, Reach};
+use super::throttle::MOST_UNDER_WAY;
 use crate::session::Fault;
-use crate::time::Moment;
 
 /// Unanswered requests whose callers have gone.
 const MOST_DESERTED: usize = 128;
@@ -23,12 +23,7 @@ impl Link {
     /// The caller of the create in `booking` has gone. That is not sent, unless it is on the wire already.
     pub(crate) fn desert(&self, booking: &Booking) {
         booking.desert();
-        self.attachment.borrow().note_desertion();
-    }
-
-    /// How many reads have to go ahead of a write.
-    pub(super) fn xids_to_skip(&self, attachment: &Attachment) -> u32 {
-        self.abandoned.borrow_mut().reads_to_skip(attachment.connection.next_xid(), Moment::now)
+        self.connections.latest().note_desertion();
     }
 
     /// Uses up `count` xids.
@@ -46,14 +41,14 @@ impl Link {
     }
 
     fn is_near_safe_xid(&self, attachment: &Attachment) -> bool {
-        self.xids_to_skip(attachment) <= MOST_UNDER_WAY
+        self.connections.xids_to_skip(attachment) <= MOST_UNDER_WAY
     }
 
     /// For a heartbeat, which waits for nothing else.
     pub(super) async fn near_safe_xid(&self, attachment: &Attachment) {
         while !self.is_near_safe_xid(attachment) {
             attachment.jammed.notify_one();
-            self.opened.notified().await;
+            self.connections.opening().await;
         }
     }
 
@@ -72,19 +67,19 @@ impl Link {
                     return;
                 }
                 if self.is_near_safe_xid(attachment) {
-                    self.opened.notify_waiters();
+                    self.connections.note_opening();
                 }
             }
-            self.opened.notify_waiters();
+            self.connections.note_opening();
         }
     }
 
     /// A new connection starts at xid 1. That helps only if it can set its watches and get some work done
     /// before it comes to the same numbers.
     fn is_move_cheaper(&self, attachment: &Attachment) -> bool {
-        let affordable = (self.timeout() / 16).div_duration_f64(self.patience.borrow().round_trip()) as u32;
+        let affordable = (self.timeout() / 16).div_duration_f64(self.connections.patience().round_trip()) as u32;
         let cost = COST_OF_A_MOVE + self.watches.len() + self.standing.len();
-        self.xids_to_skip(attachment) > MOST_UNDER_WAY * affordable.clamp(1, MOST_BURSTS)
+        self.connections.xids_to_skip(attachment) > MOST_UNDER_WAY * affordable.clamp(1, MOST_BURSTS)
             && *attachment.connection.next_xid().start() as usize > 2 * cost
     }
 }

@@ -18,6 +18,7 @@ use tokio::sync::oneshot;
 use super::Link;
 use super::batch::{Create, Delete, List, Listed};
 use super::books::Voucher;
+use super::parents::Parents;
 use crate::session::{Acl, Fault, path};
 use crate::time::local_sleep;
 
@@ -34,6 +35,7 @@ pub(super) struct Outbox {
     /// Sent, and not yet in `flights`, which may be in use at that moment.
     departed: RefCell<Vec<LocalBoxFuture<'static, ()>>>,
     flights: RefCell<FuturesUnordered<LocalBoxFuture<'static, ()>>>,
+    pub(super) parents: Parents,
 }
 
 /// In the order in which they go out, so that a listing shows what the writes beside it have done.
@@ -70,7 +72,7 @@ impl Link {
         voucher: Voucher,
         alone: bool,
     ) -> Result<(i64, i64), Fault> {
-        let alone = alone || self.parents.is_doubtful(path::parent_or_root(&stem));
+        let alone = alone || self.outbox.parents.is_doubtful(path::parent_or_root(&stem));
         self.post(|unsent, reply| unsent.creates.push(Create { stem, data, acl, voucher, alone, reply })).await
     }
 
@@ -87,7 +89,8 @@ impl Link {
     /// Has the locker node at `path` made ahead of the next creates, if it is a container that the server
     /// has probably reaped or never had. Returns whether it does. A locker that inherits has just read the node.
     pub(crate) fn guess_missing(&self, path: &str) -> bool {
-        let missing = self.config.container_parents && !self.node_acl.is_empty() && self.parents.remember(path);
+        let may_guess = self.config.container_parents && !self.config.node_acl.is_empty();
+        let missing = may_guess && self.outbox.parents.remember(path);
         self.outbox.unsent.borrow_mut().parents.extend(missing.then(|| path.to_owned()));
         missing
     }
@@ -106,7 +109,7 @@ impl Link {
         }
         let unsent = self.outbox.unsent.take();
         self.outbox.due.take();
-        let Some(link) = self.itself.upgrade().filter(|_| !self.ended.get()) else { return };
+        let Some(link) = self.background.link() else { return };
         for mut flight in link.flights(unsent) {
             if (&mut flight).now_or_never().is_none() {
                 self.outbox.departed.borrow_mut().push(flight);
@@ -116,7 +119,7 @@ impl Link {
 
     /// For when the session thread has nothing else to run.
     pub(in crate::session) fn send_outbox_when_due(&self, context: &mut Context<'_>) {
-        let Outbox { unsent, due, departed, flights } = &self.outbox;
+        let Outbox { unsent, due, departed, flights, .. } = &self.outbox;
         let mut waited =
             || due.borrow_mut().get_or_insert_with(|| local_sleep(LONGEST_WAIT).boxed_local()).poll_unpin(context);
         if !unsent.borrow().is_empty()

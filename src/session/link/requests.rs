@@ -6,26 +6,18 @@
 //! passes a write before it carries anything else, so what is read on it shows whether they took
 //! effect, unless they are [strays](super::audit).
 
-use std::time::Duration;
-
-use backon::ExponentialBackoff;
 use futures_util::future::try_join_all;
-use tokio::sync::SemaphorePermit;
 
-use super::attachment::{Attachment, Reach};
+use super::Link;
 use super::books::Voucher;
+use super::connections::{Attachment, Reach};
 use super::suspects::Shape;
-use super::{Link, MOST_UNDER_WAY};
 use crate::error::Error;
 use crate::session::connection::{Connection, Reply};
-use crate::session::dial::longest_pause;
 use crate::session::{Acl, Contents, Fault, Mode, Op, Stat, Written};
-use crate::time::{Moment, back_off, local_sleep};
 
 /// Bytes in a batch. A server drops the connection past its limit, which may be as low as twice this.
 pub(super) const LONGEST_BATCH: usize = 16 * 1024;
-/// A request counts once more against [`MOST_UNDER_WAY`] for each time that it has this many bytes.
-const BYTES_PER_SLOT: u32 = 4096;
 
 /// Why a multi failed, and at which step if the server got that far.
 #[derive(Debug)]
@@ -43,61 +35,6 @@ impl Link {
     /// The reverse of [`absolute`](Self::absolute).
     pub(super) fn relative<'a>(&self, path: &'a str) -> &'a str {
         path.strip_prefix(&self.chroot).filter(|path| !path.is_empty()).unwrap_or("/")
-    }
-
-    /// For [`back_off`](Self::back_off).
-    pub(crate) fn pauses(&self) -> Box<ExponentialBackoff> {
-        Box::new(back_off(Duration::from_millis(20), longest_pause(self.timeout())))
-    }
-
-    /// Waits before a throttled request is sent again. However many there are, few go at a time.
-    pub(crate) async fn back_off(&self, pauses: &mut ExponentialBackoff) {
-        let _slot = self.retries.acquire().await;
-        local_sleep(pauses.next().unwrap_or_default()).await;
-    }
-
-    /// Runs `request` on a connection, and again while it fails with a fault that is to be `repeated`.
-    pub(super) async fn persist<T>(
-        &self,
-        repeated: &[Fault],
-        shape: Shape,
-        request: impl AsyncFn(&Attachment) -> Result<T, Fault>,
-    ) -> Result<T, Fault> {
-        let mut pauses = None;
-        self.send_outbox();
-        loop {
-            let slots = self.slots_for(shape).await;
-            let attachment = self.usable().await;
-            self.suspects.borrow_mut().check(shape)?;
-            let sent = Moment::now();
-            let outcome = request(&attachment).await;
-            match &outcome {
-                // A server that hangs up on a request does so at once.
-                Err(Fault::Unknown) if Moment::now() < sent + self.timeout() / 5 => {
-                    let alone = slots.num_permits() == MOST_UNDER_WAY as usize;
-                    self.suspects.borrow_mut().lost(shape, attachment.number, alone, self.timeout());
-                }
-                Err(Fault::Unknown | Fault::Unwanted) => {}
-                _ => self.suspects.borrow_mut().answered(shape),
-            }
-            let throttled = match outcome {
-                Err(fault) if repeated.contains(&fault) => fault == Fault::Throttled,
-                outcome => return outcome,
-            };
-            drop((slots, attachment));
-            if throttled {
-                Box::pin(self.back_off(pauses.get_or_insert_with(|| self.pauses()))).await;
-            }
-        }
-    }
-
-    /// A request's place among those that are under way. A [suspect](super::suspects) takes them all.
-    async fn slots_for(&self, shape: Shape) -> SemaphorePermit<'_> {
-        let (own, is_suspect) = (1 + shape.bytes / BYTES_PER_SLOT, || self.suspects.borrow_mut().must_go_alone(shape));
-        let count = if is_suspect() { MOST_UNDER_WAY } else { own.min(MOST_UNDER_WAY) };
-        let mut slots = self.under_way.acquire_many(count).await.expect("the semaphore is never closed");
-        // Another of its shape may have been answered meanwhile.
-        if count > own && !is_suspect() { slots.split(own as usize).unwrap_or(slots) } else { slots }
     }
 
     pub(super) async fn read<T>(
@@ -194,7 +131,7 @@ impl Link {
         F: Future<Output = Result<T, Error>>,
     {
         self.send_outbox();
-        let slot = self.under_way.acquire().await;
+        let slot = self.throttle.slots_for(Shape::at("")).await;
         let attachment = self.usable().await;
         let mut reading = Box::pin(reads());
         let mut early = None;

@@ -12,7 +12,7 @@ use std::rc::Rc;
 use tokio::sync::Notify;
 
 use super::Link;
-use super::attachment::{Attachment, Reach};
+use super::connections::{Attachment, Reach};
 use super::suspects::Shape;
 use crate::session::connection::{Connection, Depth, Event, Events, Happened, Reply};
 use crate::session::{Fault, path};
@@ -139,7 +139,7 @@ impl Link {
         let standing = by_path.entry(path.into()).or_insert_with(|| {
             let (subscribers, armed, turnover) = Default::default();
             let standing = Rc::new(Standing { path: path.into(), subscribers, armed, turnover });
-            self.itself.upgrade().into_iter().for_each(|link| self.spawn(link.keep_standing(standing.clone())));
+            self.background.link().into_iter().for_each(|link| self.spawn(link.keep_standing(standing.clone())));
             standing
         });
         let subscriber = Rc::new(Subscriber { interest, news: RefCell::default(), told: Notify::new() });
@@ -191,6 +191,7 @@ impl Link {
 
     /// Passes events on, until the connection ends or this watch is no longer the one that is wanted.
     async fn relay(&self, standing: &Standing, depth: Depth, mut events: Box<dyn Events>) {
+        debug_assert!(!self.watches.has(&standing.path), "a path has two kinds of watch");
         standing.armed.set(Some(depth));
         standing.tell_all(depth, || News::Anything);
         while standing.wanted() == Some(depth) {

@@ -122,6 +122,10 @@ impl Watches {
         self.waiters.borrow().len()
     }
 
+    pub(super) fn has(&self, path: &str) -> bool {
+        self.waiters.borrow().range(self.at(path)).next().is_some()
+    }
+
     fn at(&self, path: &str) -> RangeInclusive<(u64, u64)> {
         let hash = self.hasher.hash_one(path);
         (hash, 0)..=(hash, u64::MAX)
@@ -143,7 +147,7 @@ impl Watches {
             waiter.recalled = true;
             waiter.waker.wake_by_ref();
         }
-        while self.waiters.borrow().range(self.at(path)).next().is_some() {
+        while self.has(path) {
             self.left.notified().await;
         }
     }
