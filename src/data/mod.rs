@@ -4,6 +4,7 @@ mod calls;
 mod follow;
 pub(crate) mod observe;
 mod presence;
+mod presence_keeper;
 mod recursive;
 mod service;
 mod stat;
