@@ -10,8 +10,7 @@ use tokio::sync::{Notify, oneshot};
 use super::presence_keeper::{PresenceKeeper, PresenceState, Shared};
 use crate::blocking::also_blocking;
 use crate::error::Error;
-use crate::exit::Unfinished;
-use crate::queue::{Queues, confirm};
+use crate::queue::{NodeOwner, Queues, Want, confirm};
 use crate::session::{Fault, Mode, Name, Op, Share};
 use crate::thread;
 use crate::time::Moment;
@@ -36,8 +35,7 @@ use crate::time::Moment;
 pub struct Presence {
     queues: Arc<Queues>,
     shared: Arc<Shared>,
-    /// Dropping it tells the task to delete the node.
-    want: Option<oneshot::Receiver<()>>,
+    want: Want,
     /// Closed when the node is gone, or used if it cannot be deleted.
     removal: Option<oneshot::Receiver<Error>>,
     _share: Share,
@@ -116,13 +114,12 @@ impl Presence {
         {
             return Err(Error::invalid(format!("presence at {path:?}"), "this locker has one there already"));
         }
-        let ((reply, created), (wanted, want), (failure, removal)) =
-            (oneshot::channel(), oneshot::channel(), oneshot::channel());
+        let ((reply, created), (owner, want, removal)) = (oneshot::channel(), NodeOwner::new(None));
         let state = PresenceState { data, waiting: vec![(0, reply)], ..PresenceState::default() };
         let shared = Arc::new(Shared { name, state: state.into(), changed: Notify::new() });
-        let task = PresenceKeeper { shared: shared.clone(), wanted, failure: Some(failure) };
+        let task = PresenceKeeper { shared: shared.clone(), owner };
         queues.session.spawn(|links| task.run(links));
-        let presence = Self { queues, shared, want: Some(want), removal: Some(removal), _share };
+        let presence = Self { queues, shared, want, removal: Some(removal), _share };
         presence.queues.session.answer(created).await.map(|()| presence)
     }
 }
@@ -135,12 +132,9 @@ fn checked(queues: &Queues, name: &Name, data: Vec<u8>) -> Result<Arc<[u8]>, Err
 
 impl Drop for Presence {
     fn drop(&mut self) {
-        // In a forked process the node is the parent's, and anything may have been locked at the fork.
-        if thread::is_forked() {
-            return std::mem::forget(self.want.take());
-        }
-        self.shared.state.lock().removal = Some(Unfinished::new());
-        if let Name::Exact(path) = &self.shared.name {
+        self.want.delay_exit();
+        // In a forked process the set may have been locked at the fork.
+        if let (Name::Exact(path), false) = (&self.shared.name, thread::is_forked()) {
             self.queues.presences.lock().remove(path);
         }
     }

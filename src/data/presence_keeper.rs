@@ -3,13 +3,14 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
 use crate::error::Error;
-use crate::exit::Unfinished;
+use crate::queue::NodeOwner;
 use crate::session::{Ephemeral, Fault, Link, Links, Name, Until, path};
-use crate::time::local_sleep;
+use crate::time::local_timeout;
 use crate::user_code::log;
 
 /// What a presence and its keeper have in common.
@@ -31,58 +32,44 @@ pub(super) struct PresenceState {
     pub(super) waiting: Vec<(u64, oneshot::Sender<Result<(), Error>>)>,
     /// Whether another node is in the way.
     pub(super) blocked: bool,
-    /// Set when the presence is dropped. It goes with the task.
-    pub(super) removal: Option<Unfinished>,
 }
 
 pub(super) struct PresenceKeeper {
     pub(super) shared: Arc<Shared>,
-    /// Closed when the presence is dropped.
-    pub(super) wanted: oneshot::Sender<()>,
-    pub(super) failure: Option<oneshot::Sender<Error>>,
+    pub(super) owner: NodeOwner,
 }
 
 impl PresenceKeeper {
-    pub(super) async fn run(mut self, mut links: Links) {
-        while self.unless_dropped(links.with(|_| async {})).await.is_some() {
-            match links.with(|link| self.serve(link)).await {
-                Ok(None) => self.shared.state.lock().blocked = false,
-                Ok(Some(())) | Err(Error::Closed) => return,
-                Err(error) => {
-                    self.answer(u64::MAX, Err(error));
-                    self.unless_dropped(links.changed()).await;
-                }
-            }
-        }
-    }
-
-    async fn unless_dropped<T>(&mut self, work: impl Future<Output = T>) -> Option<T> {
-        tokio::select! {
-            biased;
-            () = self.wanted.closed() => None,
-            output = work => Some(output),
+    pub(super) async fn run(self, mut links: Links) {
+        let starts_over = || {
+            self.shared.state.lock().blocked = false;
+            true
+        };
+        while let Err(error) = self.owner.run(&mut links, |link| self.serve(link).map(Ok), starts_over).await
+            && error != Error::Closed
+        {
+            self.answer(u64::MAX, Err(error));
+            self.owner.unless_dropped(links.changed()).await;
         }
     }
 
     /// Keeps a node in one session. Returns once the presence is dropped and its node is gone.
-    async fn serve(&mut self, link: Rc<Link>) {
+    async fn serve(&self, link: Rc<Link>) {
         // No create is given up half way, so that it is always known whether there is a node.
-        let shared = self.shared.clone();
-        let mut version = 1;
-        while let Some(space) = self.unless_dropped(link.space(shared.name.path())).await {
+        let (name, mut version) = (&self.shared.name, 1);
+        while let Some(space) = self.owner.unless_dropped(link.space(name.path())).await {
             let ((edition, data), since) = (self.latest(), link.disconnects());
-            match link.create_ephemeral(&shared.name, &data, version, space).await {
+            match link.create_ephemeral(name, &data, version, space).await {
                 Ok(node) => {
-                    if let Name::Prefix(prefix) = &shared.name {
+                    if let Name::Prefix(prefix) = name {
                         link.unmark(path::parent_or_root(prefix)).await;
                     }
                     self.shared.state.lock().path = node.path().into();
                     self.answer(edition, Ok(()));
-                    let is_wanted = !self.wanted.is_closed();
                     tokio::select! {
                         biased;
                         () = self.keep(&link, &node, edition, since) => {}
-                        () = node.gone(), if is_wanted => {}
+                        () = node.gone(), if self.owner.is_wanted() => {}
                     }
                 }
                 Err(fault) => {
@@ -95,9 +82,8 @@ impl PresenceKeeper {
     }
 
     /// Deals with the reason for which a create has failed. It may choose another `version` for the next.
-    async fn clear_the_way(&mut self, link: &Link, fault: Fault, version: &mut usize) -> Result<(), Error> {
-        let shared = self.shared.clone();
-        let path = shared.name.path();
+    async fn clear_the_way(&self, link: &Link, fault: Fault, version: &mut usize) -> Result<(), Error> {
+        let (shared, path) = (&self.shared, self.shared.name.path());
         match (fault, &shared.name) {
             (Fault::Unknown, _) => Ok(()),
             (Fault::NoNode, _) => link.make_parents(path).await,
@@ -107,19 +93,13 @@ impl PresenceKeeper {
                 if other.ephemeral_owner == 0 {
                     return Err(Fault::NodeExists.at("create", path));
                 }
-                log!(
-                    warn,
-                    node = path,
-                    owner = other.ephemeral_owner,
-                    "waiting for another node at this presence's path"
-                );
-                // A late write of that node's owner names its version, or the next if we miss one.
+                let owner = other.ephemeral_owner;
+                log!(warn, node = path, owner, "waiting for another node at this presence's path");
+                // Its owner's late write would name its version, or the next, so our node must have neither.
                 *version = if other.version <= 1 { 3 } else { 1 };
                 shared.state.lock().blocked = true;
-                self.unless_dropped(
-                    link.until_reconnect(since, link.watch(path, Until::DataDiffers(Some(other.mzxid)))),
-                )
-                .await;
+                let change = link.watch(path, Until::DataDiffers(Some(other.mzxid)));
+                self.owner.unless_dropped(link.until_reconnect(since, change)).await;
                 shared.state.lock().blocked = false;
                 Ok(())
             }
@@ -129,15 +109,16 @@ impl PresenceKeeper {
 
     /// Keeps the data of `node` up to date, and deletes it in the end. Returns only if it is gone.
     /// It was made with edition `first`, when `since` connections had ended.
-    async fn keep(&mut self, link: &Link, node: &Ephemeral<'_>, first: u64, mut since: u64) {
-        let (shared, mut written) = (self.shared.clone(), Some(first));
-        while !self.wanted.is_closed() {
+    async fn keep(&self, link: &Link, node: &Ephemeral<'_>, first: u64, mut since: u64) {
+        let mut written = Some(first);
+        while self.owner.is_wanted() {
             let (edition, data) = self.latest();
             if written == Some(edition) {
-                if self.unless_dropped(link.until_reconnect(since, shared.changed.notified())).await == Some(None) {
+                let new_data = link.until_reconnect(since, self.shared.changed.notified());
+                if self.owner.unless_dropped(new_data).await == Some(None) {
                     // The servers may have been restored to an older edition.
                     since = link.disconnects();
-                    if self.unless_dropped(node.differs_from(&data)).await == Some(true) {
+                    if self.owner.unless_dropped(node.differs_from(&data)).await == Some(true) {
                         written = None;
                     }
                 }
@@ -152,26 +133,13 @@ impl PresenceKeeper {
                 Err(fault) => self.retry_later(link, fault.at("write", node.path())).await,
             }
         }
-        let delete = async || node.delete().await.map_err(|fault| fault.at("delete", node.path()));
-        if let Err(error) = delete().await {
-            let _share = link.room.overdraw(node.path());
-            self.failure.take().map(|failure| failure.send(error.clone()));
-            link.insist(error, delete).await;
-        }
+        self.owner.delete(link, node.path(), async || node.delete().await).await;
     }
 
-    async fn retry_later(&mut self, link: &Link, error: Error) {
+    async fn retry_later(&self, link: &Link, error: Error) {
         log!(warn, %error, "a presence is missing or out of date, and will try again");
         self.answer(u64::MAX, Err(error));
-        let shared = self.shared.clone();
-        self.unless_dropped(async {
-            tokio::select! {
-                biased;
-                () = shared.changed.notified() => {}
-                () = local_sleep(link.timeout() / 8) => {}
-            }
-        })
-        .await;
+        self.owner.unless_dropped(local_timeout(link.timeout() / 8, self.shared.changed.notified())).await;
     }
 
     fn latest(&self) -> (u64, Arc<[u8]>) {

@@ -2,10 +2,9 @@
 //!
 //! One multi creates the node and adds one to a persistent counter. The name alone cannot tell one
 //! holder's node from the next, so whatever a holder writes, its own delete included, also checks
-//! the counter's version. A task on the session thread owns the node from before its create is sent
-//! until it is gone, whatever becomes of the caller.
+//! the counter's version.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -14,9 +13,8 @@ use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::{Attempt, Progress, Queues, confirm};
+use super::{Attempt, NodeOwner, Progress, Queues, Want, confirm};
 use crate::error::{Error, LossReason};
-use crate::exit::Unfinished;
 use crate::lock::{Confirmation, Epoch, FencingToken, Guard, Hold, Lease, LockId, Release};
 use crate::session::{Booking, Change, Fault, Link, Links, Mode, MultiFault, Op, Share, Space, Stat, Until};
 
@@ -110,21 +108,13 @@ impl Attempt {
         loop {
             let _share = self.queues.share(claimant.seat().id.path())?;
             let (reply, answer) = oneshot::channel();
-            let (wanted, want) = oneshot::channel();
-            let (failure, outcome) = oneshot::channel();
-            let task = Task {
-                claimant: claimant.clone(),
-                patient: self.patient,
-                progress: self.progress.clone(),
-                reply: Some(reply),
-                failure: Some(failure),
-                wanted,
-            };
-            self.queues.session.spawn(|links| task.run(links));
+            let (owner, want, outcome) = NodeOwner::new(None);
+            let (patient, progress, reply) = (self.patient, self.progress.clone(), Some(reply).into());
+            let claim = Claim { claimant: claimant.clone(), patient, progress, reply, owner };
+            self.queues.session.spawn(|links| claim.run(links));
             let (hold, count) = self.queues.session.answer(answer).await?;
-            let path = claimant.seat().id.path.clone();
-            let (queues, progress) = (self.queues.clone(), self.progress.clone());
-            let guard = Guard::new(hold, Ticket { queues, path, progress, want, outcome, _share });
+            let (queues, path) = (self.queues.clone(), claimant.seat().id.path.clone());
+            let guard = Guard::new(hold, Ticket { queues, path, want, outcome, _share });
             // The caller may have been paused since the grant, or a restore may have undone it.
             if guard.check().is_ok() {
                 return Ok((guard, count));
@@ -136,34 +126,32 @@ impl Attempt {
 struct Ticket {
     queues: Arc<Queues>,
     path: Arc<str>,
-    progress: Arc<Mutex<Progress>>,
-    want: oneshot::Receiver<()>,
+    want: Want,
     outcome: oneshot::Receiver<Error>,
     _share: Share,
 }
 
 impl Release for Ticket {
     fn release(self: Box<Self>) -> Confirmation {
-        let Self { queues, path, progress, want, outcome, .. } = *self;
-        // In a forked process it may have been locked at the fork.
-        if !crate::thread::is_forked() {
-            progress.lock().release = Some(Unfinished::new());
-        }
+        let Self { queues, path, want, outcome, .. } = *self;
+        want.delay_exit();
         drop(want);
         async move { confirm(&queues.session, &path, outcome).await }.boxed()
     }
 }
 
-struct Task<C> {
+/// The task that bids for a seat, and owns the node that it wins.
+struct Claim<C> {
     claimant: C,
     patient: bool,
     progress: Arc<Mutex<Progress>>,
-    reply: Option<oneshot::Sender<Result<(Hold, i32), Error>>>,
-    /// Dropped when the node is gone, or used if it cannot be deleted.
-    failure: Option<oneshot::Sender<Error>>,
-    /// Closed when the caller gives up or releases.
-    wanted: oneshot::Sender<()>,
+    /// Taken when the caller is answered.
+    reply: RefCell<Option<oneshot::Sender<Answer>>>,
+    owner: NodeOwner,
 }
+
+/// A hold on the seat, and the counter's new value.
+type Answer = Result<(Hold, i32), Error>;
 
 /// A multi that took the seat.
 struct Win {
@@ -207,25 +195,20 @@ impl Win {
     }
 }
 
-impl<C: Claimant> Task<C> {
-    async fn run(mut self, mut links: Links) {
-        let error = loop {
-            tokio::select! {
-                biased;
-                () = self.wanted.closed() => return,
-                _ = links.with(|_| async {}) => {}
-            }
-            match links.with(|link| self.serve(link)).await {
-                Err(error) | Ok(Some(Err(error))) => break error,
-                // A node counts only for the session that created it.
-                Ok(None) if self.reply.is_some() => self.progress.lock().seat_taken = false,
-                Ok(_) => return,
-            }
+impl<C: Claimant> Claim<C> {
+    async fn run(self, mut links: Links) {
+        // A holder's claim ends with its session. A waiter's goes on in the next.
+        let starts_over = || {
+            let waits = self.reply.borrow().is_some();
+            self.progress.lock().seat_taken &= !waits;
+            waits
         };
-        self.reply.map(|reply| reply.send(Err(error)));
+        if let Err(error) = self.owner.run(&mut links, |link| self.serve(link), starts_over).await {
+            self.reply.take().map(|reply| reply.send(Err(error)));
+        }
     }
 
-    async fn serve(&mut self, link: Rc<Link>) -> Result<(), Error> {
+    async fn serve(&self, link: Rc<Link>) -> Result<(), Error> {
         let seat = self.claimant.seat().clone();
         let Some(win) = self.contend(&link, &seat).await? else { return Ok(()) };
         let _demand = link.demand();
@@ -260,15 +243,10 @@ impl<C: Claimant> Task<C> {
             // Loss is final, and a node that is still there stays until the guard goes.
             std::future::pending::<()>().await;
         };
-        let vacate = async || win.vacate(&link, &seat).await.map_err(|fault| fault.at("delete", seat.id.path()));
         let leave = async {
-            self.wanted.closed().await;
+            self.owner.dropped().await;
             leaving.set(true);
-            if let Err(error) = vacate().await {
-                let _share = link.room.overdraw(seat.id.path());
-                self.failure.take().map(|failure| failure.send(error.clone()));
-                link.insist(error, vacate).await;
-            }
+            self.owner.delete(&link, seat.id.path(), async || win.vacate(&link, &seat).await).await;
         };
         // The watches outlive the delete, which would otherwise wait behind the requests that cancel them.
         // They go on being polled, since a request that is left lying keeps its place among those under way.
@@ -281,18 +259,18 @@ impl<C: Claimant> Task<C> {
     }
 
     /// `None` if the caller gave up. It does not stop for that while a create is in doubt.
-    async fn contend(&mut self, link: &Rc<Link>, seat: &Seat) -> Result<Option<Win>, Error> {
+    async fn contend(&self, link: &Rc<Link>, seat: &Seat) -> Result<Option<Win>, Error> {
         let (path, mut looked_again) = (seat.id.path(), false);
         let bidding = link.sharing.common::<Bidding>(path);
         loop {
             let (turns, since) = (bidding.turns.get(), link.disconnects());
             let look = link.sharing.look(path, (), || look(link.clone(), seat.clone()));
-            let Some(seen) = self.unless_given_up(look).await.transpose()? else { return Ok(None) };
+            let Some(seen) = self.owner.unless_dropped(look).await.transpose()? else { return Ok(None) };
             let count = seat.count(&seen)?;
             self.progress.lock().seat_taken = seen.node.is_some();
             let Some((data, stat)) = &seen.node else {
                 let turn = async { (bidding.turn.lock().await, link.space(path).await) };
-                let Some((_turn, space)) = self.unless_given_up(turn).await else { return Ok(None) };
+                let Some((_turn, space)) = self.owner.unless_dropped(turn).await else { return Ok(None) };
                 if bidding.turns.get() != turns {
                     continue;
                 }
@@ -311,21 +289,13 @@ impl<C: Claimant> Task<C> {
                 let (session, path, mzxid) = (link.clone(), seat.id.path.clone(), stat.mzxid);
                 let change = async move { session.watch(&path, Until::DataDiffers(Some(mzxid))).await };
                 let change = link.until_reconnect(since, link.sharing.wait(seat.id.path(), mzxid, || change));
-                if self.unless_given_up(change).await.is_none() {
+                if self.owner.unless_dropped(change).await.is_none() {
                     return Ok(None);
                 }
             // The look may have overtaken the delete for a guard that was dropped just before this call.
             } else if stat.ephemeral_owner != link.session_id() || std::mem::replace(&mut looked_again, true) {
                 return Err(Error::busy(path));
             }
-        }
-    }
-
-    async fn unless_given_up<T>(&mut self, work: impl Future<Output = T>) -> Option<T> {
-        tokio::select! {
-            biased;
-            () = self.wanted.closed() => None,
-            output = work => Some(output),
         }
     }
 
@@ -348,10 +318,8 @@ impl<C: Claimant> Task<C> {
         let ops =
             [Op::Create { path: path.into(), data: self.claimant.data(), mode: Mode::Ephemeral, acl }, set(count)];
         let mut booking = link.book_seat(&seat.id.path, &seat.counter, space);
-        let outcome = link
-            .multi_since(since, &ops, || !self.wanted.is_closed())
-            .await
-            .map_err(|failure| (failure.step, failure.fault));
+        let outcome = link.multi_since(since, &ops, || self.owner.is_wanted()).await;
+        let outcome = outcome.map_err(|failure| (failure.step, failure.fault));
         if outcome.as_ref().is_err_and(|(_, fault)| *fault != Fault::Unknown) {
             booking.settle();
         }

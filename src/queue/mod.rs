@@ -10,6 +10,7 @@ mod inbox;
 mod line;
 mod listing;
 pub(crate) mod node;
+mod owner;
 mod participants;
 mod repair;
 mod rivals;
@@ -36,6 +37,7 @@ use line::Line;
 pub(crate) use listing::{Listing, PERMITS, TURNSTILE};
 pub use node::Dialect;
 pub(crate) use node::Kind;
+pub(crate) use owner::{NodeOwner, Want};
 use parking_lot::Mutex;
 pub(crate) use participants::describe;
 use sweep::Sweeper;
@@ -46,7 +48,6 @@ use tokio::sync::oneshot;
 use tracing::Instrument;
 
 use crate::error::Error;
-use crate::exit::Unfinished;
 use crate::lock::{ClientId, Guard, LockId, Wait};
 use crate::session::{Session, Share, path};
 use crate::telemetry::Waiting;
@@ -164,8 +165,6 @@ struct Progress {
     seat_taken: bool,
     /// When it was last granted one of the nodes that it needs.
     advanced: Moment,
-    /// For a claim that has been released. It goes with the claim's task.
-    release: Option<Unfinished>,
 }
 
 impl Attempt {

@@ -15,14 +15,14 @@ use futures_util::future::try_join_all;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use parking_lot::Mutex;
-use tokio::sync::{Notify, mpsc, watch};
+use tokio::sync::{Notify, mpsc};
 
 use super::note::Note;
 use super::notes::{Cycle, Notes};
 use crate::error::{DeadlockKind, Error};
-use crate::queue::Queues;
 use crate::queue::inbox::{Id, Inboxes};
-use crate::session::{Ephemeral, Fault, Link, Name, Share, Until, path};
+use crate::queue::{NodeOwner, Queues, Want};
+use crate::session::{Ephemeral, Fault, Link, Name, Until, path};
 use crate::time::{back_off, local_sleep, local_timeout};
 use crate::user_code::log;
 
@@ -45,24 +45,13 @@ struct Warnings {
     shortened: AtomicBool,
 }
 
-/// Dropping it deletes the note.
-pub(super) struct Published(watch::Receiver<()>);
-
 struct Entry {
     note: Note,
     /// The member of a line that waits.
     lock: Arc<str>,
     id: Id,
-    /// It is closed once the note is no longer true.
-    published: watch::Sender<()>,
-    _share: Share,
-}
-
-impl Published {
-    /// Whether its session has ended, or someone has deleted it.
-    pub(super) fn is_gone(&self) -> bool {
-        self.0.has_changed().is_err()
-    }
+    /// The node is wanted for as long as the note is true.
+    owner: NodeOwner,
 }
 
 impl Warnings {
@@ -78,18 +67,15 @@ impl Detector {
         Self { enclosing, task: Mutex::default(), warnings: Arc::default() }
     }
 
-    /// `id` is the member that waits at `lock`.
-    pub(super) fn publish(&self, queues: &Queues, lock: Arc<str>, id: Id, mut note: Note) -> Option<Published> {
+    /// `id` is the member that waits at `lock`. The note loses its owner if its session ends, or someone deletes it.
+    pub(super) fn publish(&self, queues: &Queues, lock: Arc<str>, id: Id, mut note: Note) -> Option<Want> {
         if note.shorten() && !self.warnings.shortened.swap(true, Ordering::Relaxed) {
-            log!(
-                warn,
-                named = note.holds.len(),
-                "a caller holds too many locks for its note, so a deadlock may be missed"
-            );
+            let named = note.holds.len();
+            log!(warn, named, "a caller holds too many locks for its note, so a deadlock may be missed");
         }
         let parent = queues.waits_path();
         let share = queues.share(&parent).inspect_err(|error| self.warnings.fail(error)).ok()?;
-        let (published, receiver) = watch::channel(());
+        let (owner, want, _) = NodeOwner::new(Some(share));
         let mut task = self.task.lock();
         task.take_if(|task| task.is_closed());
         let task = task.get_or_insert_with(|| {
@@ -98,17 +84,18 @@ impl Detector {
             queues.session.spawn(|mut links| async move {
                 let run = async |link: Rc<Link>| {
                     let (own, changed) = Default::default();
-                    Task { link: &link, parent: &parent, inboxes, warnings, own, changed }.run(entries).await;
+                    NoteKeeper { link: &link, parent: &parent, inboxes, warnings, own, changed }.run(entries).await;
                 };
                 let _ = links.with(run).await;
             });
             task
         });
-        task.send(Entry { note, lock, id, published, _share: share }).ok().map(|()| Published(receiver))
+        task.send(Entry { note, lock, id, owner }).ok().map(|()| want)
     }
 }
 
-struct Task<'a> {
+/// The detector's task in one session.
+struct NoteKeeper<'a> {
     link: &'a Link,
     parent: &'a str,
     inboxes: Arc<Inboxes>,
@@ -119,7 +106,7 @@ struct Task<'a> {
     changed: Notify,
 }
 
-impl<'a> Task<'a> {
+impl<'a> NoteKeeper<'a> {
     async fn run(&self, mut entries: mpsc::UnboundedReceiver<Entry>) {
         let mut work = FuturesUnordered::from_iter([self.follow_notes().boxed_local()]);
         loop {
@@ -139,7 +126,7 @@ impl<'a> Task<'a> {
             Err(error) => {
                 self.warnings.fail(&error);
                 // The caller then publishes it again, in case the rights have been put right.
-                local_timeout(self.link.timeout(), entry.published.closed()).await;
+                local_timeout(self.link.timeout(), entry.owner.dropped()).await;
                 return;
             }
         };
@@ -147,27 +134,15 @@ impl<'a> Task<'a> {
         let (entry, node) = &*own;
         self.own.borrow_mut().insert(node.path().to_owned(), own.clone());
         self.changed.notify_one();
-        tokio::select! {
-            biased;
-            () = entry.published.closed() => {}
-            () = node.gone() => {}
-        }
+        entry.owner.unless_dropped(node.gone()).await;
         self.own.borrow_mut().remove(node.path());
         self.changed.notify_one();
-        let delete = async || node.delete_unique().await.map_err(|fault| fault.at("delete", node.path()));
-        if let Err(error) = delete().await {
-            self.link.insist(error, delete).await;
-        }
+        entry.owner.delete(self.link, node.path(), async || node.delete_unique().await).await;
     }
 
     /// `None` if the wait has ended meanwhile.
     async fn create(&self, entry: &Entry) -> Result<Option<Ephemeral<'a>>, Error> {
-        loop {
-            let space = tokio::select! {
-                biased;
-                () = entry.published.closed() => return Ok(None),
-                space = self.link.space(self.parent) => space,
-            };
+        while let Some(space) = entry.owner.unless_dropped(self.link.space(self.parent)).await {
             // It must not end in digits, as a contender's does.
             let name = Name::Exact(path::join(self.parent, &format!("{}-note", crate::platform::uuid())));
             match self.link.create_ephemeral(&name, &entry.note.encode(0), 0, space).await {
@@ -177,6 +152,7 @@ impl<'a> Task<'a> {
                 Err(fault) => return Err(fault.at("write a note under", self.parent)),
             }
         }
+        Ok(None)
     }
 
     /// While this session has a note, looks for cycles whenever anyone's comes or goes.
@@ -212,7 +188,7 @@ impl<'a> Task<'a> {
 
     /// Returns whether a victim in this session still lacks a confirmation.
     async fn act_on(&self, cycles: &[Cycle]) -> Result<bool, Error> {
-        let own = |path: &String| self.own.borrow().get(path).filter(|own| !own.0.published.is_closed()).cloned();
+        let own = |path: &String| self.own.borrow().get(path).filter(|own| own.0.owner.is_wanted()).cloned();
         let (mut unconfirmed, mut confirmations) = (false, BTreeMap::new());
         for Cycle { notes, blockers } in cycles {
             let Some(((victim, Note { czxid, .. }), others)) = notes.split_first() else { continue };
@@ -222,12 +198,8 @@ impl<'a> Task<'a> {
             let Some(victim) = own(victim) else { continue };
             let Entry { lock, id, .. } = &victim.0;
             if behind.is_empty() {
-                let cause = DeadlockKind::Cycle;
-                self.inboxes.refuse(
-                    lock,
-                    *id,
-                    Error::Deadlock { path: lock.to_string(), cause, cycle: blockers.clone() },
-                );
+                let (path, cycle) = (lock.to_string(), blockers.clone());
+                self.inboxes.refuse(lock, *id, Error::Deadlock { path, cause: DeadlockKind::Cycle, cycle });
             }
             unconfirmed |= !behind.is_empty();
         }

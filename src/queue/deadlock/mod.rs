@@ -15,13 +15,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use detector::Detector;
-use detector::Published;
 use note::Note;
 pub use report::Deadlock;
 
 use super::inbox::Id;
 use super::node::Node;
-use super::{Held, Joined, Kind, Queues};
+use super::{Held, Joined, Kind, Queues, Want};
 use crate::error::Error;
 use crate::lock::reentry::held_by_caller;
 use crate::thread;
@@ -57,11 +56,11 @@ struct Waiter<'a> {
 
 impl Waiter<'_> {
     async fn keep_note(self) -> Infallible {
-        let mut published: Option<(Note, Published)> = None;
+        let mut published: Option<(Note, Want)> = None;
         while !thread::is_forked() {
             sleep(LONG_WAIT).await;
             let note = self.note().await;
-            published.take_if(|(old, published)| Some(&*old) != note.as_ref() || published.is_gone());
+            published.take_if(|(old, want)| Some(&*old) != note.as_ref() || !want.has_owner());
             if published.is_none() {
                 published = note.and_then(|note| {
                     Some((note.clone(), self.detector.publish(self.queues, self.path.clone(), self.id, note)?))
