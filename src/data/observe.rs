@@ -29,7 +29,7 @@ pub(crate) trait Subject: Clone + Send + Sync + 'static {
 
     async fn read(self, queues: &Queues) -> Result<Self::Value, Error> {
         let path = self.path().to_owned();
-        Ok(queues.session.ask(&path, move |link| look_again(self.clone(), link, None)).await?.value.clone())
+        Ok(queues.session.ask(&path, move |link| look_again(self, link, None)).await?.value.clone())
     }
 
     /// The value now, and then whenever it differs from the last. Ends when the locker closes.
@@ -66,7 +66,7 @@ async fn next<S: Subject>(queues: &Queues, subject: S, mut last: Option<Seen<S>>
             sleep(ERROR_PAUSE).await;
         }
         let (subject, known) = (subject.clone(), last.clone().and_then(Result::ok));
-        let seen = queues.session.repeat(move |link| look_again(subject.clone(), link, known.clone())).await;
+        let seen = queues.session.repeat(move |link| look_again(subject, link, known)).await;
         match (&seen, &last) {
             (Err(Error::Closed), _) => return None,
             (Err(new), Some(Err(old))) if new == old => {}

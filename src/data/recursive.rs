@@ -22,7 +22,7 @@ pub(super) async fn delete(session: &Session, root: &str) -> Result<(), Error> {
         };
         let batch = Vec::from_iter(left.keys().rev().take(BATCH).filter(|path| !has_children(path)).cloned());
         let theirs = batch.clone();
-        let fates = session.ask(root, move |link| delete_leaves(link, theirs.clone())).await?;
+        let fates = session.ask(root, move |link| delete_leaves(link, theirs)).await?;
         for (path, fate) in batch.into_iter().zip(fates) {
             match &fate {
                 Fate::Gone => drop(left.remove(&path)),

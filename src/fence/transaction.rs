@@ -192,19 +192,16 @@ impl Transaction {
     async fn look_up(&self, paths: &Arc<[String]>) -> Result<Vec<Found>, Error> {
         let Some(first) = paths.first() else { return Ok(Vec::new()) };
         let paths = paths.clone();
-        let look = move |link: Rc<Link>| {
-            let paths = paths.clone();
-            async move {
-                let find = async |path: &String| match link.stat(path).await {
-                    Ok(None) => Ok(Found::Missing),
-                    Ok(Some(Stat { ephemeral_owner: 0, .. })) | Err(Fault::NoAuth) => Ok(Found::Lasting),
-                    Ok(Some(Stat { ephemeral_owner, version, .. })) => {
-                        Ok(Found::Ephemeral { is_ours: ephemeral_owner == link.session_id(), version: Some(version) })
-                    }
-                    Err(fault) => Err(fault.at("read", path)),
-                };
-                link.synced(&paths[0], || try_join_all(paths.iter().map(find))).await
-            }
+        let look = move |link: Rc<Link>| async move {
+            let find = async |path: &String| match link.stat(path).await {
+                Ok(None) => Ok(Found::Missing),
+                Ok(Some(Stat { ephemeral_owner: 0, .. })) | Err(Fault::NoAuth) => Ok(Found::Lasting),
+                Ok(Some(Stat { ephemeral_owner, version, .. })) => {
+                    Ok(Found::Ephemeral { is_ours: ephemeral_owner == link.session_id(), version: Some(version) })
+                }
+                Err(fault) => Err(fault.at("read", path)),
+            };
+            link.synced(&paths[0], || try_join_all(paths.iter().map(find))).await
         };
         self.queues.session.ask(first, look).await
     }

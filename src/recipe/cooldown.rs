@@ -73,7 +73,7 @@ async fn start(queues: &Arc<Queues>, hold: &Hold, period: Duration) -> Result<()
     loop {
         hold.check()?;
         let (theirs, write, mut runs) = (stamp.clone(), Transaction::new(queues.clone(), hold), true);
-        let write = match session.ask(&stamp, move |link| read(link, theirs.clone())).await? {
+        let write = match session.ask(&stamp, move |link| read(link, theirs)).await? {
             None => write.create(&stamp, ours(&[])).with_parents(),
             Some((data, _)) if parse(&data)["run"] == run => return Ok(()),
             Some((data, stat)) => {
@@ -123,9 +123,8 @@ impl<'a> Stamps<'a> {
             return Ok(BTreeMap::new());
         }
         let (now, theirs) = (self.servers_time().await?, paths.clone());
-        let read = move |link: Rc<Link>| {
-            let paths = theirs.clone();
-            async move { link.data_of_each(&paths).await.map_err(|fault| fault.at("read", &paths[0])) }
+        let read = move |link: Rc<Link>| async move {
+            link.data_of_each(&theirs).await.map_err(|fault| fault.at("read", &theirs[0]))
         };
         let spent = |(path, node): (&String, Result<Option<Contents>, Fault>)| {
             let (data, stat) = node.ok()??;
@@ -137,7 +136,7 @@ impl<'a> Stamps<'a> {
 
     async fn servers_time(&self) -> Result<i64, Error> {
         let root = self.root.clone();
-        self.session.ask(&self.root, move |link| servers_time(link, root.clone())).await
+        self.session.ask(&self.root, move |link| servers_time(link, root)).await
     }
 }
 

@@ -209,15 +209,16 @@ impl Session {
             .map(move |answer| answer.map_or_else(dropped, |answer| answer.map_err(|error| error.borrow().clone())))
     }
 
-    /// Runs `work`, which must be safe to repeat, until it finishes within one session.
-    pub(crate) async fn repeat<T, F>(&self, work: impl Fn(Rc<Link>) -> F + Send + 'static) -> Result<T, Error>
+    /// Runs `work`, which must be safe to repeat, until it finishes within one session. Each try gets a clone.
+    pub(crate) async fn repeat<T, W, F>(&self, work: W) -> Result<T, Error>
     where
+        W: FnOnce(Rc<Link>) -> F + Clone + Send + 'static,
         T: Send + 'static,
         F: Future<Output = Result<T, Error>> + 'static,
     {
         self.run(|mut links| async move {
             loop {
-                if let Some(outcome) = links.with(&work).await? {
+                if let Some(outcome) = links.with(work.clone()).await? {
                     return outcome;
                 }
             }
@@ -226,8 +227,9 @@ impl Session {
     }
 
     /// As [`repeat`](Self::repeat), [`while_answered`](Self::while_answered). `path` is for the error.
-    pub(crate) async fn ask<T, F>(&self, path: &str, work: impl Fn(Rc<Link>) -> F + Send + 'static) -> Result<T, Error>
+    pub(crate) async fn ask<T, W, F>(&self, path: &str, work: W) -> Result<T, Error>
     where
+        W: FnOnce(Rc<Link>) -> F + Clone + Send + 'static,
         T: Send + 'static,
         F: Future<Output = Result<T, Error>> + 'static,
     {
@@ -235,8 +237,9 @@ impl Session {
     }
 
     /// As [`ask`](Self::ask), for `work` that only reads. Callers that do the same at `path` share its requests.
-    pub(crate) async fn look<T, F>(&self, path: &str, work: impl Fn(Rc<Link>) -> F + Send + 'static) -> Result<T, Error>
+    pub(crate) async fn look<T, W, F>(&self, path: &str, work: W) -> Result<T, Error>
     where
+        W: FnOnce(Rc<Link>) -> F + Clone + Send + 'static,
         T: Clone + Send + Sync + 'static,
         F: Future<Output = Result<T, Error>> + 'static,
     {
@@ -291,10 +294,10 @@ impl Session {
 /// Has the callers that do the same reading `work` at `path` share it: see [`Sharing::look`].
 pub(crate) fn shared<T: Clone + 'static, F: Future<Output = T> + 'static>(
     path: Arc<str>,
-    work: impl Fn(Rc<Link>) -> F + Send + 'static,
-) -> impl Fn(Rc<Link>) -> LocalBoxFuture<'static, T> + Send + 'static {
+    work: impl FnOnce(Rc<Link>) -> F + Clone + Send + 'static,
+) -> impl FnOnce(Rc<Link>) -> LocalBoxFuture<'static, T> + Clone + Send + 'static {
     move |link| {
-        let (path, work) = (path.clone(), work(link.clone()));
+        let work = work(link.clone());
         async move { link.sharing.look(&path, (), || work).await }.boxed_local()
     }
 }

@@ -22,7 +22,7 @@ impl Session {
     /// a caller that is no longer polled does not stop the others. Hence it only saves requests, and excludes nobody.
     pub(crate) async fn turn(&self, path: &str) -> Result<Turn, Error> {
         let at = Arc::<str>::from(path);
-        let turn = self.while_advancing(self.repeat(move |link| take(link, at.clone())), || Some(Moment::now()));
+        let turn = self.while_advancing(self.repeat(move |link| take(link, at)), || Some(Moment::now()));
         turn.await.unwrap_or_else(|waited| Err(self.unreachable(path, waited)))
     }
 }

@@ -40,18 +40,15 @@ impl Queues {
             return Ok(Vec::new());
         }
         let parent = self.waits_path();
-        let read = move |link: Rc<Link>| {
-            let parent = parent.clone();
-            async move {
-                let cycles = async || {
-                    let mut notes = Notes::new(&link, &parent);
-                    match notes.refresh().await {
-                        Err(Error::PermissionDenied { .. }) => Ok(Vec::new()),
-                        outcome => outcome.and(notes.cycles().await),
-                    }
-                };
-                link.synced(&parent, cycles).await
-            }
+        let read = move |link: Rc<Link>| async move {
+            let cycles = async || {
+                let mut notes = Notes::new(&link, &parent);
+                match notes.refresh().await {
+                    Err(Error::PermissionDenied { .. }) => Ok(Vec::new()),
+                    outcome => outcome.and(notes.cycles().await),
+                }
+            };
+            link.synced(&parent, cycles).await
         };
         let mut cycles = self.session.ask(&self.bookkeeping, read).await?;
         let nodes = BTreeSet::from_iter(participants.iter().map(|participant| &participant.node_path));

@@ -76,10 +76,7 @@ impl Queues {
         let parent = Arc::<str>::from(parent);
         let later = scopeguard::guard(parent.clone(), |parent| self.sweeper.spare(parent));
         let theirs = parent.clone();
-        let unmark = move |link: Rc<Link>| {
-            let parent = theirs.clone();
-            async move { Ok(link.unmark(&parent).await) }
-        };
+        let unmark = move |link: Rc<Link>| async move { Ok(link.unmark(&theirs).await) };
         let (output, found) = join(create, self.session.look(&parent, unmark.clone())).await;
         // If it was missing, a lock may have made it since.
         if found == Ok(true) || found == Ok(false) && self.session.look(&parent, unmark).await.is_ok() {

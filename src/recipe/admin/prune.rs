@@ -48,10 +48,7 @@ pub(crate) async fn prune(
 /// For parents that lose children and stay. Once such a one is empty, a later run would take it for a locker node.
 async fn unmark(session: &Session, parents: Vec<String>) -> Result<(), Error> {
     let Some(first) = parents.first().cloned() else { return Ok(()) };
-    let unmark = move |link: Rc<Link>| {
-        let parents = parents.clone();
-        async move { Ok(join_all(parents.iter().map(|path| link.unmark(path))).await) }
-    };
+    let unmark = move |link: Rc<Link>| async move { Ok(join_all(parents.iter().map(|path| link.unmark(path))).await) };
     session.ask(&first, unmark).await.map(drop)
 }
 
@@ -60,7 +57,7 @@ async fn delete_batch(session: &Session, mut nodes: Vec<Node>) -> Result<(usize,
     let (mut deleted, mut refusals, mut staying, mut in_doubt) = (0, Vec::new(), Vec::new(), false);
     while let Some((first, _)) = nodes.first() {
         let theirs = nodes.clone();
-        let outcomes = session.ask(first, move |link| try_once(link, theirs.clone())).await?;
+        let outcomes = session.ask(first, move |link| try_once(link, theirs)).await?;
         for ((path, stat), outcome) in std::mem::take(&mut nodes).into_iter().zip(outcomes) {
             match outcome {
                 Ok(()) => deleted += 1,

@@ -57,10 +57,7 @@ async fn visit(session: &Session, path: String, mut names: Vec<String>) -> Resul
     let promising =
         path.ends_with("/controller") || names.iter().any(|name| name == PERMITS || Node::parse(name).is_some());
     let theirs = path.clone();
-    let read = move |link: Rc<Link>| {
-        let path = theirs.clone();
-        async move { everyone(&link, &path).await }
-    };
+    let read = move |link: Rc<Link>| async move { everyone(&link, &theirs).await };
     let participants = if promising && path != "/" { session.ask(&path, read).await? } else { Vec::new() };
     let mut own = HashSet::<_>::from_iter(participants.iter().map(|participant| path::name(&participant.node_path)));
     if participants.iter().any(|participant| participant.kind == ParticipantKind::Permit) {

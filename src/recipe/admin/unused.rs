@@ -122,12 +122,9 @@ async fn acls(
     paths: impl Iterator<Item = &String>,
 ) -> Result<BTreeMap<String, AclOf>, Error> {
     let paths = BTreeSet::from_iter(paths.flat_map(|path| [path, path::parent_or_root(path)]).map(String::from));
-    let read = move |link: Rc<Link>| {
-        let paths = paths.clone();
-        async move {
-            let acls = link.acls(paths.iter().map(String::as_str).collect()).await;
-            Ok(acls.into_iter().map(|(path, acl)| (path.to_owned(), acl)).collect())
-        }
+    let read = move |link: Rc<Link>| async move {
+        let acls = link.acls(paths.iter().map(String::as_str).collect()).await;
+        Ok(acls.into_iter().map(|(path, acl)| (path.to_owned(), acl)).collect())
     };
     session.ask(root, read).await
 }

@@ -30,12 +30,9 @@ impl<'a> Walk<'a> {
             return Ok(None);
         }
         let paths = batch.clone();
-        let list = move |link: Rc<Link>| {
-            let paths = paths.clone();
-            async move {
-                let list = async || link.children_of_each(&paths).await.map_err(|fault| fault.at("list", &paths[0]));
-                link.synced(&paths[0], list).await
-            }
+        let list = move |link: Rc<Link>| async move {
+            let list = async || link.children_of_each(&paths).await.map_err(|fault| fault.at("list", &paths[0]));
+            link.synced(&paths[0], list).await
         };
         let mut nodes = Vec::new();
         for (path, names) in batch.into_iter().zip(self.session.ask(self.root, list).await?) {

@@ -202,10 +202,7 @@ impl Roster {
 
     pub(super) async fn read(self, queues: &Queues) -> Result<Vec<BrokerInfo>, Error> {
         let path = self.0.clone();
-        let read = move |link: Rc<Link>| {
-            let roster = self.clone();
-            async move { link.synced(&roster.0, || roster.look(&link)).await }
-        };
+        let read = move |link: Rc<Link>| async move { link.synced(&self.0, || self.look(&link)).await };
         queues.session.look(&path, read).await
     }
 

@@ -172,7 +172,7 @@ impl SemaphoreRecipe {
         if !self.vetted.load(Ordering::Relaxed) {
             // The turnstile's own node would stay, and other clients take any child for a contender.
             let path = path.clone();
-            session.repeat(shared(path.clone(), move |link| vet_path(link, path.clone()))).await?;
+            session.repeat(shared(path.clone(), move |link| vet_path(link, path))).await?;
             self.vetted.store(true, Ordering::Relaxed);
         }
         let (turnstile, guessed) = match self.limit {
@@ -223,7 +223,7 @@ impl SemaphoreRecipe {
     /// Another recipe makes its node and then looks for permits. We do the reverse, in the same round trip.
     async fn check_path(&self) -> Result<(), Error> {
         let path = self.id.path.clone();
-        self.queues.session.repeat(move |link| check_path(link, path.clone())).await
+        self.queues.session.repeat(move |link| check_path(link, path)).await
     }
 
     async fn take_turnstile(&self, attempt: &Attempt) -> Result<Guard, Error> {
@@ -246,7 +246,7 @@ impl SemaphoreRecipe {
         let mut pause = FIRST_PAUSE;
         loop {
             let (permits, room) = (self.permits_path.clone(), self.read_limit().await?.0.saturating_sub(self.weight()));
-            if self.queues.session.repeat(move |link| has_more_than(link, permits.clone(), room)).await? {
+            if self.queues.session.repeat(move |link| has_more_than(link, permits, room)).await? {
                 return Ok(());
             }
             sleep(pause).await;
@@ -288,7 +288,7 @@ impl SemaphoreRecipe {
             Limit::Fixed(limit) => Ok(((*limit).try_into().unwrap_or(i64::MAX), None)),
             Limit::Shared(count) => {
                 let node = count.clone();
-                let reading = self.queues.session.repeat(move |link| node.clone().read(link)).await?;
+                let reading = self.queues.session.repeat(move |link| node.read(link)).await?;
                 Ok((reading.value.into(), Some((count, reading))))
             }
         }
@@ -304,7 +304,7 @@ impl SemaphoreRecipe {
     ) -> Result<Infallible, Error> {
         loop {
             let node = count.clone();
-            known = self.queues.session.repeat(move |link| node.clone().next(link, known)).await?;
+            known = self.queues.session.repeat(move |link| node.next(link, known)).await?;
             *highest = (*highest).max(known.value.into());
             limit.store(known.value.into(), Ordering::SeqCst);
             self.queues.reconsider(&self.permits_path);
