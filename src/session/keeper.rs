@@ -27,7 +27,7 @@ const REFUSAL_PAUSE: Duration = Duration::from_secs(1);
 /// However fast callers bring new tasks, the heartbeats and the socket are served once in so many rounds.
 const ROUNDS: usize = 1024;
 
-pub(super) type Task = Box<dyn FnOnce(Links) -> LocalBoxFuture<'static, ()> + Send>;
+pub(super) type NewTask = Box<dyn FnOnce(Links) -> LocalBoxFuture<'static, ()> + Send>;
 
 /// Work for a session of its own, after the locker has closed its last one.
 pub(crate) type Chore = Box<dyn FnOnce(Rc<Link>) -> LocalBoxFuture<'static, ()>>;
@@ -36,51 +36,68 @@ type FindChore = Box<dyn FnOnce() -> Option<Chore>>;
 /// The current link, `None` between sessions, or the reason why there is none.
 type Current = Result<Option<Rc<Link>>, Error>;
 
-/// What the keeper tells the tasks. Unlike tokio's `watch`, it wakes them in a fixed order.
-struct Notice {
-    current: RefCell<Current>,
+/// Where the keeper and the tasks meet. Unlike tokio's `watch`, it wakes them in a fixed order.
+#[derive(Default)]
+struct Board {
+    /// The session that is open, even if the tasks do not have it yet.
+    open: RefCell<Option<Rc<Link>>>,
+    /// What the tasks have been told of it. `None` between sessions.
+    posted: RefCell<Option<Result<Rc<Link>, Error>>>,
+    /// Counts the changes of `posted`.
     version: Cell<u64>,
     changed: Notify,
+    /// More than the number of any connection of an earlier session.
+    connections: Cell<u64>,
+    /// A task has panicked, and may have owned nodes. Only the end of the session is sure to remove them.
+    broken: Notify,
     sharing: Rc<Sharing>,
     after_close: Cell<Option<FindChore>>,
 }
 
-impl Notice {
-    fn set(&self, current: Current) {
-        self.current.replace(current).ok();
+impl Board {
+    fn post(&self, current: Current) {
+        self.posted.replace(current.transpose());
         self.version.set(self.version.get() + 1);
         self.changed.notify_waiters();
+    }
+
+    /// Lets the open session do `work` whenever this is polled. Never returns.
+    fn poll_link(&self, work: fn(&Link, &mut Context<'_>)) -> impl Future<Output = ()> {
+        poll_fn(move |context| {
+            self.open.borrow().iter().for_each(|link| work(link, context));
+            Poll::Pending
+        })
     }
 }
 
 /// A task's subscription to the locker's sessions, one after the other.
 pub(crate) struct Links {
-    notice: Rc<Notice>,
+    board: Rc<Board>,
     seen: u64,
 }
 
 impl Links {
     pub(crate) fn current(&mut self) -> Current {
-        self.seen = self.notice.version.get();
-        self.notice.current.borrow().clone()
+        self.seen = self.board.version.get();
+        self.board.posted.borrow().clone().transpose()
     }
 
     /// For work that outlasts sessions. Each link has its own for the rest.
     pub(crate) fn sharing(&self) -> Rc<Sharing> {
-        self.notice.sharing.clone()
+        self.board.sharing.clone()
     }
 
     /// Has `find_chore` called once the locker has closed and all its tasks are dropped.
     pub(crate) fn after_close(&self, find_chore: impl FnOnce() -> Option<Chore> + 'static) {
-        self.notice.after_close.set(Some(Box::new(find_chore)));
+        self.board.after_close.set(Some(Box::new(find_chore)));
     }
 
     /// Waits until [`current`](Self::current) is out of date. Cancel safe.
     pub(crate) async fn changed(&mut self) {
-        if self.seen == self.notice.version.get() {
-            self.notice.changed.notified().await;
+        if self.seen == self.board.version.get() {
+            self.board.changed.notified().await;
         }
-        self.seen = self.notice.version.get();
+        self.seen = self.board.version.get();
     }
 
     /// Runs `work` on the current session, or the next. `None` if that session ended first.
@@ -121,72 +138,44 @@ pub(super) struct Keeper {
     pub(super) events: broadcast::Sender<SessionEvent>,
 }
 
-/// What the keeper shares with the tasks.
-struct State {
-    notice: Rc<Notice>,
-    /// The session that is open, even if the tasks do not have it yet.
-    open: RefCell<Option<Rc<Link>>>,
-    /// More than the number of any connection of an earlier session.
-    connections: Cell<u64>,
-    /// A task has panicked, and may have owned nodes. Only the end of the session is sure to remove them.
-    broken: Notify,
-}
-
-impl State {
-    /// Lets the open session do `work` whenever this is polled. Never returns.
-    fn poll_link(&self, work: fn(&Link, &mut Context<'_>)) -> impl Future<Output = ()> {
-        poll_fn(move |context| {
-            self.open.borrow().iter().for_each(|link| work(link, context));
-            Poll::Pending
-        })
-    }
-}
-
 impl Keeper {
     /// Runs until `inbox` yields `None`, the order to close, or has no sender left.
-    pub(super) async fn run(self, network: &dyn Network, mut inbox: mpsc::UnboundedReceiver<Option<Task>>) {
-        let notice = Rc::new(Notice {
-            current: Ok(None).into(),
-            version: Cell::new(0),
-            changed: Notify::new(),
-            sharing: Rc::default(),
-            after_close: Cell::new(None),
-        });
-        let state = State { notice, open: RefCell::default(), connections: Cell::new(0), broken: Notify::new() };
+    pub(super) async fn run(self, network: &dyn Network, mut inbox: mpsc::UnboundedReceiver<Option<NewTask>>) {
+        let board = Rc::<Board>::default();
         let mut dialer = Dialer::new(network, &self.servers, &self.health, self.config.session_timeout);
         // Not a `LocalSet`: to wake a task of that from a thread that is ending aborts the process.
         let mut tasks = FuturesUnordered::new();
-        tasks.push(self.keep_open(&mut dialer, &state).boxed_local());
+        tasks.push(self.keep_open(&mut dialer, &board).boxed_local());
         for round in (0..ROUNDS).cycle() {
             if round == ROUNDS - 1 {
                 while tasks.next().now_or_never().flatten().is_some() {}
-                state.open.borrow().iter().for_each(|link| link.send_outbox());
+                board.open.borrow().iter().for_each(|link| link.send_outbox());
                 tokio::task::yield_now().await;
             }
             tokio::select! {
                 biased;
-                () = state.poll_link(Link::deliver) => {}
+                () = board.poll_link(Link::deliver) => {}
                 task = inbox.recv() => {
                     let Some(task) = task.flatten() else { break };
-                    let task = AssertUnwindSafe(task(Links { notice: state.notice.clone(), seen: 0 })).catch_unwind();
-                    tasks.push(task.map(|outcome| outcome.unwrap_or_else(|_| state.broken.notify_waiters())).boxed_local());
+                    let task = AssertUnwindSafe(task(Links { board: board.clone(), seen: 0 })).catch_unwind();
+                    tasks.push(task.map(|outcome| outcome.unwrap_or_else(|_| board.broken.notify_waiters())).boxed_local());
                 }
                 _ = tasks.next() => {}
-                () = state.poll_link(Link::send_outbox_when_due) => {}
+                () = board.poll_link(Link::send_outbox_when_due) => {}
             }
         }
 
         // The holds end first, then the tasks and their requests, and then the session.
         self.status.lock().closing = true;
-        state.notice.set(Err(Error::Closed));
-        let link = state.open.take().inspect(|link| link.end(LossReason::Closed));
+        board.post(Err(Error::Closed));
+        let link = board.open.take().inspect(|link| link.end(LossReason::Closed));
         drop((tasks, inbox));
         let until = Moment::now() + self.config.connect_timeout;
         if let Some(link) = link {
             link.close(&mut dialer).await;
         }
         self.announce(SessionEvent::Closed, None);
-        if let Some(chore) = state.notice.after_close.take().and_then(|find_chore| find_chore()) {
+        if let Some(chore) = board.after_close.take().and_then(|find_chore| find_chore()) {
             self.do_chore(chore, &mut dialer, until).await;
         }
     }
@@ -204,27 +193,27 @@ impl Keeper {
         link.close(dialer).await;
     }
 
-    async fn keep_open(&self, dialer: &mut Dialer<'_>, state: &State) {
+    async fn keep_open(&self, dialer: &mut Dialer<'_>, board: &Board) {
         loop {
-            if let Err(error) = self.one_session(dialer, state).await {
-                state.notice.set(Err(error.clone()));
+            if let Err(error) = self.one_session(dialer, board).await {
+                board.post(Err(error.clone()));
                 log!(warn, %error, "cannot open a session");
                 // A session whose chroot could not be made.
-                if let Some(link) = state.open.take() {
+                if let Some(link) = board.open.take() {
                     link.close(dialer).await;
                 }
                 local_sleep(REFUSAL_PAUSE).await;
                 // Callers wait for the next answer, which may be another one, or none.
-                state.notice.set(Ok(None));
+                board.post(Ok(None));
             }
         }
     }
 
-    async fn one_session(&self, dialer: &mut Dialer<'_>, state: &State) -> Result<(), Error> {
+    async fn one_session(&self, dialer: &mut Dialer<'_>, board: &Board) -> Result<(), Error> {
         let handshake = dialer.open().await?;
-        let link = Link::new(self, handshake, state.connections.get());
-        let _count = scopeguard::guard(&link, |link| state.connections.set(link.disconnects() + 1));
-        state.open.replace(Some(link.clone()));
+        let link = Link::new(self, handshake, board.connections.get());
+        let _count = scopeguard::guard(&link, |link| board.connections.set(link.disconnects() + 1));
+        board.open.replace(Some(link.clone()));
         let (asked, granted) = (self.config.session_timeout, link.timeout());
         if granted.as_millis() < asked.as_millis() {
             log!(warn, ?asked, ?granted, "the server's maxSessionTimeout has shortened the session timeout");
@@ -233,11 +222,11 @@ impl Keeper {
             if self.config.create_chroot && !link.chroot.is_empty() && link.stat("/").await == Ok(None) {
                 link.make_path("/", Mode::Persistent, false).await?;
             }
-            state.notice.set(Ok(Some(link.clone())));
+            board.post(Ok(Some(link.clone())));
             self.announce(SessionEvent::Connected { session_id: link.session_id() }, Some(&link));
             tokio::select! {
                 biased;
-                () = state.broken.notified() => {}
+                () = board.broken.notified() => {}
                 () = link.maintain() => {}
             }
             Ok(())
@@ -248,7 +237,7 @@ impl Keeper {
             outcome = serve => outcome.map(|()| false)?,
         };
         link.end(LossReason::SessionExpired);
-        state.notice.set(Ok(None));
+        board.post(Ok(None));
         if self.is_announced() {
             crate::telemetry::count_session_renewal();
             self.announce(SessionEvent::Expired, None);
@@ -256,7 +245,7 @@ impl Keeper {
         if !expired {
             link.close(dialer).await;
         }
-        state.open.take();
+        board.open.take();
         Ok(())
     }
 

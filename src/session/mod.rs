@@ -40,7 +40,7 @@ use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, StreamExt, TryFutureExt};
 use health::Health;
 pub(crate) use keeper::Links;
-use keeper::{Keeper, Status, Task};
+use keeper::{Keeper, NewTask, Status};
 pub(crate) use link::{
     AclOf, Acls, Booking, ChildrenVersion, Demand, Ephemeral, Interest, Link, Listed, MARK, MultiFault, Name, News,
     Space, Until, WatchState, batches, is_marked,
@@ -100,7 +100,7 @@ pub enum SessionEvent {
 pub(crate) struct Session {
     pub(crate) config: Arc<Config>,
     pub(crate) servers: Servers,
-    tasks: mpsc::UnboundedSender<Option<Task>>,
+    tasks: mpsc::UnboundedSender<Option<NewTask>>,
     health: Arc<Health>,
     pub(crate) room: Arc<Room>,
     status: Arc<Mutex<Status>>,

@@ -1,9 +1,9 @@
 //! Keeping a mutex's node after a release, so that the next local caller needs no round trip.
 //!
-//! To the queue, the node is one long hold. The local callers take turns on it, in the order that [`state`]
+//! To the queue, the node is one long hold. The local callers take turns on it, in the order that [`turns`]
 //! keeps. A [`watcher`] has it given up when someone else wants it, or nobody does.
 
-mod state;
+mod turns;
 mod watcher;
 
 use std::collections::HashMap;
@@ -14,9 +14,9 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::ready;
 use parking_lot::Mutex;
-use state::{Caller, Next, Node, State};
 use tokio::sync::{Notify, oneshot};
 use tokio::task::coop::consume_budget;
+use turns::{Caller, Next, Node, Turns};
 
 use super::{Attempt, Data, Kind, Queues, confirm};
 use crate::error::{Error, LossReason};
@@ -33,7 +33,7 @@ pub(super) struct Caches(Arc<Mutex<HashMap<Arc<str>, Weak<Cache>>>>);
 struct Cache {
     all: Caches,
     path: Arc<str>,
-    state: Mutex<State>,
+    turns: Mutex<Turns>,
     /// The watcher has news, or the node has been given up.
     changed: Notify,
     alarm_is_late: Notify,
@@ -44,7 +44,7 @@ impl Caches {
     pub(super) fn give_up_idle(&self) {
         let caches = Vec::from_iter(self.0.lock().values().filter_map(Weak::upgrade));
         for cache in caches {
-            let idle = cache.state.lock().node.take_if(|node| node.idle_until.is_some());
+            let idle = cache.turns.lock().node.take_if(|node| node.idle_until.is_some());
             drop(idle);
             cache.changed.notify_waiters();
         }
@@ -55,8 +55,8 @@ impl Queues {
     fn cache(&self, path: &Arc<str>) -> Arc<Cache> {
         let mut all = self.caches.0.lock();
         all.get(path).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let (state, changed, alarm_is_late) = Default::default();
-            let cache = Cache { all: Caches(self.caches.0.clone()), path: path.clone(), state, changed, alarm_is_late };
+            let (turns, changed, alarm_is_late) = Default::default();
+            let cache = Cache { all: Caches(self.caches.0.clone()), path: path.clone(), turns, changed, alarm_is_late };
             let cache = Arc::new(cache);
             all.insert(path.clone(), Arc::downgrade(&cache));
             cache
@@ -89,7 +89,7 @@ impl Attempt {
         // A loop that never has to wait would otherwise keep its thread from all other tasks.
         consume_budget().await;
         let cache = self.queues.cache(path);
-        let (caller, first) = cache.state.lock().arrive();
+        let (caller, first) = cache.turns.lock().arrive();
         let mut place = Place { queues: self.queues.clone(), cache, caller, keep, turn: None, left: false };
         if let Some(first) = first {
             if !self.patient {
@@ -103,9 +103,9 @@ impl Attempt {
             let changed = pin!(place.cache.changed.notified());
             // The watcher sees a disconnect too, but the user may have heard of it first.
             if !self.queues.session.status().connected {
-                place.cache.state.lock().close();
+                place.cache.turns.lock().close();
             }
-            let next = place.cache.state.lock().next(caller, data);
+            let next = place.cache.turns.lock().next(caller, data);
             match next {
                 Next::Turn(node) => break node,
                 Next::AwaitListing => {
@@ -129,9 +129,9 @@ impl Attempt {
     async fn fill(&self, cache: &Arc<Cache>, kind: Kind, data: &Data) -> Result<Hold, Error> {
         let kept = self.hold_node(&cache.path, kind, data).await?.into_kept();
         let hold = kept.hold.clone();
-        cache.state.lock().node = Some(Node::new(kept, data.clone()));
+        cache.turns.lock().node = Some(Node::new(kept, data.clone()));
         // Whether or not the task ever runs, no turn starts and nobody waits for one once it is gone.
-        let watched = scopeguard::guard((cache.clone(), hold.clone()), |(cache, hold)| cache.amend(&hold, State::lose));
+        let watched = scopeguard::guard((cache.clone(), hold.clone()), |(cache, hold)| cache.amend(&hold, Turns::lose));
         self.queues.session.spawn(|links| async move { watched.0.watch(links, &watched.1).await });
         Ok(hold)
     }
@@ -140,14 +140,14 @@ impl Attempt {
 impl Cache {
     /// Tells the turn that is under way, which may be a `new` one, if a local caller waits.
     fn tell_turn(&self, new: Option<&Hold>) {
-        let mut state = self.state.lock();
+        let mut turns = self.turns.lock();
         if let Some((node, turn)) =
-            state.node.as_mut().zip(new).filter(|(node, new)| node.kept.hold.node_path() == new.node_path())
+            turns.node.as_mut().zip(new).filter(|(node, new)| node.kept.hold.node_path() == new.node_path())
         {
             node.turn = Some(turn.clone());
         }
-        let awaited = state.awaited_turn();
-        drop(state);
+        let awaited = turns.awaited_turn();
+        drop(turns);
         awaited.iter().for_each(Hold::contend);
     }
 }
@@ -170,21 +170,21 @@ impl Place {
         }
         // It may have been a transaction that found the node gone, and that tells only the turn.
         let ending = self.turn.as_ref().map(|turn| turn.end(LossReason::Released));
-        let (mut state, now, mut late) = (self.cache.state.lock(), Moment::now(), false);
-        if let Some(mut lost) = state.lost.remove(&self.caller) {
-            drop(state);
+        let (mut turns, now, mut late) = (self.cache.turns.lock(), Moment::now(), false);
+        if let Some(mut lost) = turns.lost.remove(&self.caller) {
+            drop(turns);
             return Some(lost.give_up());
         }
-        if let (Some(node), Some(_)) = (&mut state.node, ending) {
+        if let (Some(node), Some(_)) = (&mut turns.node, ending) {
             let until = if self.queues.session.room.is_ample() { now + self.keep } else { now };
             (node.turn, node.idle_until) = (None, Some(until));
             late = node.alarm.is_none_or(|alarm| until < alarm);
         }
         if ending.is_some_and(|reason| reason != LossReason::Released) {
-            state.close();
+            turns.close();
         }
-        let (next, spent) = (state.leave(self.caller), state.spent(now));
-        drop(state);
+        let (next, spent) = (turns.leave(self.caller), turns.spent(now));
+        drop(turns);
         if spent.is_some() {
             // The first caller may be waiting for that node's listing.
             self.cache.changed.notify_waiters();

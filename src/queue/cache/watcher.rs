@@ -4,7 +4,7 @@ use std::future::pending;
 use std::time::Duration;
 
 use super::Cache;
-use super::state::State;
+use super::turns::Turns;
 use crate::lock::Hold;
 use crate::queue::Listing;
 use crate::session::{Link, Links, Until};
@@ -22,7 +22,7 @@ impl Cache {
             _ = links.with(async |link| self.watch_queue(&link, hold).await) => {}
             () = self.time_out(hold) => {}
         }
-        self.amend(hold, State::close);
+        self.amend(hold, Turns::close);
         hold.lost().await;
     }
 
@@ -34,17 +34,17 @@ impl Cache {
             return;
         }
         let contended = listing.has_rival_of(hold.node_path());
-        self.amend(hold, |state| {
-            state.node.iter_mut().for_each(|node| node.least_lease = Some(link.least_lease()));
+        self.amend(hold, |turns| {
+            turns.node.iter_mut().for_each(|node| node.least_lease = Some(link.least_lease()));
             if contended {
-                state.close_to_newcomers();
+                turns.close_to_newcomers();
             }
         });
         let rival = async {
             if !contended {
                 // Any change counts. A listing to make sure would cost the rival another round trip.
                 link.watch_readable(since, &self.path, Until::ChildrenDiffer(listing.version)).await;
-                self.amend(hold, State::close_to_newcomers);
+                self.amend(hold, Turns::close_to_newcomers);
             }
             pending().await
         };
@@ -59,8 +59,8 @@ impl Cache {
     async fn time_out(&self, hold: &Hold) {
         loop {
             let (sooner, mut alarm) = (self.alarm_is_late.notified(), None);
-            self.amend(hold, |state| {
-                if let Some(node) = &mut state.node {
+            self.amend(hold, |turns| {
+                if let Some(node) = &mut turns.node {
                     // If that time has passed, the node either goes now or is about to have a turn.
                     node.alarm = node.idle_until.filter(|until| *until > Moment::now());
                     alarm = node.alarm;
@@ -75,11 +75,11 @@ impl Cache {
     }
 
     /// Applies `change` if `hold` is still on the kept node, and gives that up if it is then spent.
-    pub(super) fn amend<T>(&self, hold: &Hold, change: impl FnOnce(&mut State) -> T) {
-        let mut state = self.state.lock();
-        if state.node.as_ref().is_some_and(|node| node.kept.hold.node_path() == hold.node_path()) {
-            let wakers = (change(&mut state), state.spent(Moment::now()));
-            drop(state);
+    pub(super) fn amend<T>(&self, hold: &Hold, change: impl FnOnce(&mut Turns) -> T) {
+        let mut turns = self.turns.lock();
+        if turns.node.as_ref().is_some_and(|node| node.kept.hold.node_path() == hold.node_path()) {
+            let wakers = (change(&mut turns), turns.spent(Moment::now()));
+            drop(turns);
             drop(wakers);
             self.changed.notify_waiters();
         }

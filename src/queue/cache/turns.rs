@@ -13,7 +13,7 @@ use crate::time::Moment;
 pub(super) type Caller = u64;
 
 #[derive(Default)]
-pub(super) struct State {
+pub(super) struct Turns {
     arrivals: Caller,
     /// The first has its turn, or is getting the node. Each of the others is woken by dropping its sender.
     callers: BTreeMap<Caller, Option<oneshot::Sender<()>>>,
@@ -58,7 +58,7 @@ impl Node {
     }
 }
 
-impl State {
+impl Turns {
     /// Returns the new caller and, unless it is the first, what tells it when it has become that.
     pub(super) fn arrive(&mut self) -> (Caller, Option<oneshot::Receiver<()>>) {
         let (wake, first) = (!self.callers.is_empty()).then(oneshot::channel).unzip();
