@@ -74,7 +74,7 @@ impl Seat {
             match self.delete(link, since, seen.counter.map(|(_, stat)| stat.version)).await {
                 Ok(()) => return Ok(true),
                 Err(Fault::Unknown) => maybe_done = true,
-                Err(Fault::NoNode | Fault::BadVersion | Fault::Unwanted) => {}
+                Err(fault) if fault.is_stale() => {}
                 Err(fault) => return Err(fault.at("delete", self.id.path())),
             }
         }
@@ -183,9 +183,7 @@ impl Win {
     async fn vacate(&self, link: &Link, seat: &Seat) -> Result<(), Fault> {
         let is_gone = match seat.delete(link, self.since, Some(self.version)).await {
             Ok(()) => true,
-            Err(Fault::Unknown | Fault::NoNode | Fault::BadVersion | Fault::Unwanted) => {
-                link.delete_own(seat.id.path(), || self.booking.has_successor()).await?
-            }
+            Err(fault) if fault.is_stale() => link.delete_own(seat.id.path(), || self.booking.has_successor()).await?,
             Err(fault) => return Err(fault),
         };
         if is_gone {
@@ -370,9 +368,7 @@ async fn until_disturbed(link: &Link, path: &str, czxid: i64, rewrites: &AtomicU
         }
         match link.stat(path).await {
             Ok(None) => break,
-            Ok(Some(stat)) if is_own_rewrite(&stat, mzxid) => {
-                mzxid = stat.mzxid;
-            }
+            Ok(Some(stat)) if is_own_rewrite(&stat, mzxid) => mzxid = stat.mzxid,
             _ => return LossReason::Superseded,
         }
     }

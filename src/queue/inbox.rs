@@ -13,6 +13,7 @@ use tokio::sync::oneshot;
 
 use super::data::Data;
 use super::node::Kind;
+use super::shrink_if_sparse;
 use crate::error::Error;
 use crate::exit::Unfinished;
 use crate::lock::Hold;
@@ -189,9 +190,7 @@ impl OpenInbox {
         if inboxes.get(&self.inbox.path).is_some_and(|inbox| Arc::ptr_eq(inbox, &self.inbox)) {
             inboxes.remove(&self.inbox.path);
         }
-        if inboxes.capacity() > 64.max(8 * inboxes.len()) {
-            inboxes.shrink_to_fit();
-        }
+        shrink_if_sparse(inboxes);
     }
 }
 

@@ -17,7 +17,7 @@ mod rivals;
 pub(crate) mod sweep;
 mod ticket;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -141,6 +141,13 @@ impl Queues {
 impl fmt::Debug for Queues {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{}", self.session.servers, self.session.servers.chroot)
+    }
+}
+
+/// Gives back the memory of a map by path, after a burst of locks has passed.
+fn shrink_if_sparse<T>(map: &mut HashMap<Arc<str>, T>) {
+    if map.capacity() > 64.max(8 * map.len()) {
+        map.shrink_to_fit();
     }
 }
 

@@ -11,7 +11,7 @@ use tokio::sync::{oneshot, watch};
 
 use crate::error::Error;
 use crate::exit::Unfinished;
-use crate::session::{Fault, Link, Links, Share};
+use crate::session::{Fault, Link, Links, Share, unless};
 use crate::thread;
 
 /// Dropping it has the node deleted.
@@ -64,12 +64,8 @@ impl NodeOwner {
         self.wanted.closed().await;
     }
 
-    pub(crate) async fn unless_dropped<T>(&self, work: impl Future<Output = T>) -> Option<T> {
-        tokio::select! {
-            biased;
-            () = self.dropped() => None,
-            output = work => Some(output),
-        }
+    pub(crate) fn unless_dropped<T>(&self, work: impl Future<Output = T>) -> impl Future<Output = Option<T>> {
+        unless(self.dropped(), work)
     }
 
     /// Runs `serve` in one session after the other, until it returns. A node goes with its session,

@@ -1,5 +1,6 @@
 //! Finding out whether anyone waits for a lock that we hold.
 
+use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -7,7 +8,7 @@ use super::node::Node;
 use super::{Kind, Listing, Queues};
 use crate::error::Error;
 use crate::lock::Hold;
-use crate::session::{Link, Until, path};
+use crate::session::{Link, Until, path, unless};
 use crate::time::local_sleep;
 
 impl Listing {
@@ -50,11 +51,7 @@ impl Queues {
                     }
                     hold.contend();
                 });
-                tokio::select! {
-                    biased;
-                    _ = hold.lost() => {}
-                    _ = looking => {}
-                }
+                unless(hold.lost(), pin!(looking)).await;
             });
         });
     }

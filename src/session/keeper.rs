@@ -17,7 +17,7 @@ use tokio::sync::{Notify, broadcast, mpsc};
 use super::connection::Network;
 use super::dial::Dialer;
 use super::link::Parting;
-use super::{Config, Health, Link, Mode, Room, Servers, SessionEvent, Sharing};
+use super::{Config, Health, Link, Mode, Room, Servers, SessionEvent, Sharing, unless};
 use crate::error::{Error, LossReason};
 use crate::time::{Moment, local_sleep, local_timeout};
 use crate::user_code::log;
@@ -184,11 +184,8 @@ impl Keeper {
     async fn do_chore(&self, chore: Chore, dialer: &mut Dialer<'_>, until: Moment) {
         let Some(Ok(handshake)) = local_timeout(until.since(Moment::now()), dialer.open()).await else { return };
         let link = Link::new(self, handshake, 0);
-        tokio::select! {
-            biased;
-            () = self.stay_attached(&link, dialer) => {}
-            _ = local_timeout(until.since(Moment::now()), chore(link.clone())) => {}
-        }
+        let work = local_timeout(until.since(Moment::now()), chore(link.clone()));
+        unless(self.stay_attached(&link, dialer), work).await;
         link.end(LossReason::Closed);
         link.close(dialer).await;
     }
@@ -224,11 +221,7 @@ impl Keeper {
             }
             board.post(Ok(Some(link.clone())));
             self.announce(SessionEvent::Connected { session_id: link.session_id() }, Some(&link));
-            tokio::select! {
-                biased;
-                () = board.broken.notified() => {}
-                () = link.maintain() => {}
-            }
+            unless(board.broken.notified(), link.maintain()).await;
             Ok(())
         };
         let expired = tokio::select! {

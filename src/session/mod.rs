@@ -291,6 +291,16 @@ impl Session {
     }
 }
 
+/// Runs `work` until `stop` is done. If both are, `stop` wins. The future keeps room for each of them twice,
+/// so where there is one per lock, pass a large one pinned.
+pub(crate) async fn unless<T>(stop: impl Future, work: impl Future<Output = T>) -> Option<T> {
+    tokio::select! {
+        biased;
+        _ = stop => None,
+        output = work => Some(output),
+    }
+}
+
 /// Has the callers that do the same reading `work` at `path` share it: see [`Sharing::look`].
 pub(crate) fn shared<T: Clone + 'static, F: Future<Output = T> + 'static>(
     path: Arc<str>,

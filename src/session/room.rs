@@ -55,11 +55,8 @@ impl Room {
 
     pub(crate) fn share(self: &Arc<Self>, path: &str) -> Result<Share, Error> {
         let bytes = self.bytes(path);
-        if self
-            .used
-            .fetch_update(Relaxed, Relaxed, |used| Some(used + bytes).filter(|sum| *sum <= SESSION_BYTES))
-            .is_ok()
-        {
+        let add = |used| Some(used + bytes).filter(|sum| *sum <= SESSION_BYTES);
+        if self.used.fetch_update(Relaxed, Relaxed, add).is_ok() {
             return Ok(Share(self.clone(), bytes));
         }
         let remedy = match &*self.stuck.lock() {

@@ -22,7 +22,7 @@ use super::Updates;
 use super::observe::ERROR_PAUSE;
 use crate::error::Error;
 use crate::queue::Queues;
-use crate::session::{Common, Fault, Interest, Link, Links, News};
+use crate::session::{Common, Fault, Interest, Link, Links, News, unless};
 use crate::thread;
 use crate::time::local_sleep;
 use crate::user_code::contain_waker;
@@ -58,11 +58,7 @@ async fn serve(links: Links, root: Arc<str>, unseen: Arc<Mutex<Unseen>>, bell: m
     let audience = sharing.common::<Audience>(&root);
     let _seat = audience.admit(unseen, bell.clone());
     let follow = || Follower { mirror: Mirror::new(root.clone()), audience: audience.clone() }.run(links);
-    tokio::select! {
-        biased;
-        () = bell.closed() => {}
-        () = sharing.wait(&root, (), follow) => {}
-    }
+    unless(bell.closed(), sharing.wait(&root, (), follow)).await;
 }
 
 struct Follower {
@@ -103,23 +99,15 @@ impl Follower {
                     }
                     Err(error) => break error,
                 }
-                news = tokio::select! {
-                    biased;
-                    // A newcomer's first tree must be no older than its call.
-                    () = self.audience.newcomer() => News::Anything,
-                    news = subscription.next() => news,
-                };
+                // A newcomer's first tree must be no older than its call.
+                news = unless(self.audience.newcomer(), subscription.next()).await.unwrap_or(News::Anything);
             };
             drop(subscription);
             self.audience.fail(&error);
             if let Error::LimitExceeded { .. } = error {
                 return;
             }
-            tokio::select! {
-                biased;
-                () = self.audience.newcomer() => {}
-                () = until_worth_a_try(&link, &error) => {}
-            }
+            unless(self.audience.newcomer(), until_worth_a_try(&link, &error)).await;
         }
     }
 

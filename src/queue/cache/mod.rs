@@ -18,7 +18,7 @@ use tokio::sync::{Notify, oneshot};
 use tokio::task::coop::consume_budget;
 use turns::{Caller, Next, Node, Turns};
 
-use super::{Attempt, Data, Kind, Queues, confirm};
+use super::{Attempt, Data, Kind, Queues, confirm, shrink_if_sparse};
 use crate::error::{Error, LossReason};
 use crate::lock::{Confirmation, Guard, Hold, Release};
 use crate::thread;
@@ -71,9 +71,7 @@ impl Drop for Cache {
         if all.get(&self.path).is_some_and(|cache| cache.strong_count() == 0) {
             all.remove(&self.path);
         }
-        if all.capacity() > 64.max(8 * all.len()) {
-            all.shrink_to_fit();
-        }
+        shrink_if_sparse(&mut all);
     }
 }
 

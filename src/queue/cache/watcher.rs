@@ -1,14 +1,15 @@
 //! The task that looks after a kept node, on the session thread.
 
 use std::future::pending;
+use std::pin::pin;
 use std::time::Duration;
 
 use super::Cache;
 use super::turns::Turns;
 use crate::lock::Hold;
 use crate::queue::Listing;
-use crate::session::{Link, Links, Until};
-use crate::time::{Moment, local_sleep};
+use crate::session::{Link, Links, Until, unless};
+use crate::time::{Moment, local_timeout};
 
 /// A timer cannot be set for every span that a caller may ask for.
 const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
@@ -46,13 +47,9 @@ impl Cache {
                 link.watch_readable(since, &self.path, Until::ChildrenDiffer(listing.version)).await;
                 self.amend(hold, Turns::close_to_newcomers);
             }
-            pending().await
+            pending::<()>().await
         };
-        tokio::select! {
-            biased;
-            () = link.disconnected() => {}
-            () = rival => {}
-        }
+        unless(link.disconnected(), pin!(rival)).await;
     }
 
     /// Has the node given up once it has been idle for long enough. Never returns.
@@ -66,11 +63,8 @@ impl Cache {
                     alarm = node.alarm;
                 }
             });
-            tokio::select! {
-                biased;
-                () = sooner => {}
-                () = local_sleep(alarm.map_or(LONGEST_SLEEP, |at| at.since(Moment::now()).min(LONGEST_SLEEP))) => {}
-            }
+            let pause = alarm.map_or(LONGEST_SLEEP, |at| at.since(Moment::now()).min(LONGEST_SLEEP));
+            local_timeout(pause, sooner).await;
         }
     }
 

@@ -33,14 +33,14 @@ pub(super) enum Event {
     CreateLost(Id, String),
     /// The search for such a node has ended.
     Searched(Id, Result<Option<(Node, i64)>, Error>),
-    /// The locker node cannot be re-created until the contender at this path has gone.
+    /// The contender at this path has to go before [`Line::recycle`] can go on with these arguments.
     Occupied((u64, i64), String),
     /// The locker node has been made or re-created.
     Repaired(Result<(), Error>),
     /// A downgrade's writer, whether a read has found its node, and its reader.
     WriterRead(Id, Result<bool, Fault>, NewNode),
-    /// Which of the nodes ahead of the first waiter a read has found gone.
-    ReadAhead(Vec<Node>, Vec<bool>),
+    /// A read of the nodes ahead of the first waiter has found these gone.
+    FoundGone(Vec<Node>),
     ChildrenChanged,
     LeaseRenewed,
     /// It is time to watch the members' own nodes.
@@ -72,7 +72,7 @@ impl Line {
             Event::Occupied(exhausted, occupant) => self.recycle(link, exhausted, Some(occupant)),
             Event::Repaired(outcome) => self.repaired(outcome),
             Event::WriterRead(writer, stands, reader) => self.writer_read(link, writer, stands, reader),
-            Event::ReadAhead(nodes, gone) => self.read_ahead(&nodes, gone),
+            Event::FoundGone(nodes) => self.found_gone(&nodes),
             Event::ChildrenChanged => self.children_changed(link),
             Event::LeaseRenewed => self.waits.renewal = None,
             Event::GraceOver => self.watch_now(link),

@@ -110,14 +110,16 @@ impl Line {
             return;
         };
         let paths = Vec::from_iter(named.iter().map(|other| self.node_path(other)));
-        let read =
-            self.start_abortable(link, |link, _| async move { Event::ReadAhead(named, link.gone(&paths).await) });
+        let read = self.start_abortable(link, |link, _| async move {
+            let found = named.into_iter().zip(link.data_of_each(&paths).await.unwrap_or_default());
+            Event::FoundGone(found.filter(|(_, read)| *read == Ok(None)).map(|(node, _)| node).collect())
+        });
         self.waits.read_by_name = Some(read);
     }
 
-    pub(super) fn read_ahead(&mut self, nodes: &[Node], gone: Vec<bool>) {
+    pub(super) fn found_gone(&mut self, nodes: &[Node]) {
         self.waits.read_by_name = None;
-        for (node, _) in nodes.iter().zip(gone).filter(|(_, gone)| *gone) {
+        for node in nodes {
             self.view.found_gone(node);
         }
     }

@@ -13,7 +13,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::FutureExt;
-use futures_util::future::{OptionFuture, join, join_all};
+use futures_util::future::{join, join_all};
 use parking_lot::Mutex;
 pub(super) use register::Role;
 use register::{Entry, Register};
@@ -24,7 +24,7 @@ use super::inbox::Inboxes;
 use super::{Listing, PERMITS, Queues, TURNSTILE};
 use crate::error::Error;
 use crate::session::{Acls, Fault, Link, Links, MARK, Stat, digest, is_marked, path};
-use crate::time::{Moment, local_sleep};
+use crate::time::{Moment, local_timeout};
 use crate::user_code::log;
 
 /// How many paths it remembers to have unmarked.
@@ -89,16 +89,8 @@ impl Queues {
 impl Sweeper {
     pub(super) fn new(inboxes: Arc<Inboxes>, upkeep: Upkeep) -> Self {
         let (has_warned, register, to_spare, spared_lately, news) = Default::default();
-        Self {
-            upkeep,
-            marks: (upkeep == Upkeep::Remove).into(),
-            has_warned,
-            inboxes,
-            register,
-            to_spare,
-            spared_lately,
-            news,
-        }
+        let marks = AtomicBool::new(upkeep == Upkeep::Remove);
+        Self { upkeep, marks, has_warned, inboxes, register, to_spare, spared_lately, news }
     }
 
     /// Whether a new locker node is to be marked.
@@ -154,10 +146,9 @@ impl Sweeper {
         loop {
             let next = self.register.lock().take_due(Moment::now());
             if !self.has_work() {
-                tokio::select! {
-                    biased;
-                    () = self.news.notified() => {}
-                    Some(()) = OptionFuture::from(next.map(|next| local_sleep(next.since(Moment::now())))) => {}
+                match next {
+                    Some(next) => drop(local_timeout(next.since(Moment::now()), self.news.notified()).await),
+                    None => self.news.notified().await,
                 }
             } else if links.with(|link| self.sweep(link)).await.is_err() {
                 links.changed().await;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::queue::{PERMITS, TURNSTILE};
+use crate::queue::{PERMITS, TURNSTILE, shrink_if_sparse};
 use crate::session::path;
 use crate::time::Moment;
 
@@ -133,9 +133,7 @@ impl Register {
             }
             self.due.insert(key(&path), entry);
         }
-        if self.older.capacity() > 64.max(8 * self.older.len()) {
-            self.older.shrink_to_fit();
-        }
+        shrink_if_sparse(&mut self.older);
     }
 
     /// Makes `path` due in this `role`, unless it has its own time as a lock.

@@ -173,9 +173,7 @@ impl Link {
             match self.multi_since(since, &ops, || !is_claimed()).await {
                 Ok(_) => return Ok(true),
                 Err(MultiFault { fault: Fault::Unwanted, .. }) if is_claimed() => return Ok(false),
-                Err(MultiFault {
-                    fault: Fault::Unknown | Fault::NoNode | Fault::BadVersion | Fault::Unwanted, ..
-                }) => {}
+                Err(MultiFault { fault, .. }) if fault.is_stale() => {}
                 Err(MultiFault { fault, .. }) => return Err(fault),
             }
         }

@@ -18,7 +18,7 @@ use super::throttle::MOST_UNDER_WAY;
 use super::xids::Abandoned;
 use crate::session::connection::{Connection, Reply, SessionKey};
 use crate::session::dial::{Dialer, Handshake, Hurry, Resume};
-use crate::session::{Fault, Health};
+use crate::session::{Fault, Health, unless};
 use crate::time::{Moment, local_timeout};
 use crate::user_code::log;
 
@@ -196,8 +196,8 @@ impl Link {
 
     /// Runs `wait` until [`disconnects`](Self::disconnects) has grown past `since`. This is for a wait that
     /// rests on a zxid: servers that were restored or filled anew hand out the same ones again.
-    pub(crate) async fn until_reconnect<T>(&self, since: u64, wait: impl Future<Output = T>) -> Option<T> {
-        let ended = async {
+    pub(crate) fn until_reconnect<F: Future>(&self, since: u64, wait: F) -> impl Future<Output = Option<F::Output>> {
+        let ended = async move {
             while self.connections.latest().number < since {
                 self.connections.opening().await;
             }
@@ -205,11 +205,7 @@ impl Link {
                 self.disconnected().await;
             }
         };
-        tokio::select! {
-            biased;
-            () = ended => None,
-            output = wait => Some(output),
-        }
+        unless(ended, wait)
     }
 
     pub(super) fn is_usable(&self) -> bool {

@@ -103,9 +103,7 @@ impl<'a> Ephemeral<'a> {
         while let (since, Some(stat)) = (self.link.disconnects(), self.stat().await?) {
             match self.link.multi_since(since, &[op(self.path().into(), Some(stat.version))], || true).await {
                 Ok(_) => return Ok(true),
-                Err(MultiFault {
-                    fault: Fault::Unknown | Fault::NoNode | Fault::BadVersion | Fault::Unwanted, ..
-                }) => {}
+                Err(MultiFault { fault, .. }) if fault.is_stale() => {}
                 Err(MultiFault { fault, .. }) => return Err(fault),
             }
         }

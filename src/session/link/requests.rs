@@ -26,6 +26,13 @@ pub(crate) struct MultiFault {
     pub(crate) fault: Fault,
 }
 
+impl Fault {
+    /// For a [write on a version](Link::multi_since): whether to read the node again, and then perhaps retry.
+    pub(crate) fn is_stale(&self) -> bool {
+        matches!(self, Self::Unknown | Self::NoNode | Self::BadVersion | Self::Unwanted)
+    }
+}
+
 impl Link {
     /// The path on the server. The chroot is applied here, so that it can be made like any parent.
     pub(super) fn absolute(&self, path: &str) -> String {
@@ -102,11 +109,6 @@ impl Link {
         let shape = |batch: &[String]| Shape::new(false, batch.iter().map(|path| path.len() + 16).sum());
         let reads = batches.map(|batch| self.read(shape(batch), |connection| request(connection, batch)));
         Ok(try_join_all(reads).await?.into_iter().flatten().map(optional).collect())
-    }
-
-    /// Which of `paths` are known to be gone.
-    pub(crate) async fn gone(&self, paths: &[String]) -> Vec<bool> {
-        self.data_of_each(paths).await.unwrap_or_default().into_iter().map(|node| node == Ok(None)).collect()
     }
 
     /// The `Stat` of each of the first `paths`, as many as fit one batch. The reply carries their data too.
