@@ -218,9 +218,8 @@ impl Locker {
     {
         self.check_path(path)?;
         let theirs = path.to_owned();
-        let synced = move |link: Rc<Link>| {
-            let path = theirs.clone();
-            async move { link.synced(&path, || request(link.clone(), path.clone()).map(Ok)).await }
+        let synced = move |link: Rc<Link>| async move {
+            link.synced(&theirs, || request(link.clone(), theirs.clone()).map(Ok)).await
         };
         let answer = self.queues.session.look(path, synced).await?;
         answer.and_then(|found| found.ok_or(Fault::NoNode)).map_err(|fault| fault.at(action, path))
@@ -235,10 +234,7 @@ impl Locker {
                 outcome => return outcome,
             }
             let theirs = path.to_owned();
-            let make = move |link: Rc<Link>| {
-                let path = theirs.clone();
-                async move { link.make_parents(&path).await }
-            };
+            let make = move |link: Rc<Link>| async move { link.make_parents(&theirs).await };
             self.queues.session.ask(path, make).await?;
         }
     }

@@ -48,7 +48,7 @@ also_blocking!(
         /// [`Error::Unreachable`] after the connect timeout.
         pub async fn get(&self) -> Result<i32, Error> {
             let node = self.node.clone();
-            Ok(self.queues.session.ask(&self.node.path, move |link| node.clone().read(link)).await?.value)
+            Ok(self.queues.session.ask(&self.node.path, move |link| node.read(link)).await?.value)
         }
 
         /// Sets the value. A semaphore's holders keep their permits when its limit drops.
@@ -65,7 +65,7 @@ also_blocking!(
             let (session, mut turn) = (&self.queues.session, None);
             loop {
                 let node = self.node.clone();
-                let version = Some(session.ask(&self.node.path, move |link| node.clone().read(link)).await?.version);
+                let version = Some(session.ask(&self.node.path, move |link| node.read(link)).await?.version);
                 let op = Op::SetData { path: self.node.path.to_string(), data: value.to_be_bytes().into(), version };
                 match session.commit(vec![op], None).await? {
                     Ok(_) => return Ok(()),

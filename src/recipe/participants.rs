@@ -91,10 +91,7 @@ also_blocking!(
 /// The participants at `path` in queue order.
 pub(super) async fn at(queues: &Queues, path: &Arc<str>) -> Result<Vec<Participant>, Error> {
     let lock = path.clone();
-    let read = move |link: Rc<Link>| {
-        let path = lock.clone();
-        async move { link.synced(&path, || everyone(&link, &path)).await }
-    };
+    let read = move |link: Rc<Link>| async move { link.synced(&lock, || everyone(&link, &lock)).await };
     queues.session.look(path, read).await
 }
 
@@ -111,17 +108,14 @@ pub(super) async fn everyone(link: &Link, path: &str) -> Result<Vec<Participant>
 async fn alter(session: &Session, op: Op, action: &'static str) -> Result<bool, Error> {
     let path = op.path().to_owned();
     path::validate_node(&session.servers.chroot, &path)?;
-    let alter = move |link: Rc<Link>| {
-        let op = op.clone();
-        async move {
-            let mut maybe_done = false;
-            loop {
-                match link.multi(std::slice::from_ref(&op)).await {
-                    Ok(_) => return Ok(true),
-                    Err(MultiFault { fault: Fault::NoNode, .. }) => return Ok(maybe_done),
-                    Err(MultiFault { fault: Fault::Unknown, .. }) => maybe_done = true,
-                    Err(MultiFault { fault, .. }) => return Err(fault.at(action, op.path())),
-                }
+    let alter = move |link: Rc<Link>| async move {
+        let mut maybe_done = false;
+        loop {
+            match link.multi(std::slice::from_ref(&op)).await {
+                Ok(_) => return Ok(true),
+                Err(MultiFault { fault: Fault::NoNode, .. }) => return Ok(maybe_done),
+                Err(MultiFault { fault: Fault::Unknown, .. }) => maybe_done = true,
+                Err(MultiFault { fault, .. }) => return Err(fault.at(action, op.path())),
             }
         }
     };

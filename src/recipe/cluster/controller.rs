@@ -231,10 +231,7 @@ pub(crate) async fn controller_at(link: &Link, path: &str) -> Result<Option<Part
 /// Deletes the controller's node at `path`, if it is that of the term with `token`. False if it has gone already.
 pub(crate) async fn depose(queues: &Queues, path: &str, token: FencingToken) -> Result<bool, Error> {
     let seat = Seat { id: queues.lock_id(path)?, counter: format!("{path}_epoch").into() };
-    let vacate = move |link: Rc<Link>| {
-        let seat = seat.clone();
-        async move { seat.vacate(&link, token.get()).await }
-    };
+    let vacate = move |link: Rc<Link>| async move { seat.vacate(&link, token.get()).await };
     queues.session.ask(path, vacate).await
 }
 
