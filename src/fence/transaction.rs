@@ -131,13 +131,10 @@ also_blocking!(
         ///
         /// If the future is dropped, the outcome is unknown. The writes are fenced all the same.
         pub async fn commit(self) -> Result<(), Error> {
-            let term = self.hold.epoch().and_then(|epoch| epoch.term);
-            match (self.send().await, term) {
-                (Err(Error::Lost { path, reason, .. }), Some(epoch)) => {
-                    Err(Error::ControllerMoved { path, epoch, reason })
-                }
-                (outcome, _) => outcome,
-            }
+            self.send().await.map_err(|error| match self.hold.counter() {
+                Some(counter) => (counter.explain)(error),
+                None => error,
+            })
         }
     }
 );
@@ -158,8 +155,8 @@ impl Transaction {
         self
     }
 
-    async fn send(self) -> Result<(), Error> {
-        let Self { queues, hold, steps } = &self;
+    async fn send(&self) -> Result<(), Error> {
+        let Self { queues, hold, steps } = self;
         if hold.client() != queues.client {
             return Err(Error::invalid(format!("hold on {:?}", hold.path()), "it comes from another locker"));
         }
@@ -211,8 +208,8 @@ impl Transaction {
         let Self { queues, hold, .. } = self;
         let fences = hold.node_paths().into_iter().map(|path| Op::Check { path: path.into(), version: None });
         let nodes = fences.len();
-        let epoch = hold.epoch().map(|epoch| Op::Check { path: epoch.path.to_string(), version: Some(epoch.version) });
-        let mut steps: Vec<_> = fences.chain(epoch).collect();
+        let counter = hold.counter().map(|at| Op::Check { path: at.path.to_string(), version: Some(at.version) });
+        let mut steps: Vec<_> = fences.chain(counter).collect();
         let fences = steps.len();
         let fence_paths = Vec::from_iter(steps.iter().map(|step| step.path().to_owned()));
         let shares = ops.iter().filter(|op| op.is_ephemeral()).map(|op| queues.share(op.path()).map(Arc::new));
@@ -237,13 +234,13 @@ impl Transaction {
         }
     }
 
-    /// Notes how often `ops` have a broker rewrite its own node. Calling the result takes that back.
+    /// Notes how often `ops` have a holder rewrite its own node. Calling the result takes that back.
     fn count_rewrites(&self, ops: &[Op]) -> impl FnOnce() + use<'_> {
-        let broker = self.hold.epoch().filter(|epoch| epoch.term.is_none());
+        let count = self.hold.counter().and_then(|counter| counter.rewrites.as_ref());
         let own = ops.iter().filter(|op| matches!(op, Op::SetData { path, .. } if path == self.hold.node_path()));
         let rewrites = own.count() as u32;
-        broker.inspect(|epoch| _ = epoch.rewrites.fetch_add(rewrites, SeqCst));
-        move || _ = broker.inspect(|epoch| _ = epoch.rewrites.fetch_sub(rewrites, SeqCst))
+        count.inspect(|count| _ = count.fetch_add(rewrites, SeqCst));
+        move || _ = count.inspect(|count| _ = count.fetch_sub(rewrites, SeqCst))
     }
 }
 

@@ -60,13 +60,13 @@ impl fmt::Display for FencingToken {
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
-pub struct Hold(Arc<State>);
+pub struct Hold(Arc<HoldState>);
 
 // Its mutexes guard only links and a callback, which a panic cannot leave half changed.
 impl UnwindSafe for Hold {}
 impl RefUnwindSafe for Hold {}
 
-struct State {
+struct HoldState {
     lock: LockId,
     node_path: Box<str>,
     token: FencingToken,
@@ -74,8 +74,8 @@ struct State {
     /// For a hold over several nodes, the hold on each, sorted by path.
     parts: Box<[Hold]>,
     /// The holds that this is a part of. Parts report to them, so that they never have to ask them all.
-    wholes: Mutex<Vec<Weak<State>>>,
-    epoch: OnceLock<Box<Epoch>>,
+    wholes: Mutex<Vec<Weak<HoldState>>>,
+    counter: OnceLock<Box<Counter>>,
     lookout: Mutex<Option<Lookout>>,
     ended: OnceLock<LossReason>,
     revoked: AtomicBool,
@@ -90,13 +90,13 @@ struct State {
 type Lookout = Box<dyn FnOnce(&Hold) + Send>;
 
 /// For a node whose name the next holder uses too: the counter that tells the two apart.
-pub(crate) struct Epoch {
+pub(crate) struct Counter {
     pub(crate) path: Arc<str>,
     pub(crate) version: i32,
-    /// Its value, if the hold is a controller's.
-    pub(crate) term: Option<i32>,
-    /// How often a broker may have rewritten its own node. A higher version is someone else's doing.
-    pub(crate) rewrites: Arc<AtomicU32>,
+    /// How often the holder may have rewritten its own node, if it is allowed to. A higher version is someone else's doing.
+    pub(crate) rewrites: Option<Arc<AtomicU32>>,
+    /// Puts the error of a transaction into the recipe's words.
+    pub(crate) explain: Box<dyn Fn(Error) -> Error + Send + Sync>,
 }
 
 impl Hold {
@@ -128,16 +128,16 @@ impl Hold {
     }
 
     fn with_parts(lock: LockId, node: String, token: FencingToken, lease: Arc<Lease>, parts: Box<[Hold]>) -> Self {
-        let (wholes, epoch, lookout, ended, revoked, contended, unlogged, writes, changed) = Default::default();
+        let (wholes, counter, lookout, ended, revoked, contended, unlogged, writes, changed) = Default::default();
         let node_path = node.into();
-        Self(Arc::new(State {
+        Self(Arc::new(HoldState {
             lock,
             node_path,
             token,
             lease,
             parts,
             wholes,
-            epoch,
+            counter,
             lookout,
             ended,
             revoked,
@@ -250,12 +250,12 @@ impl Hold {
         }
     }
 
-    pub(crate) fn epoch(&self) -> Option<&Epoch> {
-        self.0.epoch.get().map(Box::as_ref)
+    pub(crate) fn counter(&self) -> Option<&Counter> {
+        self.0.counter.get().map(Box::as_ref)
     }
 
-    pub(crate) fn set_epoch(&self, epoch: Epoch) {
-        self.0.epoch.get_or_init(|| Box::new(epoch));
+    pub(crate) fn set_counter(&self, counter: Counter) {
+        self.0.counter.get_or_init(|| Box::new(counter));
     }
 
     /// Sets what the first call of [`contended`](Self::contended) starts, besides what its parts do.

@@ -19,7 +19,7 @@ pub(crate) use distributed::Exclusive;
 pub use distributed::{DistributedLock, DistributedLockExt};
 pub use guard::Guard;
 pub(crate) use guard::{BRIEFLY, Confirmation, Release, WeakGuard};
-pub(crate) use hold::Epoch;
+pub(crate) use hold::Counter;
 pub use hold::{FencingToken, Hold};
 pub(crate) use id::ClientId;
 pub use id::LockId;

@@ -1,4 +1,4 @@
-//! Claiming an ephemeral node with a fixed name, as Kafka's controller does.
+//! Claiming an ephemeral node with a fixed name.
 //!
 //! One multi creates the node and adds one to a persistent counter. The name alone cannot tell one
 //! holder's node from the next, so whatever a holder writes, its own delete included, also checks
@@ -15,7 +15,7 @@ use tokio::sync::oneshot;
 
 use super::{Attempt, NodeOwner, Progress, Queues, Want, confirm};
 use crate::error::{Error, LossReason};
-use crate::lock::{Confirmation, Epoch, FencingToken, Guard, Hold, Lease, LockId, Release};
+use crate::lock::{Confirmation, Counter, FencingToken, Guard, Hold, Lease, LockId, Release};
 use crate::session::{Booking, Change, Fault, Link, Links, Mode, MultiFault, Op, Share, Space, Stat, Until};
 
 /// A node with a fixed name, and the counter of its holders.
@@ -90,8 +90,8 @@ impl Seat {
 
 /// Someone who wants a seat.
 pub(crate) trait Claimant: Clone + Send + 'static {
-    /// Whether its holds are a controller's terms.
-    const CONTROLLER: bool;
+    /// Whether it may write its own node and keep its hold.
+    const MAY_REWRITE: bool;
 
     fn seat(&self) -> &Seat;
 
@@ -100,6 +100,11 @@ pub(crate) trait Claimant: Clone + Send + 'static {
 
     /// Sees the node that is in its way. An error ends the claim.
     fn meet(&self, data: &[u8], stat: &Stat) -> Result<(), Error>;
+
+    /// Words the `error` of a transaction under a hold that has brought the counter to `count`.
+    fn explain(error: Error, _count: i32) -> Error {
+        error
+    }
 }
 
 impl Attempt {
@@ -226,14 +231,14 @@ impl<C: Claimant> Claim<C> {
             if !counts {
                 hold.end(LossReason::Superseded);
             }
-            let term = C::CONTROLLER.then_some(win.count);
-            hold.set_epoch(Epoch {
+            let count = win.count;
+            hold.set_counter(Counter {
                 path: seat.counter.clone(),
                 version: win.version,
-                term,
-                rewrites: rewrites.clone(),
+                rewrites: C::MAY_REWRITE.then(|| rewrites.clone()),
+                explain: Box::new(move |error| C::explain(error, count)),
             });
-            self.reply.take().map(|reply| reply.send(Ok((hold.clone(), win.count))));
+            self.reply.take().map(|reply| reply.send(Ok((hold.clone(), count))));
             let reason = disturbed.await;
             if !leaving.get() {
                 hold.end(reason);

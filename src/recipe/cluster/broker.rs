@@ -175,7 +175,7 @@ impl std::fmt::Debug for Entry {
 }
 
 impl Claimant for Entry {
-    const CONTROLLER: bool = false;
+    const MAY_REWRITE: bool = true;
 
     fn seat(&self) -> &Seat {
         &self.seat

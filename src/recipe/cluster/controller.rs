@@ -278,7 +278,7 @@ struct Bid {
 }
 
 impl Claimant for Bid {
-    const CONTROLLER: bool = true;
+    const MAY_REWRITE: bool = false;
 
     fn seat(&self) -> &Seat {
         &self.office.0
@@ -293,5 +293,13 @@ impl Claimant for Bid {
 
     fn meet(&self, data: &[u8], _: &Stat) -> Result<(), Error> {
         self.office.broker_id(data).map(drop)
+    }
+
+    fn explain(error: Error, epoch: i32) -> Error {
+        if let Error::Lost { path, reason, .. } = error {
+            Error::ControllerMoved { path, epoch, reason }
+        } else {
+            error
+        }
     }
 }
