@@ -20,7 +20,7 @@ ON_CONDA = $(filter consul kubernetes,$(STORE))
 
 demo:
 	@scripts/install-deps.sh
-	cargo run $(if $(filter local,$(ZKLOCK_TEST_BACKEND)),--package zklock-demo,--example bank)
+	cargo run --package zklock-testcontainers --example demo $(if $(filter local,$(ZKLOCK_TEST_BACKEND)),--no-default-features)
 
 deps:
 	@scripts/install-deps.sh $(PEERS) $(STORES) $(SECURITY) $(CLOCK) debian-archive-keyring

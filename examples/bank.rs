@@ -19,7 +19,7 @@ const TELLERS: i64 = 4;
 const WITHDRAWALS: i64 = 25;
 const SESSION_TIMEOUT: Duration = Duration::from_secs(4);
 
-pub(crate) fn main() -> Result<()> {
+fn main() -> Result<()> {
     match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
         [servers, mode, times] => teller(servers, mode == "locked", times.parse()?),
         _ => story(),

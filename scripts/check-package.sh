@@ -12,7 +12,7 @@ export CARGO_TARGET_DIR=$repository/target/package-check CARGO_PROFILE_DEV_DEBUG
 export ZKLOCK_TEST_BACKEND=local
 
 cd "$repository"
-cargo package --workspace --exclude zklock-demo
+cargo package --workspace
 for crate in "$CARGO_TARGET_DIR"/package/*.crate; do
     tar -xzf "$crate" -C "$work"
 done
@@ -23,6 +23,8 @@ sed -n '/^\[features\]/,/^\[dep/s/^\([a-z]*\) = .*/\1/p' Cargo.toml | while read
     echo "check-package: feature $feature alone"
     cargo check --features "$feature"
 done
+echo "check-package: the kit without Docker"
+cargo check --package zklock-testcontainers --no-default-features
 
 # Takes the arguments by which cargo finds the crate.
 try_from() {

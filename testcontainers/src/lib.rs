@@ -18,6 +18,8 @@
 //! does its work on a thread of its own. A server goes away when its handle is dropped or the
 //! process ends, however it ends. See [`Backend`] for where servers run.
 
+#![cfg_attr(not(feature = "docker"), allow(dead_code, reason = "only Docker reads some settings"))]
+
 mod admin;
 mod backend;
 mod backup;
@@ -25,7 +27,7 @@ mod builder;
 mod disk;
 mod ensemble;
 mod error;
-#[cfg(not(feature = "without-docker"))]
+#[cfg(feature = "docker")]
 mod image;
 mod listener;
 mod proxy;
@@ -41,9 +43,9 @@ pub use backup::Backup;
 pub use builder::Builder;
 pub use ensemble::Ensemble;
 pub use error::Error;
-#[cfg(not(feature = "without-docker"))]
+#[cfg(feature = "docker")]
 pub use image::ZooKeeperImage;
 pub use proxy::{Cut, Op, Proxy, Request, Trap};
-#[cfg(not(feature = "without-docker"))]
+#[cfg(feature = "docker")]
 pub use testcontainers;
 pub use zookeeper::ZooKeeper;

@@ -1,7 +1,6 @@
 //! Where servers run, and how that is decided.
 
-// `make demo` builds this crate's source without its Docker client, which is most of the build time.
-#[cfg(not(feature = "without-docker"))]
+#[cfg(feature = "docker")]
 pub(crate) mod docker;
 pub(crate) mod local;
 pub(crate) mod port;
@@ -20,7 +19,7 @@ const DEFAULT_IMAGE: &str = "zookeeper:3.9";
 /// The first of these decides: [`Builder::backend`], [`Builder::image`] or [`Builder::network`], the variable
 /// `ZKLOCK_TEST_BACKEND` (`docker` or `local`), the variable `ZKLOCK_TEST_IMAGE`. What they ask
 /// for must exist. Without any of them the kit uses Docker if the image `zookeeper:3.9` is there
-/// or can be pulled, and a local process otherwise.
+/// or can be pulled, and a local process otherwise. Docker needs the default cargo feature `docker`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Backend {
     /// A container on this machine's Docker engine.
@@ -57,7 +56,7 @@ impl Host {
 
     pub(crate) fn container_id(&self) -> Option<String> {
         match &self.owner {
-            #[cfg(not(feature = "without-docker"))]
+            #[cfg(feature = "docker")]
             Owner::Container(container) => Some(container.id.clone()),
             Owner::Process { .. } => None,
         }
@@ -74,7 +73,7 @@ pub(crate) struct Port {
 
 /// Removes the server and its files when dropped.
 enum Owner {
-    #[cfg(not(feature = "without-docker"))]
+    #[cfg(feature = "docker")]
     Container(docker::Container),
     Process {
         _process: Box<local::Process>,
@@ -110,10 +109,15 @@ impl Platform {
 
     pub(crate) async fn host(&self, builder: &Builder) -> Result<Host> {
         let host = match self {
-            #[cfg(not(feature = "without-docker"))]
+            #[cfg(feature = "docker")]
             Self::Docker { image } => docker::host(image, builder).await?,
-            #[cfg(feature = "without-docker")]
-            Self::Docker { image } => return Err(Error::Docker(format!("this build cannot run {image}"))),
+            #[cfg(not(feature = "docker"))]
+            Self::Docker { image } => {
+                return Err(Error::Invalid(format!(
+                    "cannot run {image}, since zklock-testcontainers was built without its feature `docker`; \
+                 turn that on, or ask for a local server"
+                )));
+            }
             Self::Local => local::host(builder.secure).await?,
         };
         let supervisor = include_str!("../supervisor.sh");
@@ -126,12 +130,12 @@ pub(crate) fn default_image() -> String {
     variable("ZKLOCK_TEST_IMAGE").unwrap_or(DEFAULT_IMAGE.into())
 }
 
-#[cfg(feature = "without-docker")]
+#[cfg(not(feature = "docker"))]
 async fn default_image_is_usable() -> bool {
     false
 }
 
-#[cfg(not(feature = "without-docker"))]
+#[cfg(feature = "docker")]
 async fn default_image_is_usable() -> bool {
     static USABLE: tokio::sync::OnceCell<bool> = tokio::sync::OnceCell::const_new();
     *USABLE.get_or_init(|| docker::obtain(DEFAULT_IMAGE)).await

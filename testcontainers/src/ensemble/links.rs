@@ -1,6 +1,6 @@
 //! How the members of an ensemble reach each other, on either backend.
 
-#[cfg(not(feature = "without-docker"))]
+#[cfg(feature = "docker")]
 use super::network::Network;
 use super::relays::Relays;
 use crate::Builder;
@@ -9,13 +9,13 @@ use crate::error::Result;
 
 pub(super) enum Links {
     Relays(Relays),
-    #[cfg(not(feature = "without-docker"))]
+    #[cfg(feature = "docker")]
     Network(Box<Network>),
 }
 
 impl Links {
     pub(super) async fn start(hosts: &[Host]) -> Result<Self> {
-        #[cfg(not(feature = "without-docker"))]
+        #[cfg(feature = "docker")]
         if let Some(containers) = hosts.iter().map(Host::container_id).collect() {
             return Ok(Self::Network(Box::new(Network::start(containers).await?)));
         }
@@ -27,7 +27,7 @@ impl Links {
         let (peers, builder) = match self {
             Self::Relays(relays) => (relays.peers_of[member].clone(), builder),
             // An isolated container is off the network, so it could not bind its address there on a restart.
-            #[cfg(not(feature = "without-docker"))]
+            #[cfg(feature = "docker")]
             Self::Network(net) => (net.peers(), builder.config("quorumListenOnAllIPs", true)),
         };
         (1..).zip(peers).fold(builder, |builder, (id, peer)| {
@@ -39,7 +39,7 @@ impl Links {
     pub(super) fn relays(&self) -> Option<&Relays> {
         match self {
             Self::Relays(relays) => Some(relays),
-            #[cfg(not(feature = "without-docker"))]
+            #[cfg(feature = "docker")]
             Self::Network(_) => None,
         }
     }
@@ -47,7 +47,7 @@ impl Links {
     pub(super) async fn set_isolated(&self, member: usize, isolated: bool) -> Result<()> {
         match self {
             Self::Relays(relays) => relays.set_isolated(member, isolated),
-            #[cfg(not(feature = "without-docker"))]
+            #[cfg(feature = "docker")]
             Self::Network(network) => network.set_isolated(member, isolated).await?,
         }
         Ok(())

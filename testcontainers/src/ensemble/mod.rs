@@ -1,7 +1,7 @@
 //! Several servers with a quorum.
 
 mod links;
-#[cfg(not(feature = "without-docker"))]
+#[cfg(feature = "docker")]
 mod network;
 mod peer;
 mod relays;

@@ -1,8 +1,0 @@
-//! `make demo`.
-
-extern crate zklock_demo as zklock_testcontainers;
-
-#[path = "../examples/bank.rs"]
-mod bank;
-
-use bank::main;
