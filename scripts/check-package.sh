@@ -12,7 +12,7 @@ export CARGO_TARGET_DIR=$repository/target/package-check CARGO_PROFILE_DEV_DEBUG
 export ZKLOCK_TEST_BACKEND=local
 
 cd "$repository"
-cargo package --workspace
+cargo package --package zklock --package zklock-testcontainers
 for crate in "$CARGO_TARGET_DIR"/package/*.crate; do
     tar -xzf "$crate" -C "$work"
 done

@@ -11,8 +11,8 @@
 //! # Ok(()) }
 //! ```
 //!
-//! Start at [`Locker`], or at [`blocking::Locker`] for threads. If locks are new to you, read the
-//! [tutorial](manual::tutorial), which is the first page of the [`manual`].
+//! Start at [`Locker`], or at [`blocking::Locker`] for threads. If locks are new to you, read
+//! docs/tutorial.md, the first page of the manual that comes with the crate's source.
 //!
 //! | to get | use |
 //! |---|---|
@@ -83,13 +83,6 @@ pub use recipe::{
 pub use session::{Acl, LockerState, Permissions, SessionEvent};
 #[cfg(feature = "tls")]
 pub use tls::Tls;
-
-/// The pages of `docs/`. This module exists only in the documentation.
-#[cfg(all(doc, not(doctest)))]
-#[allow(rustdoc::invalid_html_tags)]
-pub mod manual {
-    include!(concat!(env!("OUT_DIR"), "/manual.rs"));
-}
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

@@ -10,7 +10,7 @@
 //! | in PostgreSQL | `fence::postgres` | `postgres` |
 //!
 //! Tokens compare only if they come from one lock in one store. Those of another store, or of an
-//! ensemble that was rebuilt or restored from a backup, do not: see [Fencing](crate::manual::fencing).
+//! ensemble that was rebuilt or restored from a backup, do not: see docs/fencing.md.
 
 mod gate;
 #[cfg(feature = "postgres")]

@@ -2,7 +2,7 @@
 //!
 //! A [`Store`] hands out [`Mutex`]es. Each is a [`DistributedLock`](crate::DistributedLock) that
 //! returns the same [`Guard`](crate::Guard) as a lock on ZooKeeper, with a fencing token and a loss
-//! signal. [Choosing a store](crate::manual::stores) has their promise, and compares them.
+//! signal. docs/stores.md has their promise, and compares them.
 //! For a fake or another store, see [`Grant`].
 //!
 //! | store | cargo feature | made by |
