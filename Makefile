@@ -16,7 +16,7 @@ WITH_CONDA = scripts/with-conda.sh kube-apiserver=kubernetes-server kube-schedul
 STORE = zookeeper
 ON_CONDA = $(filter consul kubernetes,$(STORE))
 
-.PHONY: demo deps test test-waiting test-busy test-conda sim chaos compat fuzz bench package
+.PHONY: demo deps test test-waiting test-busy test-conda sim chaos compat api fuzz bench package
 
 demo:
 	@scripts/install-deps.sh
@@ -57,7 +57,9 @@ endif
 compat: deps
 	for release in $(RELEASED); do scripts/build-released.sh $$release || exit; done
 	$(WITH_CONDA) cargo test --workspace --all-features --test compat
-	scripts/check-semver.sh $(lastword $(RELEASED))
+
+api:
+	scripts/list-api.sh
 
 fuzz:
 	scripts/fuzz.sh
