@@ -1,4 +1,4 @@
-//! What the targets in `fuzz/` check. No input may cause a panic, and what is accepted has to make sense.
+//! What the targets in `tests/fuzz` check. No input may cause a panic, and what is accepted has to make sense.
 
 #![allow(missing_docs)]
 

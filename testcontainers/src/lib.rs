@@ -45,6 +45,8 @@ pub use ensemble::Ensemble;
 pub use error::Error;
 #[cfg(feature = "docker")]
 pub use image::ZooKeeperImage;
+#[cfg(fuzzing)]
+pub use proxy::fuzz_frame;
 pub use proxy::{Cut, Op, Proxy, Request, Trap};
 #[cfg(feature = "docker")]
 pub use testcontainers;

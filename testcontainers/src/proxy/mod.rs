@@ -18,6 +18,8 @@ use tokio::sync::Notify;
 
 use self::state::{Direction, Fault, State};
 pub use self::trap::Trap;
+#[cfg(fuzzing)]
+pub use self::wire::fuzz_frame;
 pub use self::wire::{Op, Request};
 use crate::error::{Error, Result};
 use crate::listener::Listener;

@@ -191,3 +191,20 @@ fn buffer<'a>(rest: &mut &'a [u8]) -> Option<&'a [u8]> {
     let len = usize::try_from(rest.try_get_i32().ok()?).ok()?;
     rest.split_off(..len)
 }
+
+/// For `make fuzz`. No frame may cause a panic, and what is read from one has to make sense.
+#[cfg(fuzzing)]
+pub fn fuzz_frame(frame: &[u8]) {
+    if let Some(op) = op(frame) {
+        assert!(request(op, frame).path.is_none_or(|path| path.starts_with('/')));
+    }
+    if let Some(session) = session(frame) {
+        let handshake = resume(&session);
+        assert_eq!(handshake[..4], (handshake.len() as u32 - 4).to_be_bytes());
+    }
+    if let Some(number) = xid(frame)
+        && let Some(refusal) = refusal(frame, number, -127)
+    {
+        assert_eq!(xid(&refusal), Some(number));
+    }
+}
