@@ -204,7 +204,7 @@ async fn recipe_cached(locker: Locker) -> Outcome {
 
 async fn recipe_candidate() -> Outcome {
     let store = zklock::store::Store::local()?;
-    let candidate = zklock::Candidate::new(store.mutex("/scheduler")?);
+    let candidate = zklock::Election::new(store.mutex("/scheduler")?);
     candidate.lead(|hold| async move { println!("leading with token {}", hold.token()) }).await?;
     Ok(())
 }
