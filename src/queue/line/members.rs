@@ -1,4 +1,4 @@
-//! A line's members, and the phase that each is in. No I/O. docs/architecture.md has the diagram.
+//! A line's members, and the phase that each is in. No I/O. docs/internals.md has the diagram.
 
 use std::cell::Cell;
 use std::rc::Rc;
