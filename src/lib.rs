@@ -35,6 +35,9 @@
 #![allow(private_bounds, reason = "the traits behind the generic locks and wrappers are not for users")]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
+// First, so that its methods come first on the page of `Locker`.
+mod locker;
+
 pub mod blocking;
 mod builder;
 mod data;
@@ -44,7 +47,6 @@ pub mod fence;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod lock;
-mod locker;
 mod platform;
 mod queue;
 mod reasons;

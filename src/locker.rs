@@ -39,6 +39,22 @@ pub struct Locker {
     pub(crate) dialect: Dialect,
 }
 
+impl Locker {
+    /// Connects with the default settings. `servers` is like `zk1:2181,zk2:2181/chroot`.
+    ///
+    /// # Errors
+    ///
+    /// As [`Builder::connect`].
+    pub async fn connect(servers: &str) -> Result<Self, Error> {
+        Self::builder().connect(servers).await
+    }
+
+    /// Starts from the default settings.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+}
+
 also_blocking!(
     /// Locks and elections, and the session.
     impl Locker {
@@ -132,19 +148,3 @@ also_blocking!(
         }
     }
 );
-
-impl Locker {
-    /// Connects with the default settings. `servers` is like `zk1:2181,zk2:2181/chroot`.
-    ///
-    /// # Errors
-    ///
-    /// As [`Builder::connect`].
-    pub async fn connect(servers: &str) -> Result<Self, Error> {
-        Self::builder().connect(servers).await
-    }
-
-    /// Starts from the default settings.
-    pub fn builder() -> Builder {
-        Builder::default()
-    }
-}

@@ -7,7 +7,8 @@ use crate::lock::reentry::{OnThisThread, Scope};
 use crate::lock::{BRIEFLY, Hold};
 use crate::time::{block_on, timeout};
 
-/// Owns a granted lock, and derefs to its [`Hold`]. It can move between threads.
+/// Owns a granted lock, and derefs to its [`Hold`]. It can move between threads. With a type parameter, it is a
+/// [`Term`](super::Term) or a [`Presence`](super::Presence).
 ///
 /// Dropping it waits up to a second for the release, so that a program which then exits does not
 /// leave the lock taken for a session timeout.
@@ -69,6 +70,13 @@ impl Guard {
         let outcome = scope.run_blocking(&self, body);
         let lost = self.into_inner().unlock_blocking();
         outcome.and_then(|output| lost.map_or(Ok(output), Err))
+    }
+}
+
+impl<T: Owned + Deref<Target = Hold>> Guard<T> {
+    /// A view of this grant that can be cloned and sent, and does not keep the lock.
+    pub fn hold(&self) -> Hold {
+        Hold::clone(self)
     }
 }
 

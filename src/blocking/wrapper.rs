@@ -43,6 +43,7 @@ macro_rules! also_blocking {
         #[$heading]
         impl $(<$r: $bound>)? $type $(<$arg>)? { $($methods)* }
 
+        #[allow(clippy::type_complexity, reason = "the signatures are the async ones")]
         const _: () = {
             use $crate::blocking::*;
             $(use $form as $alias;)?

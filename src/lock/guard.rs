@@ -61,13 +61,8 @@ enum Owns {
 }
 
 also_blocking!(
-    /// Viewing and releasing.
+    /// Releasing.
     impl Guard {
-        /// A view of this grant that can be cloned and sent, and does not keep the lock.
-        pub fn hold(&self) -> Hold {
-            self.0.hold.clone()
-        }
-
         /// Releases the lock and waits for the server to confirm it. After re-entry, only the last
         /// guard releases.
         ///
@@ -91,6 +86,11 @@ also_blocking!(
 );
 
 impl Guard {
+    /// A view of this grant that can be cloned and sent, and does not keep the lock.
+    pub fn hold(&self) -> Hold {
+        self.0.hold.clone()
+    }
+
     pub(crate) fn new(hold: Hold, release: impl Release + 'static) -> Self {
         log!(debug, path = hold.path(), token = hold.token().get(), "granted");
         hold.hand_out();

@@ -153,17 +153,12 @@ pub struct Term {
 }
 
 also_blocking!(
-    /// Viewing and resigning.
+    /// Its epoch, and resigning.
     impl Term {
         /// One more than the last controller's. Send it with every order to a broker, and have brokers
         /// refuse one lower than the highest they have seen.
         pub fn epoch(&self) -> i32 {
             self.epoch
-        }
-
-        /// A view of this term that can be cloned and sent, and does not keep it.
-        pub fn hold(&self) -> Hold {
-            self.guard.hold()
         }
 
         /// Resigns, and waits for the server to confirm it. It never removes a successor's node.
@@ -183,6 +178,11 @@ also_blocking!(
 );
 
 impl Term {
+    /// A view of this term that can be cloned and sent, and does not keep it.
+    pub fn hold(&self) -> Hold {
+        self.guard.hold()
+    }
+
     fn new((guard, epoch): (Guard, i32)) -> Self {
         Self { guard: guard.into_term(), epoch }
     }
