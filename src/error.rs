@@ -23,7 +23,7 @@ pub(crate) use crate::reasons::{Blocker, DeadlockKind, Delay, LossReason, Recipe
 #[allow(missing_docs, reason = "each variant's text explains its fields")]
 pub enum Error {
     /// Someone else had the lock at `path` for as long as the call was allowed to wait. There is a `cause` if a
-    /// [store](crate::store) cannot tell whether the last holder has stopped, and is waiting that out.
+    /// store cannot tell whether the last holder has stopped, and is waiting out a [`Delay`](crate::store::Delay).
     #[error("lock {} is busy{}", name(path, other_paths), cause.as_ref().map_or(String::new(), |cause| format!(": {cause}")))]
     #[non_exhaustive]
     Busy { path: String, other_paths: Box<[String]>, cause: Option<Delay> },

@@ -23,11 +23,12 @@ pub(crate) use wrapper::{Outcome, also_blocking};
 /// code, convert an async locker with `from`. Dropping the last clone, recipe or guard waits up to a second for the session to close.
 pub type Locker = Blocking<crate::Locker>;
 
-/// The blocking form of [`store::Store`](crate::store::Store). Convert one with `from`.
+/// The blocking form of [`store::Store`](crate::store::Store). For any but the local store, make the async one and
+/// convert it with `from`.
 ///
 /// ```
 /// # fn main() -> Result<(), zklock::Error> {
-/// let store = zklock::blocking::Store::from(zklock::store::Store::local()?);
+/// let store = zklock::blocking::Store::local()?;
 /// store.mutex("/jobs/backup")?.with_lock(|hold| println!("token {}", hold.token()))?;
 /// store.close();
 /// # Ok(()) }

@@ -17,6 +17,7 @@ use crate::time::block_on;
 ///
 /// Your code names it as [`Locker`](super::Locker), [`Mutex`](super::Mutex) and so on. Their pages list the methods.
 #[derive(Debug, Clone)]
+#[must_use = "it does nothing until it is used, and a transaction nothing until it is committed"]
 pub struct Blocking<T>(pub(crate) T);
 
 impl<T> Blocking<T> {
@@ -66,19 +67,18 @@ macro_rules! also_blocking {
         also_blocking!(@write $type $name of [&self,] [self.inner(),] ($($inputs)*) $($output)?);
     };
     (@one $type:ident fn $name:ident ($(mut)? self $($inputs:tt)*) $output:ty) => {
-        also_blocking!(@write #[must_use] $type $name of [self,] [self.into_inner(),] ($($inputs)*) $output);
+        also_blocking!(@write $type $name of [self,] [self.into_inner(),] ($($inputs)*) $output);
     };
     (@one $type:ident fn $name:ident ($($inputs:tt)*) $output:ty) => {
         also_blocking!(@write $type $name of [] [] (, $($inputs)*) $output);
     };
     (
-        @write $(#[$attribute:meta])? $type:ident $name:ident $convert:ident [$($receiver:tt)*] [$($unwrapped:tt)*]
+        @write $type:ident $name:ident $convert:ident [$($receiver:tt)*] [$($unwrapped:tt)*]
         ($(, $input:ident: $kind:ty)* $(,)?) $($output:ty)?
     ) => {
         #[doc = concat!(
             "As the async [`", stringify!($name), "`](self::", stringify!($type), "::", stringify!($name), "), for threads."
         )]
-        $(#[$attribute])?
         pub fn $name($($receiver)* $($input: $kind),*) $(-> $output)? {
             Outcome::$convert(self::$type::$name($($unwrapped)* $($input),*))
         }

@@ -31,6 +31,15 @@ const MOST_PLANS: usize = 32;
 /// # Ok(()) }
 /// ```
 ///
+/// One that is never committed writes nothing, so the compiler objects, also to the blocking form:
+///
+/// ```compile_fail
+/// #![deny(unused_must_use)]
+/// fn careless(locker: zklock::blocking::Locker, hold: zklock::Hold) {
+///     locker.transaction(&hold).create("/plan", "draft");
+/// }
+/// ```
+///
 /// # After a lost reply
 ///
 /// [`Error::UnknownOutcome`] means that the writes have landed, may yet land, or never will. To repeat them

@@ -7,11 +7,11 @@ use crate::blocking::also_blocking;
 use crate::error::Error;
 
 #[derive(Debug, Clone)]
-pub struct AnyRecipe(pub(crate) Arc<dyn DistributedLock>);
+pub struct AnyStoreRecipe(pub(crate) Arc<dyn DistributedLock>);
 
-impl Exclusive for AnyRecipe {}
+impl Exclusive for AnyStoreRecipe {}
 
-impl Recipe for AnyRecipe {
+impl Recipe for AnyStoreRecipe {
     fn id(&self) -> &LockId {
         self.0.id()
     }
@@ -25,27 +25,27 @@ impl Recipe for AnyRecipe {
     }
 
     fn with_data(&self, data: Vec<u8>) -> Result<Self, Error> {
-        self.0.with_data(data).map(Self)
+        self.0.carrying(data).map(Self)
     }
 
     fn participants(&self) -> impl Future<Output = Result<Vec<Participant>, Error>> {
-        self.0.participants()
+        self.0.list_participants()
     }
 }
 
 also_blocking!(
     /// Over any lock.
-    impl Lock<AnyRecipe> {
+    impl Lock<AnyStoreRecipe> {
         /// Wraps a lock of any store, such as your own. Does no I/O.
         pub fn new(lock: impl DistributedLock + 'static) -> Self {
-            Self(AnyRecipe(Arc::new(lock)))
+            Self(AnyStoreRecipe(Arc::new(lock)))
         }
     }
 );
 
-impl From<Arc<dyn DistributedLock>> for Lock<AnyRecipe> {
+impl From<Arc<dyn DistributedLock>> for Lock<AnyStoreRecipe> {
     fn from(lock: Arc<dyn DistributedLock>) -> Self {
-        Self(AnyRecipe(lock))
+        Self(AnyStoreRecipe(lock))
     }
 }
 
@@ -70,20 +70,20 @@ impl From<Arc<dyn DistributedLock>> for Lock<AnyRecipe> {
 /// outer.check()?;
 /// # Ok(()) }
 /// ```
-pub type ReentrantMutex = Reentrant<AnyRecipe>;
+pub type ReentrantMutex = Reentrant<AnyStoreRecipe>;
 
 also_blocking!(
     /// Over any lock.
     impl ReentrantMutex {
         /// Makes a lock of any store reentrant.
         pub fn new(lock: impl DistributedLock + 'static) -> Self {
-            Self(AnyRecipe(Arc::new(lock)))
+            Self(AnyStoreRecipe(Arc::new(lock)))
         }
     }
 );
 
 impl From<Arc<dyn DistributedLock>> for ReentrantMutex {
     fn from(lock: Arc<dyn DistributedLock>) -> Self {
-        Self(AnyRecipe(lock))
+        Self(AnyStoreRecipe(lock))
     }
 }

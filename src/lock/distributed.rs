@@ -26,6 +26,9 @@ use crate::error::Error;
 /// lock.with_lock(|hold| async move { println!("token {}", hold.token()) }).await?;
 /// # Ok(()) }
 /// ```
+#[diagnostic::on_unimplemented(
+    note = "an async `Mutex`, `CachedMutex` or `store::Mutex` is one; their blocking forms are not"
+)]
 #[async_trait]
 pub trait DistributedLock: Debug + Send + Sync {
     /// Names the lock for re-entry. A wrapper returns the id of the lock inside it.
@@ -54,27 +57,30 @@ pub trait DistributedLock: Debug + Send + Sync {
         self.lock_timeout(Duration::ZERO).await
     }
 
-    /// The same lock with `data` for others to read, if its store can keep any.
+    /// What `with_data` does for a [`ReentrantMutex`](crate::ReentrantMutex) or an [`Election`](crate::Election)
+    /// over this lock. A wrapper may forward it.
     ///
     /// # Errors
     ///
     /// As [`Lock::with_data`]. Unless a lock provides this method, [`Error::InvalidInput`].
-    fn with_data(&self, _data: Vec<u8>) -> Result<Arc<dyn DistributedLock>, Error> {
-        Err(Error::invalid(format!("data for {:?}", self.id().path()), "only a lock on ZooKeeper can carry any"))
+    fn carrying(&self, _data: Vec<u8>) -> Result<Arc<dyn DistributedLock>, Error> {
+        let cause = "only a mutex on ZooKeeper can carry any, or a wrapper that forwards `carrying`";
+        Err(Error::invalid(format!("data for {:?}", self.id().path()), cause))
     }
 
-    /// The holder, then the waiters in order, if its store can list them.
+    /// The same for `participants`.
     ///
     /// # Errors
     ///
     /// As [`Lock::participants`]. Unless a lock provides this method, [`Error::InvalidInput`].
-    async fn participants(&self) -> Result<Vec<Participant>, Error> {
-        let request = format!("request for the participants of {:?}", self.id().path());
-        Err(Error::invalid(request, "only a lock on ZooKeeper can list them"))
+    async fn list_participants(&self) -> Result<Vec<Participant>, Error> {
+        let cause = "only a mutex on ZooKeeper can list them, or a wrapper that forwards `list_participants`";
+        Err(Error::invalid(format!("request for the participants of {:?}", self.id().path()), cause))
     }
 }
 
 /// A recipe with one holder at one path, whose [`Lock`] is therefore a [`DistributedLock`].
+#[diagnostic::on_unimplemented(message = "this lock is no `DistributedLock`; only a plain or cached mutex is one")]
 pub(crate) trait Exclusive: Recipe {}
 
 #[async_trait]
@@ -91,11 +97,11 @@ impl<R: Exclusive> DistributedLock for Lock<R> {
         acquire(&self.0, timeout.into()).await
     }
 
-    fn with_data(&self, data: Vec<u8>) -> Result<Arc<dyn DistributedLock>, Error> {
+    fn carrying(&self, data: Vec<u8>) -> Result<Arc<dyn DistributedLock>, Error> {
         Ok(Arc::new(Self(self.0.with_data(data)?)))
     }
 
-    async fn participants(&self) -> Result<Vec<Participant>, Error> {
+    async fn list_participants(&self) -> Result<Vec<Participant>, Error> {
         self.0.participants().await
     }
 }

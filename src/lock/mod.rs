@@ -13,7 +13,7 @@ mod term;
 mod verbs;
 mod wait;
 
-pub(crate) use any::AnyRecipe;
+pub(crate) use any::AnyStoreRecipe;
 pub use any::ReentrantMutex;
 pub(crate) use distributed::Exclusive;
 pub use distributed::{DistributedLock, DistributedLockExt};

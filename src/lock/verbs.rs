@@ -10,7 +10,7 @@ use crate::error::Error;
 
 /// What is particular to one kind of lock. [`Lock`] and [`Reentrant`](super::Reentrant) add the rest.
 pub(crate) trait Recipe: Clone + Debug + Send + Sync + 'static {
-    /// Handles with equal ids are the same lock, for re-entry.
+    /// Handles with equal ids are the same lock, so whoever holds one re-enters the other without a call of `take`.
     fn id(&self) -> &LockId;
 
     /// Gets the lock from its store. Dropping the future must leave nothing behind.

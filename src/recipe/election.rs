@@ -11,7 +11,7 @@ use crate::data::Updates;
 use crate::data::observe::{Sight, Subject};
 use crate::error::Error;
 use crate::lock::reentry::Scope;
-use crate::lock::{AnyRecipe, DistributedLock, Guard, Hold, Lock, Participant, Recipe, Wait, acquire};
+use crate::lock::{AnyStoreRecipe, DistributedLock, Guard, Hold, Lock, Participant, Recipe, Wait, acquire};
 use crate::queue::{Dialect, Kind, Listing, Queues, describe};
 use crate::session::{Link, Until};
 use crate::time::sleep;
@@ -41,7 +41,7 @@ use crate::user_code::log;
 /// ```
 #[derive(Debug, Clone)]
 pub struct Election {
-    lock: AnyRecipe,
+    lock: AnyStoreRecipe,
     /// For a locker's own election, the queue of that lock.
     queue: Option<MutexRecipe>,
 }
@@ -51,7 +51,7 @@ also_blocking!(
     impl Election {
         /// An election over a lock of any store, such as your own. Does no I/O.
         pub fn new(lock: impl DistributedLock + 'static) -> Self {
-            Self { lock: AnyRecipe(Arc::new(lock)), queue: None }
+            Self { lock: AnyStoreRecipe(Arc::new(lock)), queue: None }
         }
 
         /// Waits to lead for as long as it takes, through outages and session expiry. Unlocking or
@@ -110,7 +110,7 @@ also_blocking!(
         pub fn with_data(&self, data: impl Into<Vec<u8>>) -> Result<Self, Error> {
             match &self.queue {
                 Some(queue) => queue.with_data(data.into()).map(Self::in_queue),
-                None => self.lock.0.with_data(data.into()).map(Self::from),
+                None => self.lock.0.carrying(data.into()).map(Self::from),
             }
         }
 
@@ -213,7 +213,7 @@ impl Election {
 
 impl From<Arc<dyn DistributedLock>> for Election {
     fn from(lock: Arc<dyn DistributedLock>) -> Self {
-        Self { lock: AnyRecipe(lock), queue: None }
+        Self { lock: AnyStoreRecipe(lock), queue: None }
     }
 }
 

@@ -9,6 +9,7 @@ use super::handle::Store;
 use super::local::Local;
 use super::security::Security;
 use super::worker::Worker;
+use crate::blocking::also_blocking;
 use crate::error::Error;
 
 impl Store {
@@ -16,16 +17,21 @@ impl Store {
     pub fn builder() -> Builder {
         Builder::default()
     }
-
-    /// A store in this process, for unit tests. Its clones exclude each other; two stores do not.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::Other`] if its thread cannot be started.
-    pub fn local() -> Result<Self, Error> {
-        Self::builder().local()
-    }
 }
+
+also_blocking!(
+    /// For unit tests.
+    impl Store {
+        /// A store in this process, for unit tests. Its clones exclude each other; two stores do not.
+        ///
+        /// # Errors
+        ///
+        /// [`Error::Other`] if its thread cannot be started.
+        pub fn local() -> Result<Self, Error> {
+            Self::builder().local()
+        }
+    }
+);
 
 /// Settings for a [`Store`].
 ///

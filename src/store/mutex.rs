@@ -6,7 +6,7 @@ use async_trait::async_trait;
 
 use super::worker::Worker;
 use crate::error::Error;
-use crate::lock::{AnyRecipe, DistributedLock, Guard, Lock, LockId, Wait};
+use crate::lock::{AnyStoreRecipe, DistributedLock, Guard, Lock, LockId, Wait};
 use crate::telemetry::Waiting;
 
 /// Bytes. A row of a PostgreSQL index holds about 2,700.
@@ -24,7 +24,7 @@ const LONGEST_PATH: usize = 1024;
 /// guard.unlock().await?;
 /// # Ok(()) }
 /// ```
-pub type Mutex = Lock<AnyRecipe>;
+pub type Mutex = Lock<AnyStoreRecipe>;
 
 /// The lock at one path of a store.
 #[derive(Debug)]

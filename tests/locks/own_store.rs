@@ -156,6 +156,39 @@ async fn data_and_participants_reach_through_any_wrapper_of_a_lock_that_has_them
 }
 
 #[tokio::test]
+async fn the_trait_hides_no_method_of_a_mutex_behind_a_wrapper() {
+    #[derive(Debug)]
+    struct Wrapper(zklock::Mutex);
+
+    impl std::ops::Deref for Wrapper {
+        type Target = zklock::Mutex;
+
+        fn deref(&self) -> &zklock::Mutex {
+            &self.0
+        }
+    }
+
+    #[zklock::async_trait]
+    impl DistributedLock for Wrapper {
+        fn id(&self) -> &LockId {
+            self.0.id()
+        }
+
+        async fn lock(&self) -> Result<Guard, Error> {
+            self.0.lock().await
+        }
+
+        async fn lock_timeout(&self, timeout: Duration) -> Result<Guard, Error> {
+            self.0.lock_timeout(timeout).await
+        }
+    }
+
+    let wrapper = Wrapper(World::new().await.locker().await.mutex("/a").unwrap());
+    let _guard = soon(wrapper.with_data("mine").unwrap().lock()).await.unwrap();
+    assert_eq!(wrapper.participants().await.unwrap()[0].data, b"mine");
+}
+
+#[tokio::test]
 async fn an_election_over_it_says_that_it_cannot_tell_who_leads() {
     let election = Election::new(Fake::new(Duration::MAX)).selector_mode();
     let _term = election.try_campaign().await.unwrap();
