@@ -107,15 +107,15 @@ pub(crate) fn off_timers(chore: impl FnOnce() + Send + 'static) {
 
 /// The output of `work`, or `None` if `limit` passes first.
 pub(crate) async fn timeout<T>(limit: Duration, work: impl Future<Output = T>) -> Option<T> {
-    unless(sleep(limit), work).await
+    ahead_of(sleep(limit), work).await
 }
 
 /// As [`timeout`], with a [`local_sleep`].
 pub(crate) async fn local_timeout<T>(limit: Duration, work: impl Future<Output = T>) -> Option<T> {
-    unless(local_sleep(limit), work).await
+    ahead_of(local_sleep(limit), work).await
 }
 
-async fn unless<T>(timer: impl Future, work: impl Future<Output = T>) -> Option<T> {
+async fn ahead_of<T>(timer: impl Future, work: impl Future<Output = T>) -> Option<T> {
     tokio::select! {
         biased;
         output = work => Some(output),
