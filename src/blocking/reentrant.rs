@@ -65,7 +65,7 @@ impl<R: Recipe> Reentrant<R> {
     /// [`ReentrantGuard::unlock`] it is undone all the same.
     pub fn release(&self) -> Result<(), Error> {
         let key = self.key();
-        let guard = Entries::of_this_thread().and_then(|entries| entries.reentrant.give_back(&key));
+        let guard = Entries::callers().and_then(|callers| callers.give_back(&key));
         let not_owner = || Error::NotOwner { path: key.0.path().into() };
         ReentrantGuard::new(guard.ok_or_else(not_owner)?).unlock()
     }
@@ -100,14 +100,14 @@ impl<R: Recipe> Reentrant<R> {
     fn keep(&self, wait: Wait) -> Result<Hold, Error> {
         let guard = self.enter(wait)?;
         let hold = guard.hold();
-        Entries::of_this_thread().ok_or_else(|| hold.error(LossReason::Released))?.reentrant.keep(self.key(), guard);
+        Entries::callers().ok_or_else(|| hold.error(LossReason::Released))?.keep(self.key(), guard);
         Ok(hold)
     }
 }
 
 /// Calls `with` on the owner of the running task, or of the thread if there is none.
 fn with_owner<T>(with: impl FnOnce(&Owner) -> T) -> Option<T> {
-    Entries::of_this_thread().map(|entries| entries.reentrant.with_owner(with))
+    Entries::callers().map(|callers| callers.with_owner(with))
 }
 
 /// Tries the lock if a wait is refused for another task's hold. That may be a reader's, or one whose node has gone.

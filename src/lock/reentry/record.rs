@@ -81,12 +81,13 @@ pub(crate) struct Entries {
 }
 
 impl Entries {
-    pub(crate) fn of_this_thread() -> Option<Self> {
+    /// This thread's re-entry counts.
+    pub(crate) fn callers() -> Option<Arc<Callers>> {
         schedule_clean_up();
-        with_record(|record| record.entries.get_or_insert_default().clone())
+        with_record(|record| record.entries.get_or_insert_default().reentrant.clone())
     }
 
-    /// The same, without the plain guards of earlier tasks. A job of `spawn_blocking` may return its guard,
+    /// This thread's entries, without the plain guards of earlier tasks. A job of `spawn_blocking` may return its guard,
     /// which the thread's next job then does not hold.
     pub(crate) fn of_this_task() -> Self {
         schedule_clean_up();
