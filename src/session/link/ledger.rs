@@ -14,6 +14,7 @@ use crate::time::Moment;
 const SAMPLES: usize = 128;
 
 #[derive(Debug, Clone, Copy, Default)]
+#[cfg_attr(test, derive(PartialEq, Hash))]
 pub(super) struct Exchange {
     pub(super) sent: Moment,
     pub(super) answered: Moment,
@@ -26,6 +27,7 @@ impl Exchange {
 }
 
 #[derive(Debug)]
+#[cfg_attr(test, derive(Clone, PartialEq))]
 pub(super) struct Ledger {
     timeout: Duration,
     /// `r`: the leader has heard from the session at or after this moment.
@@ -87,8 +89,9 @@ impl Ledger {
     fn heard_before(&self, sent: Moment) -> Moment {
         let mut trips = self.trips.iter().rev();
         // The leader's ping reached our server ahead of the second's answer, so the server's report
-        // of the first reaches the leader ahead of the write.
-        let second = trips.find(|trip| trip.answered <= sent);
+        // of the first reaches the leader ahead of the write. An answer with the same
+        // clock reading as the write may have come after the write was sent.
+        let second = trips.find(|trip| trip.answered < sent);
         let first = second.and_then(|second| trips.find(|trip| trip.answered + self.timeout / 4 <= second.sent));
         first.map_or(self.heard, |first| self.heard.max(first.sent))
     }
@@ -114,6 +117,7 @@ impl Ledger {
         let (latest, latency) = (last.sent.max(beat), self.last_trip.latency());
         // Slowness comes in bursts, and the next one must not find the session with an old `r`.
         let lately_slow = latest < self.last_slow + self.timeout / 2;
+        let at_once = last.answered + Duration::from_nanos(1);
         if latency > self.timeout / 5 && beat > last.sent {
             // No chain is short enough to prove a lease, so it is enough to keep the session.
             latest + self.timeout / 8
@@ -123,18 +127,18 @@ impl Ledger {
         } else if beat > last.sent || latency > self.timeout / 32 || lately_slow {
             // On a slow server a chain takes long enough, without also waiting for each of its requests to be due.
             latest + self.timeout / 32
-        } else if write
-            && self.heard + self.timeout * 13 / 32 < last.sent
-            && self.heard_before(last.answered) > self.heard
-        {
+        } else if write && self.heard + self.timeout * 13 / 32 < last.sent && self.heard_before(at_once) > self.heard {
             // An old `r` has cut the lease short, and one more write would prove a newer one.
-            last.answered
+            at_once
         } else {
             // Counting from the answer puts every second beat `T/4` apart.
             last.answered + self.timeout / 8
         }
     }
 }
+
+#[cfg(test)]
+mod check;
 
 #[cfg(test)]
 mod tests {
@@ -159,7 +163,7 @@ mod tests {
 
     #[test]
     fn a_request_counts_only_as_the_first_of_three() {
-        for (second, third, until) in [(13_000, 13_100, 21_000), (12_999, 13_100, 14_000), (13_000, 13_099, 14_000)] {
+        for (second, third, until) in [(13_000, 13_101, 21_000), (12_999, 13_101, 14_000), (13_000, 13_100, 14_000)] {
             let mut ledger = Ledger::new(T, exchange(0, 1));
             ledger.trip(exchange(7000, 9000));
             assert_eq!(ledger.write(exchange(second, 13_100)), at(14_000));
