@@ -14,7 +14,7 @@ use crate::time::Moment;
 const SAMPLES: usize = 128;
 
 #[derive(Debug, Clone, Copy, Default)]
-#[cfg_attr(test, derive(PartialEq, Hash))]
+#[cfg_attr(test, derive(PartialEq))]
 pub(super) struct Exchange {
     pub(super) sent: Moment,
     pub(super) answered: Moment,

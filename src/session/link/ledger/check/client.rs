@@ -2,8 +2,9 @@
 
 use std::collections::VecDeque;
 use std::hash::{Hash, Hasher};
+use std::time::Duration;
 
-use super::T;
+use super::{Seconds, T};
 use crate::session::link::ledger::{Exchange, Ledger};
 use crate::time::Moment;
 
@@ -15,7 +16,7 @@ pub(super) enum Request {
     Write,
 }
 
-/// The lease mistakes of docs/simulator.md.
+/// The lease mistakes of docs/simulator.md, and one that takes a coarse clock.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Mistake {
     ReadRenews,
@@ -26,6 +27,8 @@ pub(super) enum Mistake {
     ReadCountsAsWrite,
     SyncCountsAsWrite,
     ChainOfTwo,
+    /// A write is taken to follow an answer that has the same clock reading.
+    TieCountsAsLater,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Hash)]
@@ -33,9 +36,11 @@ pub(super) struct Client {
     /// There is none until the handshake is answered.
     ledger: Option<Ledger>,
     /// The requests that have no answer yet, oldest first, with their send times.
-    pub(super) unanswered: VecDeque<(Request, Moment)>,
-    /// Only [`Mistake::ReadStartsChain`] keeps this.
-    last_read: Option<Exchange>,
+    pub(super) unanswered: VecDeque<(Request, Seconds)>,
+    /// A holder's connection has had a write acknowledged. Only a client with a mistake keeps track of that.
+    holds: bool,
+    /// When the last read was sent and answered. Only [`Mistake::ReadStartsChain`] keeps this.
+    last_read: Option<(Seconds, Seconds)>,
 }
 
 impl Client {
@@ -44,44 +49,64 @@ impl Client {
     }
 
     /// Takes the answer to the oldest request, and returns the end of the lease that the answer gives.
-    pub(super) fn take_answer(&mut self, now: Moment, mistake: Option<Mistake>) -> Option<Moment> {
-        let (request, sent) = self.unanswered.pop_front().expect("an answer has a request");
-        let exchange = Exchange { sent, answered: now };
-        let ledger = self.ledger.get_or_insert_with(|| Ledger::new(T, exchange));
-        let is_old = |first: &Exchange| first.answered + T / 4 <= sent;
+    pub(super) fn take_answer(&mut self, now: Seconds, mistake: Option<Mistake>) -> Option<Seconds> {
+        use {Mistake::*, Request::*};
+        let (mut request, sent) = self.unanswered.pop_front().expect("an answer has a request");
+        let mut exchange = Exchange { sent: moment(sent), answered: moment(now) };
+        let ledger = self.ledger.get_or_insert_with(|| Ledger::new(Duration::from_secs(T.into()), exchange));
+        let is_old = |answered: Seconds| answered + T / 4 <= sent;
         // What a mistake takes for the ledger's `r`.
         let mut heard = None;
+        self.holds |= request == Write && mistake.is_some();
         match (request, mistake) {
-            (Request::Read, Some(Mistake::ReadRenews)) => return Some(sent + T / 2),
-            (Request::Sync, Some(Mistake::SyncRenewsForHalf)) => return Some(sent + T / 2),
-            (Request::Sync, Some(Mistake::SyncRenewsForSevenEighths)) => return Some(sent + T * 7 / 8),
-            (Request::Read, Some(Mistake::ReadCountsAsWrite)) => return Some(ledger.write(exchange)),
-            (Request::Sync, Some(Mistake::SyncCountsAsWrite)) => return Some(ledger.write(exchange)),
-            (Request::Read, Some(Mistake::ReadStartsChain)) => self.last_read = Some(exchange),
-            (Request::Write, Some(Mistake::ReadStartsChain)) => heard = self.last_read.filter(is_old),
-            (Request::Write, Some(Mistake::ChainOfTwo)) => heard = ledger.trips.iter().copied().rfind(is_old),
-            (Request::Write, Some(Mistake::WriteNeedsNoChain)) if sent < ledger.heard + T => heard = Some(exchange),
+            (Read, Some(ReadRenews)) | (Sync, Some(SyncRenewsForHalf)) if self.holds => return Some(sent + T / 2),
+            (Sync, Some(SyncRenewsForSevenEighths)) if self.holds => return Some(sent + T * 7 / 8),
+            (Read, Some(ReadCountsAsWrite)) | (Sync, Some(SyncCountsAsWrite)) if self.holds => request = Write,
+            (Read, Some(ReadStartsChain)) => self.last_read = Some((sent, now)),
+            (Write, Some(ReadStartsChain)) => {
+                heard = self.last_read.filter(|(_, answered)| is_old(*answered)).map(|(sent, _)| moment(sent));
+            }
+            (Write, Some(ChainOfTwo)) => {
+                heard = ledger.trips.iter().rfind(|trip| is_old(seconds(trip.answered))).map(|trip| trip.sent);
+            }
+            (Write, Some(WriteNeedsNoChain)) if sent < seconds(ledger.heard) + T => heard = Some(exchange.sent),
+            (Write, Some(TieCountsAsLater)) => exchange.sent = exchange.sent + Duration::from_nanos(1),
             _ => {}
         }
-        ledger.heard = heard.map_or(ledger.heard, |first| ledger.heard.max(first.sent));
+        ledger.heard = heard.map_or(ledger.heard, |heard| ledger.heard.max(heard));
         match request {
-            Request::Handshake | Request::Read => {}
-            Request::Sync => ledger.trip(exchange),
-            Request::Write => return Some(ledger.write(exchange)),
+            Handshake | Read => {}
+            Sync => ledger.trip(exchange),
+            Write => return Some(seconds(ledger.write(exchange))),
         }
         None
     }
 }
 
-/// The checker tells states apart by their hashes. This one leaves out what [`Ledger::write`] does not read.
-impl Hash for Ledger {
-    fn hash<H: Hasher>(&self, hasher: &mut H) {
-        (self.heard, &self.trips).hash(hasher);
-    }
+fn moment(time: Seconds) -> Moment {
+    Moment::default() + Duration::from_secs(time.into())
 }
 
-impl Hash for Moment {
+/// Rounds to the nearest second, so the nanosecond of [`Mistake::TieCountsAsLater`] lengthens no lease.
+fn seconds(moment: Moment) -> Seconds {
+    moment.since(Moment::default()).as_secs_f64().round() as Seconds
+}
+
+/// The checker tells states apart by their hashes. This one leaves out the fields that only pace heartbeats and grants.
+impl Hash for Ledger {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
-        hasher.write_u64(self.0);
+        let Self {
+            heard,
+            trips,
+            timeout: _,
+            last_write: _,
+            last_trip: _,
+            last_beat: _,
+            last_write_beat: _,
+            last_slow: _,
+            opened: _,
+        } = self;
+        (heard.0, trips.len()).hash(hasher);
+        trips.iter().for_each(|trip| (trip.sent.0, trip.answered.0).hash(hasher));
     }
 }

@@ -1,11 +1,9 @@
 //! The servers, as one connection meets them. Links are ordered, and a message can wait in one for ever.
 
 use std::collections::VecDeque;
-use std::time::Duration;
 
-use super::T;
 use super::client::Request;
-use crate::time::Moment;
+use super::{Seconds, T};
 
 /// Where a connection leads.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Hash)]
@@ -14,6 +12,9 @@ pub(super) struct Route {
     /// The leader at its end has lost its quorum to a later one.
     pub(super) deposed: bool,
 }
+
+pub(super) const LEADER: Route = Route { through_follower: false, deposed: false };
+pub(super) const FOLLOWER: Route = Route { through_follower: true, deposed: false };
 
 #[derive(Debug, Clone, Copy, PartialEq, Hash)]
 enum ToLeader {
@@ -32,10 +33,10 @@ enum ToFollower {
 #[derive(Debug, Clone, Default, PartialEq, Hash)]
 pub(super) struct Servers {
     /// How long it is until the leader that has a quorum can expire the session.
-    pub(super) timer: Duration,
+    pub(super) timer: Seconds,
     pub(super) expired: bool,
     pub(super) route: Route,
-    since_ping: Duration,
+    since_ping: Seconds,
     /// The follower has heard from the session since its last report.
     noted: bool,
     /// How many of the client's latest requests are on their way to its server.
@@ -58,7 +59,7 @@ impl Servers {
     }
 
     /// Time passes. The leader pings every `T/4`, before the other events of that moment or, if `late`, after them.
-    pub(super) fn step(&mut self, step: Duration, late: bool) {
+    pub(super) fn step(&mut self, step: Seconds, late: bool) {
         self.ping_if_due();
         self.timer = self.timer.saturating_sub(step);
         if self.pings_matter() {
@@ -74,7 +75,7 @@ impl Servers {
     }
 
     /// The client's server receives the next of the `unanswered` requests.
-    pub(super) fn reach_server(&mut self, unanswered: &VecDeque<(Request, Moment)>) -> Option<()> {
+    pub(super) fn reach_server(&mut self, unanswered: &VecDeque<(Request, Seconds)>) -> Option<()> {
         let (request, _) = *unanswered.get(unanswered.len() - self.to_server)?;
         self.to_server -= 1;
         if !self.route.through_follower {
@@ -83,6 +84,7 @@ impl Servers {
             self.noted = self.can_renew();
         }
         match request {
+            Request::Read if self.expired && self.route == LEADER => return None,
             Request::Read => {}
             _ if self.route.through_follower => self.to_leader.push_back(ToLeader::Forward(request)),
             _ => self.decide(request)?,
@@ -102,7 +104,9 @@ impl Servers {
     fn decide(&mut self, request: Request) -> Option<()> {
         match request {
             Request::Write if self.expired || self.route.deposed => return None,
-            Request::Handshake if self.expired && !self.route.deposed => return None,
+            // A follower takes the leader's answer to a `sync` for a success, whatever became of the session.
+            Request::Sync if self.route.through_follower => {}
+            _ if self.expired && !self.route.deposed => return None,
             Request::Handshake => self.renew(),
             _ => {}
         }
@@ -133,7 +137,7 @@ impl Servers {
     }
 
     /// The answer to the oldest of the `unanswered` requests arrives. A server answers a read by itself.
-    pub(super) fn reach_client(&mut self, unanswered: &VecDeque<(Request, Moment)>) -> Option<()> {
+    pub(super) fn reach_client(&mut self, unanswered: &VecDeque<(Request, Seconds)>) -> Option<()> {
         let (request, _) = unanswered.front().filter(|_| unanswered.len() > self.to_server)?;
         self.to_client = self.to_client.checked_sub(usize::from(*request != Request::Read))?;
         Some(())
@@ -144,7 +148,7 @@ impl Servers {
     }
 
     pub(super) fn ping(&mut self) {
-        self.since_ping = Duration::ZERO;
+        self.since_ping = 0;
         if self.to_follower.back() != Some(&ToFollower::Pings) {
             self.to_follower.push_back(ToFollower::Pings);
         }

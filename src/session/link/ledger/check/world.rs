@@ -1,21 +1,13 @@
 //! What can happen next, and what must hold whatever happens.
 
-use std::time::Duration;
-
 use stateright::{Model, Property};
 
-use super::T;
 use super::client::{Client, Mistake, Request};
-use super::servers::{Route, Servers};
-use crate::time::Moment;
+use super::servers::{FOLLOWER, LEADER, Route, Servers};
+use super::{Seconds, T};
 
 pub(super) const SAFE: &str = "no lease outlasts the earliest expiry";
 
-/// Time is counted from the handshake of the present connection.
-const START: Moment = Moment(0);
-
-const LEADER: Route = Route { through_follower: false, deposed: false };
-const FOLLOWER: Route = Route { through_follower: true, deposed: false };
 const ROUTES: [Route; 4] = [LEADER, FOLLOWER, Route { deposed: true, ..LEADER }, Route { deposed: true, ..FOLLOWER }];
 
 /// How far each connection is explored. There may be any number of connections and of leaders.
@@ -37,12 +29,13 @@ pub(super) struct World {
 
 #[derive(Debug, Clone, PartialEq, Hash)]
 pub(super) struct State {
-    now: Moment,
+    /// Time is counted from the handshake of the present connection.
+    now: Seconds,
     requests: u32,
     client: Client,
     servers: Servers,
     /// The end of a lease that the last event gave. No event brings the expiry closer, so each lease is checked once.
-    lease: Option<Moment>,
+    lease: Option<Seconds>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -62,7 +55,7 @@ pub(super) enum Event {
 
 impl State {
     fn without_connection(servers: &Servers) -> Self {
-        Self { now: START, requests: 0, client: Client::default(), servers: servers.hang_up(), lease: None }
+        Self { now: 0, requests: 0, client: Client::default(), servers: servers.hang_up(), lease: None }
     }
 
     fn send(&mut self, request: Request) {
@@ -70,13 +63,13 @@ impl State {
         self.servers.send();
     }
 
-    fn leaves(&self, margin: Duration) -> bool {
+    fn leaves(&self, margin: Seconds) -> bool {
         self.lease.is_none_or(|end| end + margin <= self.now + self.servers.timer)
     }
 
     /// Whether the lease is longer than the handshake alone could make it.
     fn is_chained(&self) -> bool {
-        self.lease.is_some_and(|end| end > START + T * 7 / 8)
+        self.lease.is_some_and(|end| end > T * 7 / 8)
     }
 }
 
@@ -95,7 +88,7 @@ impl Model for World {
             return ROUTES.into_iter().for_each(|route| allow(Event::Connect(route), true));
         }
         allow(Event::HangUp, true);
-        allow(Event::Step, *now < START + T * bound.steps / bound.steps_per_timeout);
+        allow(Event::Step, *now < T * bound.steps / bound.steps_per_timeout);
         if client.is_connected() && *requests < bound.requests && unanswered < bound.unanswered {
             allow(Event::Send(Request::Read), true);
             allow(Event::Send(Request::Sync), true);
@@ -109,7 +102,7 @@ impl Model for World {
             allow(event, servers.pings_matter());
         }
         // The leader may also take longer, since it expires sessions only once a tick.
-        allow(Event::Expire, !servers.expired && servers.timer.is_zero());
+        allow(Event::Expire, !servers.expired && servers.timer == 0);
         allow(Event::Elect, !servers.expired);
     }
 
@@ -153,7 +146,7 @@ impl Model for World {
     fn properties(&self) -> Vec<Property<Self>> {
         type Rule = Property<World>;
         vec![
-            Rule::always(SAFE, |_, state| state.leaves(Duration::ZERO)),
+            Rule::always(SAFE, |_, state| state.leaves(0)),
             Rule::always("T/8 is left for a slow clock", |_, state| state.leaves(T / 8)),
             Rule::always("T/2 is left on the leader, and under a later leader", |_, state| {
                 state.servers.route == FOLLOWER || state.leaves(T / 2)
@@ -167,11 +160,11 @@ impl Model for World {
             Rule::sometimes("a chain on the leader extends a lease", |_, state| {
                 state.is_chained() && state.servers.route == LEADER
             }),
-            Rule::sometimes("a chain ends after a change of leader", |_, state| {
+            Rule::sometimes("a chain's lease is live under a new leader", |_, state| {
                 state.is_chained() && state.servers.route.deposed
             }),
             Rule::sometimes("a chain leaves no more than T/8", |_, state| {
-                state.is_chained() && !state.leaves(T / 8 + Duration::from_nanos(1))
+                state.is_chained() && !state.leaves(T / 8 + 1)
             }),
             Rule::sometimes("the session expires", |_, state| state.servers.expired),
         ]
