@@ -17,14 +17,14 @@ pub(super) const LEADER: Route = Route { through_follower: false, deposed: false
 pub(super) const FOLLOWER: Route = Route { through_follower: true, deposed: false };
 
 #[derive(Debug, Clone, Copy, PartialEq, Hash)]
-enum ToLeader {
+pub(super) enum ToLeader {
     Forward(Request),
     /// The answer to a ping, if it names the session.
     Report,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Hash)]
-enum ToFollower {
+pub(super) enum ToFollower {
     /// One ping, or several in a row.
     Pings,
     Answer,
@@ -38,11 +38,12 @@ pub(super) struct Servers {
     pub(super) route: Route,
     since_ping: Seconds,
     /// The follower has heard from the session since its last report.
-    noted: bool,
+    pub(super) noted: bool,
     /// How many of the client's latest requests are on their way to its server.
-    to_server: usize,
-    to_leader: VecDeque<ToLeader>,
-    to_follower: VecDeque<ToFollower>,
+    pub(super) to_server: usize,
+    pub(super) to_leader: VecDeque<ToLeader>,
+    /// Unless it is empty, it starts with pings.
+    pub(super) to_follower: VecDeque<ToFollower>,
     /// How many of the leader's answers are on their way from the client's server to the client.
     to_client: usize,
 }
@@ -76,7 +77,7 @@ impl Servers {
 
     /// The client's server receives the next of the `unanswered` requests.
     pub(super) fn reach_server(&mut self, unanswered: &VecDeque<(Request, Seconds)>) -> Option<()> {
-        let (request, _) = *unanswered.get(unanswered.len() - self.to_server)?;
+        let (request, _) = unanswered[unanswered.len() - self.to_server];
         self.to_server -= 1;
         if !self.route.through_follower {
             self.renew();
@@ -124,8 +125,7 @@ impl Servers {
     }
 
     /// The follower answers a ping, which may be the `last` of its row.
-    pub(super) fn answer_ping(&mut self, last: bool) -> Option<()> {
-        self.to_follower.front().filter(|_| last || self.noted)?;
+    pub(super) fn answer_ping(&mut self, last: bool) {
         if std::mem::take(&mut self.noted) {
             self.to_leader.push_back(ToLeader::Report);
         }
@@ -133,12 +133,11 @@ impl Servers {
             self.to_follower.pop_front();
             self.pass_answers();
         }
-        Some(())
     }
 
     /// The answer to the oldest of the `unanswered` requests arrives. A server answers a read by itself.
     pub(super) fn reach_client(&mut self, unanswered: &VecDeque<(Request, Seconds)>) -> Option<()> {
-        let (request, _) = unanswered.front().filter(|_| unanswered.len() > self.to_server)?;
+        let (request, _) = unanswered.front()?;
         self.to_client = self.to_client.checked_sub(usize::from(*request != Request::Read))?;
         Some(())
     }

@@ -8,20 +8,16 @@ use super::{Seconds, T};
 
 pub(super) const SAFE: &str = "no lease outlasts the earliest expiry";
 
-const ROUTES: [Route; 4] = [LEADER, FOLLOWER, Route { deposed: true, ..LEADER }, Route { deposed: true, ..FOLLOWER }];
-
 /// How far each connection is explored. There may be any number of connections and of leaders.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Bound {
-    pub(super) steps_per_timeout: u32,
-    pub(super) steps: u32,
-    /// The handshake is not counted.
-    pub(super) requests: u32,
-    pub(super) unanswered: u32,
-}
-
 pub(super) struct World {
-    pub(super) bound: Bound,
+    pub(super) step: Seconds,
+    /// How long a connection lasts at most.
+    pub(super) span: Seconds,
+    pub(super) routes: Vec<Route>,
+    /// What each request after the handshake may be.
+    pub(super) requests: Vec<Vec<Request>>,
+    /// How many requests may be under way at once.
+    pub(super) window: usize,
     pub(super) mistake: Option<Mistake>,
     /// A ping may go last, and not first, among the events of the moment at which it is due.
     pub(super) late_pings: bool,
@@ -31,7 +27,7 @@ pub(super) struct World {
 pub(super) struct State {
     /// Time is counted from the handshake of the present connection.
     now: Seconds,
-    requests: u32,
+    requests: usize,
     client: Client,
     servers: Servers,
     /// The end of a lease that the last event gave. No event brings the expiry closer, so each lease is checked once.
@@ -82,25 +78,30 @@ impl Model for World {
     }
 
     fn actions(&self, State { now, requests, client, servers, .. }: &State, events: &mut Vec<Event>) {
-        let (bound, unanswered) = (self.bound, client.unanswered.len() as u32);
-        let mut allow = |event, condition: bool| events.extend(condition.then_some(event));
+        let unanswered = client.unanswered.len();
+        let mut allow = |event, condition: bool| {
+            if condition {
+                events.push(event)
+            }
+        };
         if unanswered == 0 && !client.is_connected() {
-            return ROUTES.into_iter().for_each(|route| allow(Event::Connect(route), true));
+            return self.routes.iter().for_each(|route| allow(Event::Connect(*route), true));
         }
         allow(Event::HangUp, true);
-        allow(Event::Step, *now < T * bound.steps / bound.steps_per_timeout);
-        if client.is_connected() && *requests < bound.requests && unanswered < bound.unanswered {
-            allow(Event::Send(Request::Read), true);
-            allow(Event::Send(Request::Sync), true);
-            // Otherwise neither the write nor any later request would be answered.
-            allow(Event::Send(Request::Write), servers.can_renew());
+        allow(Event::Step, *now < self.span);
+        if client.is_connected() && unanswered < self.window {
+            for &request in self.requests.get(*requests).into_iter().flatten() {
+                // After a write that cannot be acknowledged, no answer would come.
+                allow(Event::Send(request), request != Request::Write || servers.can_renew());
+            }
         }
-        allow(Event::ReachServer, unanswered > 0);
-        allow(Event::ReachLeader, servers.route.through_follower);
-        allow(Event::ReachClient, unanswered > 0);
-        for event in [Event::Ping, Event::AnswerPing { last: true }, Event::AnswerPing { last: false }] {
-            allow(event, servers.pings_matter());
-        }
+        allow(Event::ReachServer, servers.to_server > 0);
+        allow(Event::ReachLeader, !servers.to_leader.is_empty());
+        allow(Event::ReachClient, unanswered > servers.to_server);
+        allow(Event::Ping, servers.pings_matter());
+        allow(Event::AnswerPing { last: true }, !servers.to_follower.is_empty());
+        // The answer to an earlier ping of a row changes nothing unless it names the session.
+        allow(Event::AnswerPing { last: false }, !servers.to_follower.is_empty() && servers.noted);
         // The leader may also take longer, since it expires sessions only once a tick.
         allow(Event::Expire, !servers.expired && servers.timer == 0);
         allow(Event::Elect, !servers.expired);
@@ -112,9 +113,8 @@ impl Model for World {
         match event {
             Event::HangUp => state = State::without_connection(servers),
             Event::Step => {
-                let step = T / self.bound.steps_per_timeout;
-                state.now = now + step;
-                servers.step(step, self.late_pings);
+                state.now += self.step;
+                servers.step(self.step, self.late_pings);
             }
             Event::Connect(route) => {
                 state = State::without_connection(servers);
@@ -130,13 +130,13 @@ impl Model for World {
             Event::ReachClient => {
                 servers.reach_client(&client.unanswered)?;
                 state.lease = client.take_answer(now, self.mistake).filter(|end| now < *end);
-                if state.requests == self.bound.requests && client.unanswered.is_empty() {
+                if state.requests == self.requests.len() && client.unanswered.is_empty() {
                     // The connection has reached its bound, and its ledger would keep equal states apart.
                     *client = Client::default();
                 }
             }
             Event::Ping => servers.ping(),
-            Event::AnswerPing { last } => servers.answer_ping(last)?,
+            Event::AnswerPing { last } => servers.answer_ping(last),
             Event::Expire => servers.expire(),
             Event::Elect => servers.elect(),
         }
