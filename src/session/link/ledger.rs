@@ -117,6 +117,7 @@ impl Ledger {
         let (latest, latency) = (last.sent.max(beat), self.last_trip.latency());
         // Slowness comes in bursts, and the next one must not find the session with an old `r`.
         let lately_slow = latest < self.last_slow + self.timeout / 2;
+        // The first moment at which a write is known to follow the last answer.
         let at_once = last.answered + Duration::from_nanos(1);
         if latency > self.timeout / 5 && beat > last.sent {
             // No chain is short enough to prove a lease, so it is enough to keep the session.
@@ -169,6 +170,16 @@ mod tests {
             assert_eq!(ledger.write(exchange(second, 13_100)), at(14_000));
             assert_eq!(ledger.write(exchange(third, 13_200)), at(until));
         }
+    }
+
+    #[test]
+    fn the_write_that_completes_a_chain_is_due_as_soon_as_it_would_count() {
+        let mut ledger = Ledger::new(T, exchange(0, 1));
+        ledger.trip(exchange(3000, 3001));
+        assert_eq!(ledger.write(exchange(8000, 8001)), at(14_000));
+        let sent = ledger.due(true);
+        assert!(sent < at(8002));
+        assert_eq!(ledger.write(Exchange { sent, answered: sent }), sent + T / 2);
     }
 
     #[test]
