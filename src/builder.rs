@@ -1,14 +1,12 @@
 //! A locker's settings.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use crate::blocking;
 use crate::error::Error;
 use crate::locker::Locker;
 use crate::queue::{Detector, Dialect, Queues, Upkeep, revocation_in};
-use crate::session::connection::Network;
-use crate::session::{Acl, Config, Digest, Servers, Session, Tcp, path};
+use crate::session::{Acl, Config, Digest, Servers, Session, path};
 use crate::time::block_on;
 
 /// Settings for a [`Locker`]. They are checked when it connects, and apply to all its sessions.
@@ -211,15 +209,7 @@ impl Builder {
     /// # Errors
     ///
     /// [`Error::InvalidInput`] for a bad connect string or setting.
-    pub fn connect_lazy(self, servers: &str) -> Result<Locker, Error> {
-        self.start(servers, Tcp::new)
-    }
-
-    pub(crate) fn start<N: Network + Send + 'static>(
-        mut self,
-        servers: &str,
-        network: impl FnOnce(Arc<Config>, Servers) -> Result<N, Error>,
-    ) -> Result<Locker, Error> {
+    pub fn connect_lazy(mut self, servers: &str) -> Result<Locker, Error> {
         if [&self.acl, &self.parent_acl].into_iter().flatten().any(Vec::is_empty) {
             return Err(Error::invalid("ACL", "it needs at least one entry"));
         } else if let Some(cause) = revocation_in(self.config.identity.as_bytes()) {
@@ -242,7 +232,7 @@ impl Builder {
         )?;
         let bookkeeping = self.bookkeeping.unwrap_or_else(|| "/zklock".into());
         let detector = self.detect_deadlocks.then(|| Detector::new(self.enclosing));
-        let session = Session::start(self.config, servers, network)?;
+        let session = Session::start(self.config, servers)?;
         Ok(Locker { queues: Queues::new(session, bookkeeping, detector, upkeep), dialect: self.dialect })
     }
 }

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Duration;
 
+use crate::clock::Clock;
 use crate::lock::BRIEFLY;
 use crate::platform;
 use crate::time::Moment;
@@ -22,11 +23,8 @@ pub(crate) struct Unfinished(());
 impl Unfinished {
     pub(crate) fn new() -> Self {
         static HOOK: Once = Once::new();
-        // A simulated moment means nothing to the real clock, by which the exit waits.
-        if !platform::is_simulated() {
-            HOOK.call_once(|| platform::at_exit(wait));
-            LATEST.store(Moment::now().0, SeqCst);
-        }
+        HOOK.call_once(|| platform::at_exit(wait));
+        LATEST.store(Clock::Real.now().0, SeqCst);
         UNFINISHED.fetch_add(1, SeqCst);
         Self(())
     }
@@ -41,7 +39,7 @@ impl Drop for Unfinished {
 /// It polls, since the exiting thread's thread-locals are gone, and a lock may have been left taken.
 extern "C" fn wait() {
     let until = Moment(LATEST.load(SeqCst)) + BRIEFLY;
-    while UNFINISHED.load(SeqCst) > 0 && Moment::now() < until && !platform::is_forked() {
+    while UNFINISHED.load(SeqCst) > 0 && Clock::Real.now() < until && !platform::is_forked() {
         std::thread::sleep(Duration::from_millis(1));
     }
 }

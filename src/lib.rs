@@ -30,6 +30,7 @@
 //! | word that the lock is lost, before anyone else has it | [`Hold::check`], [`Hold::lost`] |
 //! | a paused holder's late writes refused | [`FencingToken`], [`Transaction`], [`fence`] |
 //! | the same lock on etcd, Redis, PostgreSQL, Kubernetes or Consul, or in a unit test | [`store`] |
+//! | a ZooKeeper in a test's own process, and random faults in virtual time | the module `sim`, with the feature `sim` |
 
 #![deny(unsafe_code)]
 #![allow(private_bounds, reason = "the traits behind the generic locks and wrappers are not for users")]
@@ -40,6 +41,7 @@ mod locker;
 
 pub mod blocking;
 mod builder;
+mod clock;
 mod data;
 mod error;
 mod exit;
@@ -53,7 +55,6 @@ mod reasons;
 mod recipe;
 mod session;
 #[cfg(feature = "sim")]
-#[doc(hidden)]
 pub mod sim;
 pub mod store;
 mod telemetry;

@@ -4,6 +4,7 @@
 
 #![cfg_attr(not(feature = "metrics"), allow(unused_variables, unused_assignments, dead_code))]
 
+use crate::clock::Clock;
 use crate::error::{Error, LossReason};
 #[cfg(feature = "metrics")]
 use crate::time::Moment;
@@ -13,17 +14,17 @@ use crate::user_code::contain;
 /// Counts one call as a waiter for as long as it lives.
 pub(crate) struct Waiting {
     #[cfg(feature = "metrics")]
-    since: Moment,
+    since: (Clock, Moment),
     outcome: &'static str,
 }
 
 impl Waiting {
-    pub(crate) fn start() -> Self {
+    pub(crate) fn start(clock: Clock) -> Self {
         #[cfg(feature = "metrics")]
         contain(|| metrics::gauge!("zklock_waiters").increment(1));
         Self {
             #[cfg(feature = "metrics")]
-            since: Moment::now(),
+            since: (clock, clock.now()),
             outcome: "cancelled",
         }
     }
@@ -43,26 +44,23 @@ impl Waiting {
 impl Drop for Waiting {
     fn drop(&mut self) {
         contain(|| metrics::gauge!("zklock_waiters").decrement(1));
-        contain(|| {
-            metrics::histogram!("zklock_wait_seconds", "outcome" => self.outcome)
-                .record(Moment::now().since(self.since))
-        });
+        contain(|| metrics::histogram!("zklock_wait_seconds", "outcome" => self.outcome).record(elapsed(self.since)));
     }
 }
 
 /// Counts one grant as a holder for as long as it lives.
 pub(crate) struct Holding {
     #[cfg(feature = "metrics")]
-    since: Moment,
+    since: (Clock, Moment),
 }
 
 impl Holding {
-    pub(crate) fn start() -> Self {
+    pub(crate) fn start(clock: Clock) -> Self {
         #[cfg(feature = "metrics")]
         contain(|| metrics::gauge!("zklock_holders").increment(1));
         Self {
             #[cfg(feature = "metrics")]
-            since: Moment::now(),
+            since: (clock, clock.now()),
         }
     }
 }
@@ -71,8 +69,13 @@ impl Holding {
 impl Drop for Holding {
     fn drop(&mut self) {
         contain(|| metrics::gauge!("zklock_holders").decrement(1));
-        contain(|| metrics::histogram!("zklock_hold_seconds").record(Moment::now().since(self.since)));
+        contain(|| metrics::histogram!("zklock_hold_seconds").record(elapsed(self.since)));
     }
+}
+
+#[cfg(feature = "metrics")]
+fn elapsed((clock, start): (Clock, Moment)) -> std::time::Duration {
+    clock.now().since(start)
 }
 
 pub(crate) fn count_loss(reason: LossReason) {

@@ -5,6 +5,7 @@ use std::io;
 
 use tokio::sync::oneshot;
 
+use crate::clock::Clock;
 use crate::error::{Cause, DeadlockKind, Error};
 use crate::platform;
 pub(crate) use crate::platform::is_forked;
@@ -16,6 +17,8 @@ thread_local! {
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
     Caller,
+    /// A caller's, in a blocking call.
+    CallerAndBlocked,
     Ours,
     /// One of ours, in a blocking call that a subscriber, a waker or a destructor has made.
     OursAndBlocked,
@@ -24,17 +27,20 @@ enum Role {
 /// Runs the future that `work` makes on a thread of its own. `tokio_io` says whether it uses tokio's
 /// sockets, and `servers` is for the error.
 pub(crate) fn start<F: Future + 'static>(
+    clock: Clock,
     name: &str,
     tokio_io: bool,
     servers: &str,
     work: impl FnOnce() -> F + Send + 'static,
 ) -> Result<(), Error> {
-    check_caller(servers)?;
+    check_caller(clock, servers)?;
+    #[cfg(feature = "sim")]
+    if let Clock::Virtual(clock) = clock {
+        clock.start_locker(work);
+        return Ok(());
+    }
     let started = platform::start_thread(name, tokio_io, || {
-        // A simulated thread is only a task on the caller's.
-        if !platform::is_simulated() {
-            ROLE.set(Role::Ours);
-        }
+        ROLE.set(Role::Ours);
         work()
     });
     started.map_err(|error| Error::failed(servers, "start a thread for", Cause::of(error)))
@@ -47,8 +53,13 @@ pub(crate) async fn unblock<T: Send + 'static>(call: impl FnOnce() -> T + Send +
     output.await.map_err(io::Error::other)
 }
 
-/// Refuses a caller that would wait in vain for one of our threads. `path` is for the error.
-pub(crate) fn check_caller(path: &str) -> Result<(), Error> {
+/// Refuses a caller that would wait in vain for one of our threads, which runs on `clock`. `path` is for the error.
+#[cfg_attr(not(feature = "sim"), allow(unused_variables))]
+pub(crate) fn check_caller(clock: Clock, path: &str) -> Result<(), Error> {
+    #[cfg(feature = "sim")]
+    if let Clock::Virtual(clock) = clock {
+        clock.admit_caller().map_err(|cause| Error::other(path, "use", cause))?;
+    }
     if ROLE.get() == Role::OursAndBlocked {
         Err(Error::deadlock(path, DeadlockKind::LibraryThread))
     } else if is_forked() {
@@ -60,12 +71,15 @@ pub(crate) fn check_caller(path: &str) -> Result<(), Error> {
     }
 }
 
+/// Whether this thread is inside [`blocking`].
+pub(crate) fn is_parked() -> bool {
+    matches!(ROLE.get(), Role::CallerAndBlocked | Role::OursAndBlocked)
+}
+
 /// Runs `call`, which parks this thread.
 pub(crate) fn blocking<T>(call: impl FnOnce() -> T) -> T {
-    let role = ROLE.get();
-    let _restore = (role == Role::Ours).then(|| {
-        ROLE.set(Role::OursAndBlocked);
-        scopeguard::guard((), |()| ROLE.set(role))
-    });
+    let ours = matches!(ROLE.get(), Role::Ours | Role::OursAndBlocked);
+    let before = ROLE.replace(if ours { Role::OursAndBlocked } else { Role::CallerAndBlocked });
+    scopeguard::defer!(ROLE.set(before));
     call()
 }

@@ -14,17 +14,19 @@ use futures_util::future::{BoxFuture, Fuse};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
-pub(crate) use crate::platform::local_sleep;
+use crate::clock::Clock;
+pub(crate) use crate::clock::local_sleep;
+use crate::thread;
 use crate::user_code::contain;
-use crate::{platform, thread};
 
 /// A reading of the clock that keeps counting while the system is suspended, in nanoseconds.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Moment(pub(crate) u64);
 
 impl Moment {
+    /// By the [clock of this thread's locker or store](Clock::own).
     pub(crate) fn now() -> Self {
-        Self(platform::now())
+        Clock::own().now()
     }
 
     /// The time from `earlier` to `self`, or zero.
@@ -41,13 +43,6 @@ impl Add<Duration> for Moment {
     }
 }
 
-/// Returns at once in a forked process, which has no thread to end the wait.
-pub(crate) async fn sleep(span: Duration) {
-    if !thread::is_forked() {
-        platform::sleep(span).await;
-    }
-}
-
 /// Pauses between tries, each about twice the last. They are random, so that clients spread out.
 pub(crate) fn back_off(first: Duration, longest: Duration) -> ExponentialBackoff {
     // The jitter adds up to as much again.
@@ -55,7 +50,7 @@ pub(crate) fn back_off(first: Duration, longest: Duration) -> ExponentialBackoff
     pauses.with_jitter().without_max_times().build()
 }
 
-/// Runs `work` on whichever thread wakes it, which after a [`sleep`] is the timers' own. It must never block.
+/// Runs `work` on whichever thread wakes it, which after a [`Clock::sleep`] is the timers' own. It must never block.
 pub(crate) fn run_on_timers(work: impl Future<Output = ()> + Send + 'static) {
     struct PolledByItsWaker {
         work: Mutex<Fuse<BoxFuture<'static, ()>>>,
@@ -80,13 +75,19 @@ pub(crate) fn run_on_timers(work: impl Future<Output = ()> + Send + 'static) {
 
 /// Runs `chore`, which may call the program's own code, where it holds up no timer. Chores that come together
 /// share a thread, which ends with the last of them. If no thread can be started, `chore` is dropped.
-pub(crate) fn off_timers(chore: impl FnOnce() + Send + 'static) {
+pub(crate) fn off_timers(clock: Clock, chore: impl FnOnce() + Send + 'static) {
     type Chore = Box<dyn FnOnce() + Send>;
     thread_local!(static CHORES: Cell<Option<mpsc::UnboundedSender<Chore>>> = const { Cell::new(None) });
 
+    // Virtual timers cannot be held up.
+    #[cfg(feature = "sim")]
+    if let Clock::Virtual(_) = clock {
+        contain(chore);
+        return;
+    }
     let start = |first: Chore| {
         let (chores, mut inbox) = mpsc::unbounded_channel::<Chore>();
-        let _ = thread::start("zklock-chores", false, "", || async move {
+        let _ = thread::start(clock, "zklock-chores", false, "", || async move {
             contain(first);
             while let Ok(chore) = inbox.try_recv() {
                 contain(chore);
@@ -105,17 +106,12 @@ pub(crate) fn off_timers(chore: impl FnOnce() + Send + 'static) {
     let _ = CHORES.try_with(|slot| slot.set(Some(chores)));
 }
 
-/// The output of `work`, or `None` if `limit` passes first.
-pub(crate) async fn timeout<T>(limit: Duration, work: impl Future<Output = T>) -> Option<T> {
-    ahead_of(sleep(limit), work).await
-}
-
-/// As [`timeout`], with a [`local_sleep`].
+/// As [`Clock::timeout`], with a [`local_sleep`].
 pub(crate) async fn local_timeout<T>(limit: Duration, work: impl Future<Output = T>) -> Option<T> {
     ahead_of(local_sleep(limit), work).await
 }
 
-async fn ahead_of<T>(timer: impl Future, work: impl Future<Output = T>) -> Option<T> {
+pub(crate) async fn ahead_of<T>(timer: impl Future, work: impl Future<Output = T>) -> Option<T> {
     tokio::select! {
         biased;
         output = work => Some(output),

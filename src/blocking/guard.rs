@@ -2,10 +2,11 @@
 
 use std::ops::Deref;
 
+use crate::clock::Clock;
 use crate::error::Error;
 use crate::lock::reentry::{OnThisThread, Scope};
 use crate::lock::{BRIEFLY, Hold};
-use crate::time::{block_on, timeout};
+use crate::time::block_on;
 
 /// Owns a granted lock, and derefs to its [`Hold`]. It can move between threads. With a type parameter, it is a
 /// [`Term`](super::Term) or a [`Presence`](super::Presence).
@@ -46,7 +47,7 @@ impl Owned for crate::Term {
 
 impl Owned for crate::Presence {
     fn give_up(self) {
-        block_on(timeout(BRIEFLY, self.remove()));
+        block_on(Clock::Real.timeout(BRIEFLY, self.remove()));
     }
 }
 

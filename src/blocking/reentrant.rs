@@ -5,10 +5,10 @@ use std::time::Duration;
 use super::cancel::wait_for;
 use super::verbs::run;
 use super::{Reentrant, ReentrantGuard};
+use crate::clock::Clock;
 use crate::error::{DeadlockKind, Error, LossReason};
 use crate::lock::reentry::{Access, Entries, Owner, revalidate};
 use crate::lock::{Guard, Hold, LockId, Recipe, Wait};
-use crate::time::{Moment, timeout};
 
 impl<R: Recipe> Reentrant<R> {
     /// Re-enters, with no I/O, if this thread holds the lock. Otherwise parks the thread until it has it.
@@ -115,13 +115,13 @@ async fn wait_or_try<F>(wait: Wait, enter: impl Fn(Wait) -> F) -> Result<Guard, 
 where
     F: Future<Output = Result<Guard, Error>>,
 {
-    let start = Moment::now();
+    let start = Clock::Real.now();
     let refusal = match enter(wait).await {
         Err(refusal @ Error::Deadlock { cause: DeadlockKind::SameThread, .. }) => refusal,
         outcome => return outcome,
     };
-    let left = if let Wait::For(left) = wait.less(Moment::now().since(start)) { left } else { Duration::MAX };
-    match timeout(left, enter(Wait::Never)).await {
+    let left = if let Wait::For(left) = wait.less(Clock::Real.now().since(start)) { left } else { Duration::MAX };
+    match Clock::Real.timeout(left, enter(Wait::Never)).await {
         None | Some(Err(Error::Busy { .. })) => Err(refusal),
         Some(outcome) => outcome,
     }

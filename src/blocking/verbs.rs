@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::cancel::wait_for;
 use super::{Broker, Controller, Election, Guard, Lock};
+use crate::clock::Clock;
 use crate::error::Error;
 use crate::lock::reentry::{Entries, Scope};
 use crate::lock::{Hold, Recipe, Wait, acquire};
@@ -92,5 +93,5 @@ impl Broker {
 
 /// Runs `body` and releases. `None` if the hold ended first, so that it is time to stand again.
 fn serve_term<T>(scope: Scope, guard: crate::Guard, body: impl FnOnce(Hold) -> T) -> Option<T> {
-    Guard::new(guard).run(scope, body).map_err(|error| block_on(pause_after(error))).ok()
+    Guard::new(guard).run(scope, body).map_err(|error| block_on(pause_after(Clock::Real, error))).ok()
 }

@@ -10,7 +10,6 @@ use super::Updates;
 use crate::error::Error;
 use crate::queue::Queues;
 use crate::session::{Link, Until, digest};
-use crate::time::sleep;
 
 /// Between an error and the next look. There may be nothing that a watch could wait for.
 pub(super) const ERROR_PAUSE: Duration = Duration::from_secs(1);
@@ -63,7 +62,7 @@ type Seen<S> = Result<Arc<Look<<S as Subject>::Value>>, Error>;
 async fn next<S: Subject>(queues: &Queues, subject: S, mut last: Option<Seen<S>>) -> Option<Seen<S>> {
     loop {
         if let Some(Err(_)) = last {
-            sleep(ERROR_PAUSE).await;
+            queues.session.clock.sleep(ERROR_PAUSE).await;
         }
         let (subject, known) = (subject.clone(), last.clone().and_then(Result::ok));
         let seen = queues.session.repeat(move |link| look_again(subject, link, known)).await;

@@ -62,7 +62,7 @@ also_blocking!(
         /// If the future is dropped after its first poll, the data is written all the same.
         pub async fn set(&self, data: impl Into<Vec<u8>>) -> Result<(), Error> {
             let (session, Shared { name, state, changed }) = (&self.queues.session, &*self.shared);
-            thread::check_caller(name.path())?;
+            session.check_caller(name.path())?;
             let (data, (reply, written)) = (checked(&self.queues, name, data.into())?, oneshot::channel());
             {
                 let mut state = state.lock();
@@ -106,7 +106,7 @@ also_blocking!(
 
 impl Presence {
     pub(crate) async fn start(queues: Arc<Queues>, name: Name, data: Vec<u8>) -> Result<Self, Error> {
-        thread::check_caller(name.path())?;
+        queues.session.check_caller(name.path())?;
         let data = checked(&queues, &name, data)?;
         let _share = queues.share(name.path())?;
         if let Name::Exact(path) = &name

@@ -11,9 +11,10 @@ use futures_util::future::{BoxFuture, join_all};
 use super::Hold;
 use super::term::Tenure;
 use crate::blocking::also_blocking;
+use crate::clock::Clock;
 use crate::error::{Error, LossReason};
 use crate::telemetry::Holding;
-use crate::time::{block_on, timeout};
+use crate::time::block_on;
 use crate::user_code::log;
 
 /// How long a release is awaited where nobody asked for its outcome. It goes on in the background.
@@ -93,8 +94,11 @@ impl Guard {
 
     pub(crate) fn new(hold: Hold, release: impl Release + 'static) -> Self {
         log!(debug, path = hold.path(), token = hold.token().get(), "granted");
+        #[cfg(feature = "sim")]
+        crate::sim::journal::note_hold(&hold, None);
         hold.hand_out();
-        Self(Arc::new(Grant { hold, owns: Owns::Lock(Box::new(release), Holding::start()) }))
+        let owns = Owns::Lock(Box::new(release), Holding::start(hold.clock()));
+        Self(Arc::new(Grant { hold, owns }))
     }
 
     /// One guard for all of `parts`, which must not be empty, sorted by path.
@@ -111,18 +115,19 @@ impl Guard {
     /// Releases, and waits just long enough that a program which then exits leaves no lock behind.
     /// Returns the loss, if the release has found one.
     pub(crate) async fn unlock_briefly(self) -> Option<Error> {
-        confirmed_briefly(self.release()).await
+        confirmed_briefly(self.clock(), self.release()).await
     }
 
     /// As [`unlock_briefly`](Self::unlock_briefly), parking this thread.
     pub(crate) fn unlock_blocking(self) -> Option<Error> {
         let releases = self.release();
-        if releases.is_empty() { None } else { block_on(confirmed_briefly(releases)) }
+        if releases.is_empty() { None } else { block_on(confirmed_briefly(Clock::Real, releases)) }
     }
 
     /// As [`unlock_briefly`](Self::unlock_briefly), last to first, with one wait for them all.
     pub(crate) async fn unlock_all(guards: Vec<Guard>) {
-        confirmed_briefly(guards.into_iter().rev().flat_map(Guard::release).collect()).await;
+        let Some(clock) = guards.first().map(|guard| guard.clock()) else { return };
+        confirmed_briefly(clock, guards.into_iter().rev().flat_map(Guard::release).collect()).await;
     }
 
     /// Releases what a call had taken before it met `error`.
@@ -150,11 +155,11 @@ async fn confirmed(releases: Vec<Confirmation>) -> Result<(), Error> {
     join_all(releases).await.into_iter().collect()
 }
 
-async fn confirmed_briefly(releases: Vec<Confirmation>) -> Option<Error> {
+async fn confirmed_briefly(clock: Clock, releases: Vec<Confirmation>) -> Option<Error> {
     if releases.is_empty() {
         return None;
     }
-    timeout(BRIEFLY, confirmed(releases)).await?.err().filter(|error| matches!(error, Error::Lost { .. }))
+    clock.timeout(BRIEFLY, confirmed(releases)).await?.err().filter(|error| matches!(error, Error::Lost { .. }))
 }
 
 impl Grant {

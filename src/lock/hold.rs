@@ -12,9 +12,10 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::Lease;
+use crate::clock::Clock;
 use crate::error::{Error, LossReason};
 use crate::lock::{ClientId, LockId};
-use crate::time::{block_on, timeout};
+use crate::time::block_on;
 use crate::user_code::{contain_waker, log};
 
 /// A number that grows from one exclusive grant of a lock to the next.
@@ -183,7 +184,7 @@ impl Hold {
 
     /// Parks this thread until the hold ends, or returns `None` after `limit`.
     pub fn lost_blocking(&self, limit: Duration) -> Option<LossReason> {
-        block_on(timeout(limit, self.lost()))
+        block_on(Clock::Real.timeout(limit, self.lost()))
     }
 
     /// Whether someone has asked the holder to let go, with [`Locker::revoke`](crate::Locker::revoke)
@@ -200,7 +201,7 @@ impl Hold {
 
     /// Parks this thread as [`revoked`](Self::revoked) waits, or returns false after `limit`.
     pub fn revoked_blocking(&self, limit: Duration) -> bool {
-        block_on(timeout(limit, self.revoked())).is_some()
+        block_on(Clock::Real.timeout(limit, self.revoked())).is_some()
     }
 
     /// Waits until someone else waits for the lock, in any process or language, or until the hold has ended.
@@ -220,7 +221,7 @@ impl Hold {
 
     /// Parks this thread as [`contended`](Self::contended) waits, or returns false after `limit`.
     pub fn contended_blocking(&self, limit: Duration) -> bool {
-        block_on(timeout(limit, self.contended())).is_some()
+        block_on(Clock::Real.timeout(limit, self.contended())).is_some()
     }
 
     /// The path of the lock. For a multi-lock it is the first of its [`paths`](Self::paths), to which
@@ -282,6 +283,10 @@ impl Hold {
         self.0.lock.client
     }
 
+    pub(crate) fn clock(&self) -> Clock {
+        self.client().clock
+    }
+
     pub(crate) fn lease(&self) -> Arc<Lease> {
         self.0.lease.clone()
     }
@@ -329,6 +334,8 @@ impl Hold {
                 log!(warn, path, token, %reason, "lost");
             }
             crate::telemetry::count_loss(reason);
+            #[cfg(feature = "sim")]
+            crate::sim::journal::note_hold(self, Some(reason));
         }
         self.wholes().iter().for_each(Hold::log_end);
     }

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use crate::clock::Clock;
+
 /// A lock's identity within this process: the client that it came from, and its path.
 ///
 /// Two handles with equal ids are the same lock as far as re-entry goes.
@@ -16,7 +18,7 @@ impl LockId {
     /// An id that equals only its clones and its [`sibling`](Self::sibling)s with this path. It is for a fake,
     /// or a [store of your own](crate::store::Grant).
     pub fn new(path: &str) -> Self {
-        ClientId::unique().lock(path)
+        ClientId::unique(Clock::Real).lock(path)
     }
 
     /// The id of the same client's lock at `path`.
@@ -32,12 +34,15 @@ impl LockId {
 
 /// Tells one locker from another.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct ClientId(u64);
+pub(crate) struct ClientId {
+    number: u64,
+    pub(crate) clock: Clock,
+}
 
 impl ClientId {
-    pub(crate) fn unique() -> Self {
+    pub(crate) fn unique(clock: Clock) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
-        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+        Self { number: NEXT.fetch_add(1, Ordering::Relaxed), clock }
     }
 
     pub(crate) fn lock(self, path: &str) -> LockId {

@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 
+use crate::clock::Clock;
 use crate::error::LossReason;
-use crate::time::{Moment, run_on_timers, sleep};
+use crate::time::{Moment, run_on_timers};
 
 /// Timers stand still during suspend, so none is trusted for longer than this.
 const LONGEST_SLEEP: Duration = Duration::from_millis(500);
@@ -21,6 +22,8 @@ pub(crate) const USUAL_GRACE: Duration = Duration::from_secs(20);
 pub(crate) struct Lease {
     /// A [`Moment`]. Whoever sees it pass sets it to zero, which makes a racing extension fail.
     until: AtomicU64,
+    /// `None` for a lease that time does not wear down.
+    clock: Option<Clock>,
     reason: OnceLock<LossReason>,
     pub(super) ended: Notify,
     alarm_is_set: AtomicBool,
@@ -28,9 +31,14 @@ pub(crate) struct Lease {
 }
 
 impl Lease {
-    pub(crate) fn new(until: Moment) -> Self {
+    pub(crate) fn new(clock: Clock, until: Moment) -> Self {
         let (reason, ended, alarm_is_set) = Default::default();
-        Self { until: AtomicU64::new(until.0), reason, ended, alarm_is_set, grace: USUAL_GRACE }
+        Self { until: AtomicU64::new(until.0), clock: Some(clock), reason, ended, alarm_is_set, grace: USUAL_GRACE }
+    }
+
+    /// One that has `left` to run until it is ended, as if it were renewed at every moment.
+    pub(crate) fn standing(left: Duration) -> Self {
+        Self { clock: None, ..Self::new(Clock::Real, Moment::default() + left) }
     }
 
     pub(crate) fn with_grace(self, grace: Duration) -> Self {
@@ -49,7 +57,7 @@ impl Lease {
             if until == 0 {
                 return Err(*self.reason.get_or_init(|| LossReason::LeaseExpired));
             }
-            let left = Moment(until).since(Moment::now());
+            let left = Moment(until).since(self.clock.map(Clock::now).unwrap_or_default());
             if !left.is_zero() {
                 return Ok(left);
             }
@@ -78,11 +86,13 @@ impl Lease {
         if crate::thread::is_forked() {
             // Nothing here can renew the lease, or wake a holder when it ends.
             self.end(LossReason::Closed);
-        } else if !self.alarm_is_set.swap(true, SeqCst) {
+        } else if let Some(clock) = self.clock
+            && !self.alarm_is_set.swap(true, SeqCst)
+        {
             let lease = Arc::downgrade(self);
             run_on_timers(async move {
                 while let Some(Ok(left)) = lease.upgrade().map(|lease| lease.remaining()) {
-                    sleep(left.min(LONGEST_SLEEP)).await;
+                    clock.sleep(left.min(LONGEST_SLEEP)).await;
                 }
             });
         }
@@ -106,7 +116,7 @@ mod tests {
 
     #[test]
     fn a_lapse_that_nobody_saw_is_still_final() {
-        let lease = Lease::new(Moment::now());
+        let lease = Lease::new(Clock::Real, Moment::now());
         assert!(!lease.extend(Moment::now() + HOUR));
         lease.end(LossReason::Closed);
         assert_eq!(lease.remaining(), Err(LossReason::LeaseExpired));
@@ -114,14 +124,14 @@ mod tests {
 
     #[test]
     fn an_extension_never_shortens() {
-        let lease = Lease::new(Moment::now() + HOUR);
+        let lease = Lease::new(Clock::Real, Moment::now() + HOUR);
         assert!(lease.extend(Moment::now()));
         assert!(lease.remaining().unwrap() > HOUR / 2);
     }
 
     #[test]
     fn the_first_reason_stands() {
-        let lease = Lease::new(Moment::now() + HOUR);
+        let lease = Lease::new(Clock::Real, Moment::now() + HOUR);
         lease.end(LossReason::SessionExpired);
         lease.end(LossReason::Closed);
         assert!(!lease.extend(Moment::now() + HOUR));

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::Guard;
-use crate::time::{off_timers, run_on_timers, sleep};
+use crate::time::{off_timers, run_on_timers};
 
 /// Keeps a guard until the grace of its lease has passed since its loss.
 pub(super) struct Tenure {
@@ -25,14 +25,14 @@ impl Tenure {
         run_on_timers(async move {
             let overdue = async {
                 hold.lost().await;
-                sleep(hold.lease().grace()).await;
+                hold.clock().sleep(hold.lease().grace()).await;
             };
             tokio::select! {
                 biased;
                 _ = dropped => {}
                 () = overdue => {
                     let guard = kept.upgrade().and_then(|guard| guard.lock().take());
-                    off_timers(move || drop(guard));
+                    off_timers(hold.clock(), move || drop(guard));
                 }
             }
         });

@@ -11,7 +11,6 @@ use tokio::sync::oneshot;
 use super::{Attempt, Data, Joined, Kind, Rule};
 use crate::error::Error;
 use crate::lock::{BRIEFLY, Guard};
-use crate::time::timeout;
 use crate::user_code::contain_waker;
 
 pub(crate) struct Guess {
@@ -58,7 +57,9 @@ impl Attempt {
 impl Guess {
     /// Gives up `guesses`, and waits briefly until their nodes are gone.
     pub(crate) async fn withdraw_all(guesses: impl IntoIterator<Item = Self>) {
-        let outcomes = guesses.into_iter().map(|mut guess| contain_waker(guess.place.ticket.hand_back()));
-        timeout(BRIEFLY, join_all(outcomes)).await;
+        let mut guesses = guesses.into_iter().peekable();
+        let Some(clock) = guesses.peek().map(|guess| guess.place.ticket.queues.session.clock) else { return };
+        let outcomes = guesses.map(|mut guess| contain_waker(guess.place.ticket.hand_back()));
+        clock.timeout(BRIEFLY, join_all(outcomes)).await;
     }
 }

@@ -51,8 +51,7 @@ use crate::error::Error;
 use crate::lock::{ClientId, Guard, LockId, Wait};
 use crate::session::{Session, Share, path};
 use crate::telemetry::Waiting;
-use crate::thread;
-use crate::time::{Moment, timeout};
+use crate::time::Moment;
 use crate::user_code::contain;
 
 /// The data by which Curator asks a holder to let go.
@@ -77,7 +76,7 @@ pub(crate) struct Queues {
 
 impl Queues {
     pub(crate) fn new(session: Session, bookkeeping: String, detector: Option<Detector>, upkeep: Upkeep) -> Arc<Self> {
-        let (client, inboxes) = (ClientId::unique(), Arc::<Inboxes>::default());
+        let (client, inboxes) = (session.client, Arc::<Inboxes>::default());
         let (caches, next_id, presences) = Default::default();
         let sweeper = Arc::new(Sweeper::new(inboxes.clone(), upkeep));
         let task = sweeper.clone();
@@ -104,17 +103,17 @@ impl Queues {
     where
         F: Future<Output = Result<T, Error>>,
     {
-        thread::check_caller(path)?;
+        self.session.check_caller(path)?;
         let (patient, detects) = (wait != Wait::Never, wait.is_endless());
         let attempt = Attempt { queues: self.clone(), patient, detects, in_semaphore: false, progress: Arc::default() };
         let span = contain(|| tracing::debug_span!("acquire", path)).unwrap_or_else(tracing::Span::none);
         let work = acquire(attempt.clone()).instrument(span);
-        let waiting = Waiting::start();
+        let waiting = Waiting::start(self.session.clock);
         tokio::pin!(work);
         let outcome = match wait {
             Wait::Forever => return waiting.finish(work.await),
             Wait::Never => Box::pin(self.session.while_advancing(&mut work, || attempt.last_step())).await,
-            Wait::For(limit) => Box::pin(timeout(limit, &mut work)).await.ok_or(limit),
+            Wait::For(limit) => Box::pin(self.session.clock.timeout(limit, &mut work)).await.ok_or(limit),
         };
         waiting.finish(match outcome {
             Ok(Err(Error::Busy { .. })) => Err(Error::busy(path)),
@@ -210,7 +209,7 @@ impl Attempt {
 
     /// Notes that it has been granted one of the nodes that it needs.
     fn advance(&self) {
-        *self.progress.lock() = Progress { advanced: Moment::now(), ..Progress::default() };
+        *self.progress.lock() = Progress { advanced: self.queues.session.clock.now(), ..Progress::default() };
     }
 
     /// Waits until no earlier node conflicts with ours.

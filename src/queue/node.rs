@@ -103,7 +103,7 @@ impl Kind {
 
     /// A name without its number. It is unique, so a node whose reply was lost can be found by it.
     pub(super) fn stem(self) -> String {
-        let id = crate::platform::uuid();
+        let id = crate::clock::Clock::own().uuid();
         let marker = self.marker();
         if self.is_kazoo() { format!("{}{marker}", id.simple()) } else { format!("_c_{id}{marker}") }
     }

@@ -11,7 +11,6 @@ use crate::error::{Error, LossReason};
 use crate::lock::{BRIEFLY, Confirmation, Guard, Hold, Release};
 use crate::session::{Session, Share};
 use crate::thread;
-use crate::time::timeout;
 use crate::user_code::contain_waker;
 
 /// A place in a queue that has not been granted yet. Dropping it gives it up.
@@ -40,7 +39,8 @@ impl Joined {
             }
             Err(error) => {
                 // Or else the node of this failed try could make the caller's next one fail.
-                Box::pin(timeout(BRIEFLY, contain_waker(ticket.hand_back())).map(|_| Err(error))).await
+                let clock = ticket.queues.session.clock;
+                Box::pin(clock.timeout(BRIEFLY, contain_waker(ticket.hand_back())).map(|_| Err(error))).await
             }
         }
     }
@@ -111,7 +111,7 @@ impl Release for Ticket {
 
 /// Waits for the outcome of a release. Its sender is dropped once the node is gone.
 pub(crate) async fn confirm(session: &Session, path: &str, outcome: oneshot::Receiver<Error>) -> Result<(), Error> {
-    thread::check_caller(path)?;
+    session.check_caller(path)?;
     match session.while_answered(contain_waker(outcome)).await {
         Ok(Ok(failure)) => Err(failure),
         // Closing the locker deletes its nodes too.

@@ -8,11 +8,11 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use crate::blocking::also_blocking;
+use crate::clock::Clock;
 use crate::error::Error;
 use crate::fence::transaction::Transaction;
 use crate::lock::Hold;
 use crate::locker::Locker;
-use crate::platform::uuid;
 use crate::queue::Queues;
 use crate::session::{Contents, Fault, Link, Mode, MultiFault, Op, Session, path};
 
@@ -63,7 +63,7 @@ async fn start(queues: &Arc<Queues>, hold: &Hold, period: Duration) -> Result<()
     let stamp = stamps.path_of(hold.path());
     path::validate(&session.servers.chroot, &stamp)?;
     // After a lost reply, this shows whether the stamp is this call's.
-    let run = uuid().to_string();
+    let run = session.clock.uuid().to_string();
     // A run that is let through early must not shorten the time for which `prune` keeps the stamp.
     let ours = |last: &[u8]| {
         let millis = u64::try_from(period.as_nanos().div_ceil(1_000_000)).unwrap_or(u64::MAX);
@@ -156,7 +156,7 @@ async fn read(link: Rc<Link>, stamp: String) -> Result<Option<Contents>, Error> 
 
 /// In milliseconds. Only a write shows it, so this makes one that leaves nothing under `parent`.
 async fn servers_time(link: Rc<Link>, parent: String) -> Result<i64, Error> {
-    let (path, acl) = (path::join(&parent, &uuid().to_string()), link.config.node_acl.clone());
+    let (path, acl) = (path::join(&parent, &Clock::own().uuid().to_string()), link.config.node_acl.clone());
     let ops = [
         Op::Create { path: path.clone(), data: Vec::new(), mode: Mode::Persistent, acl },
         Op::SetData { path: path.clone(), data: Vec::new(), version: None },

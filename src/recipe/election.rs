@@ -7,6 +7,7 @@ use futures_util::stream;
 
 use super::mutex::MutexRecipe;
 use crate::blocking::also_blocking;
+use crate::clock::Clock;
 use crate::data::Updates;
 use crate::data::observe::{Sight, Subject};
 use crate::error::Error;
@@ -14,7 +15,6 @@ use crate::lock::reentry::Scope;
 use crate::lock::{AnyStoreRecipe, DistributedLock, Guard, Hold, Lock, Participant, Recipe, Wait, acquire};
 use crate::queue::{Dialect, Kind, Listing, Queues, describe};
 use crate::session::{Link, Until};
-use crate::time::sleep;
 use crate::user_code::log;
 
 /// A leader election, on any store. Every call is a candidate of its own.
@@ -223,20 +223,21 @@ pub(super) async fn serve_term<F: Future>(
     guard: Guard,
     body: impl FnOnce(Hold) -> F,
 ) -> Option<F::Output> {
+    let clock = guard.clock();
     match scope.run(guard, body).await {
         Ok(output) => Some(output),
         Err(error) => {
-            pause_after(error).await;
+            pause_after(clock, error).await;
             None
         }
     }
 }
 
 /// What a candidate of any kind does between a lost term and its next campaign.
-pub(crate) async fn pause_after(error: Error) {
+pub(crate) async fn pause_after(clock: Clock, error: Error) {
     log!(warn, %error, "standing again");
     // A store whose grants arrive lost must not make the caller spin.
-    sleep(Duration::from_millis(10)).await;
+    clock.sleep(Duration::from_millis(10)).await;
 }
 
 /// The first in line at a path.

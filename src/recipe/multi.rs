@@ -18,7 +18,6 @@ use crate::lock::reentry::{
 };
 use crate::lock::{Guard, Lock, LockId, Participant, Recipe, Reentrant, Wait, acquire};
 use crate::queue::{Attempt, Data, Guess, Guessed, Kind, Queues, Rule};
-use crate::time::Moment;
 
 /// Paths whose participants are read at once. Each read has a deadline of its own.
 const READS_IN_FLIGHT: usize = 64;
@@ -102,11 +101,12 @@ impl Recipe for MultiLockRecipe {
     /// It goes path by path, since the caller may hold some already.
     async fn take_reentrant(&self, wait: Wait, owner: Option<&Owner>, _writer: Option<Guard>) -> Result<Guard, Error> {
         self.check_fits()?;
-        let start = Moment::now();
+        let clock = self.queues.session.clock;
+        let start = clock.now();
         loop {
             let (mut parts, taken) = (Vec::new(), Arc::<Taken>::default());
             for id in self.ids.iter() {
-                let part = pin!(self.enter_part(id, wait.less(Moment::now().since(start)), owner));
+                let part = pin!(self.enter_part(id, wait.less(clock.now().since(start)), owner));
                 match on_behalf_of(taken.clone(), part).await {
                     Ok(part) => parts.push(taken.add(part)),
                     Err(error) => return Err(Guard::roll_back(parts, self.as_whole(error, wait)).await),

@@ -53,7 +53,7 @@ pub(crate) struct SessionKey {
 }
 
 /// The cause for a server that has let a handshake time out.
-pub(super) const SILENT: &str = "it does not answer";
+pub(crate) const SILENT: &str = "it does not answer";
 
 /// Why a server gave us no connection.
 pub(crate) enum Rejection {

@@ -52,11 +52,12 @@ pub(crate) use servers::Servers;
 pub(crate) use sharing::{Common, Sharing, digest};
 use tokio::sync::{broadcast, mpsc, oneshot};
 
+use crate::clock::Clock;
 use crate::error::Error;
 use crate::exit::Unfinished;
-use crate::lock::BRIEFLY;
+use crate::lock::{BRIEFLY, ClientId};
 use crate::thread;
-use crate::time::{Moment, block_on, timeout};
+use crate::time::{Moment, block_on};
 use crate::user_code::contain_waker;
 
 /// A call that gets no further fails after this many connect timeouts, even if the servers answer.
@@ -100,6 +101,8 @@ pub enum SessionEvent {
 pub(crate) struct Session {
     pub(crate) config: Arc<Config>,
     pub(crate) servers: Servers,
+    pub(crate) client: ClientId,
+    pub(crate) clock: Clock,
     tasks: mpsc::UnboundedSender<Option<NewTask>>,
     health: Arc<Health>,
     pub(crate) room: Arc<Room>,
@@ -115,14 +118,10 @@ pub(crate) struct Session {
 
 impl Session {
     /// Starts the session thread, and returns without waiting for a server.
-    pub(crate) fn start<N: Network + Send + 'static>(
-        config: Config,
-        servers: Servers,
-        network: impl FnOnce(Arc<Config>, Servers) -> Result<N, Error>,
-    ) -> Result<Self, Error> {
+    pub(crate) fn start(config: Config, servers: Servers) -> Result<Self, Error> {
         config.validate()?;
         let config = Arc::new(config);
-        let network = network(config.clone(), servers.clone())?;
+        let (network, client @ ClientId { clock, .. }) = network_for(&config, &servers)?;
         let (health, status) = (Arc::<Health>::default(), Arc::<Mutex<Status>>::default());
         let ((tasks, inbox), (running, finished)) = (mpsc::unbounded_channel(), mpsc::channel(1));
         let (announcements, events) = broadcast::channel(64);
@@ -137,12 +136,17 @@ impl Session {
         };
         let unfinished = Arc::<OnceLock<_>>::default();
         let theirs = unfinished.clone();
-        thread::start("zklock-session", false, &servers.to_string(), || async move {
-            keeper.run(&network, inbox).await;
+        thread::start(clock, "zklock-session", false, &servers.to_string(), || async move {
+            keeper.run(&*network, inbox).await;
             drop((finished, theirs));
         })?;
         let lingers = AtomicBool::new(false);
-        Ok(Self { config, servers, tasks, health, room, status, events, running, lingers, unfinished })
+        Ok(Self { config, servers, client, clock, tasks, health, room, status, events, running, lingers, unfinished })
+    }
+
+    /// Refuses a caller that would wait in vain for the session thread. `path` is for the error.
+    pub(crate) fn check_caller(&self, path: &str) -> Result<(), Error> {
+        thread::check_caller(self.clock, path)
     }
 
     pub(crate) fn status(&self) -> Status {
@@ -158,8 +162,9 @@ impl Session {
     }
 
     pub(crate) fn events(&self) -> BoxStream<'static, SessionEvent> {
-        let next = |mut events: broadcast::Receiver<_>| async move {
-            while thread::check_caller("/").is_ok() {
+        let clock = self.clock;
+        let next = move |mut events: broadcast::Receiver<_>| async move {
+            while thread::check_caller(clock, "/").is_ok() {
                 let event = contain_waker(pin!(events.recv())).await;
                 match event {
                     Ok(event) => return Some((event, events)),
@@ -183,7 +188,7 @@ impl Session {
         T: Send + 'static,
         F: Future<Output = Result<T, Error>> + 'static,
     {
-        thread::check_caller("/")?;
+        self.check_caller("/")?;
         let (mut reply, outcome) = oneshot::channel();
         self.spawn(|links| async move {
             tokio::select! {
@@ -259,15 +264,15 @@ impl Session {
         work: impl Future<Output = T>,
         last_step: impl Fn() -> Option<Moment>,
     ) -> Result<T, Duration> {
-        let (mut work, start, limit) = (pin!(work), Moment::now(), self.config.connect_timeout);
+        let (mut work, start, limit) = (pin!(work), self.clock.now(), self.config.connect_timeout);
         let (mut waited, mut more) = (Duration::ZERO, limit);
         while !more.is_zero() {
-            if let Some(output) = timeout(more, &mut work).await {
+            if let Some(output) = self.clock.timeout(more, &mut work).await {
                 return Ok(output);
             }
             waited = waited.saturating_add(more);
             let stalled = last_step().map(|step| step.max(start) + limit.saturating_mul(MOST_TIMEOUTS));
-            more = stalled.unwrap_or_default().min(self.health.answered() + limit).since(Moment::now());
+            more = stalled.unwrap_or_default().min(self.health.answered() + limit).since(self.clock.now());
         }
         Err(Duration::from_millis(waited.as_millis() as u64).max(limit))
     }
@@ -275,7 +280,7 @@ impl Session {
     /// The error of a call whose time has run out while it waited for the servers.
     pub(crate) fn unreachable(&self, path: &str, waited: Duration) -> Error {
         let lately = (waited / 2).min(self.config.session_timeout / 4);
-        let answering = Moment::now().since(self.health.heard()) < lately;
+        let answering = self.clock.now().since(self.health.heard()) < lately;
         let (servers, cause) = (self.servers.to_string(), self.health.attempts());
         self.health.refusal().unwrap_or(Error::unanswered(path, &servers, waited, answering, cause))
     }
@@ -285,10 +290,19 @@ impl Session {
         if !thread::is_forked() {
             let _ = self.tasks.send(None);
         }
-        if thread::check_caller("/").is_ok() {
-            timeout(limit, contain_waker(pin!(self.running.closed()))).await;
+        if self.check_caller("/").is_ok() {
+            self.clock.timeout(limit, contain_waker(pin!(self.running.closed()))).await;
         }
     }
+}
+
+/// The network that leads to `servers`, and an id that has the clock by which they run.
+fn network_for(config: &Arc<Config>, servers: &Servers) -> Result<(Box<dyn Network + Send>, ClientId), Error> {
+    #[cfg(feature = "sim")]
+    if let Some((wires, client)) = crate::sim::address::wires_to(servers, config)? {
+        return Ok((Box::new(wires), client));
+    }
+    Ok((Box::new(Tcp::new(config.clone(), servers.clone())?), ClientId::unique(Clock::Real)))
 }
 
 /// Runs `work` until `stop` is done. If both are, `stop` wins. The future keeps room for each of them twice,

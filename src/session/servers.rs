@@ -54,7 +54,7 @@ impl Servers {
     }
 
     /// Each host, without brackets, and its port.
-    pub(super) fn endpoints(&self) -> impl Iterator<Item = (&str, u16)> {
+    pub(crate) fn endpoints(&self) -> impl Iterator<Item = (&str, u16)> {
         let split = self.hosts.iter().filter_map(|host| host.rsplit_once(':'));
         split.filter_map(|(host, port)| Some((host.trim_matches(['[', ']']), port.parse().ok()?)))
     }

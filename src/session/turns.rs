@@ -9,7 +9,7 @@ use tokio::sync::{Mutex, oneshot};
 
 use super::{Link, Session};
 use crate::error::Error;
-use crate::time::{Moment, local_timeout};
+use crate::time::local_timeout;
 
 /// Dropping this ends the turn.
 type Turn = oneshot::Receiver<()>;
@@ -22,7 +22,7 @@ impl Session {
     /// a caller that is no longer polled does not stop the others. Hence it only saves requests, and excludes nobody.
     pub(crate) async fn turn(&self, path: &str) -> Result<Turn, Error> {
         let at = Arc::<str>::from(path);
-        let turn = self.while_advancing(self.repeat(move |link| take(link, at)), || Some(Moment::now()));
+        let turn = self.while_advancing(self.repeat(move |link| take(link, at)), || Some(self.clock.now()));
         turn.await.unwrap_or_else(|waited| Err(self.unreachable(path, waited)))
     }
 }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::backend::{Backend, Timing};
@@ -24,9 +25,11 @@ also_blocking!(
     impl Store {
         /// A store in this process, for unit tests. Its clones exclude each other; two stores do not.
         ///
+        /// In a tokio runtime whose clock is paused, its async calls wait by that clock.
+        ///
         /// # Errors
         ///
-        /// [`Error::Other`] if its thread cannot be started.
+        /// [`Error::Other`] if the thread for timers cannot be started.
         pub fn local() -> Result<Self, Error> {
             Self::builder().local()
         }
@@ -145,7 +148,7 @@ impl Builder {
     ///
     /// [`Error::InvalidInput`] for a setting out of range, [`Error::Other`] if no thread can be started.
     pub fn local(self) -> Result<Store, Error> {
-        self.start("this process".into(), Local::default)
+        Ok(Store(Arc::new(Local::new(self.checked_timing()?)?)))
     }
 
     /// An etcd cluster, as `host:2379,host:2379`, with or without `http://`, or with `https://`.
@@ -292,13 +295,17 @@ impl Builder {
     }
 
     fn start<B: Backend>(self, servers: String, backend: impl FnOnce() -> B + Send + 'static) -> Result<Store, Error> {
+        Ok(Store(Arc::new(Worker::start(servers, self.checked_timing()?, backend)?)))
+    }
+
+    fn checked_timing(&self) -> Result<Timing, Error> {
         if !(Duration::from_secs(1)..=Duration::from_secs(24 * 3600)).contains(&self.timing.ttl) {
             return Err(Error::invalid("TTL", "it must be from 1 s to 24 hours"));
         }
         if self.timing.connect_timeout.is_zero() {
             return Err(Error::invalid("connect timeout", "it must be more than zero"));
         }
-        Worker::start(servers, self.timing, backend).map(Store)
+        Ok(self.timing)
     }
 }
 

@@ -19,6 +19,7 @@ use super::backend::{Acquisition, Answer, Backend, Fault, Grant, Renewal};
 use super::connection::BEFORE_WATCHING;
 use super::status::Status;
 use super::worker::Context;
+use crate::clock::Clock;
 use crate::error::{Error, LossReason};
 use crate::exit::Unfinished;
 use crate::lock::{BRIEFLY, Confirmation, FencingToken, Guard, Hold, Lease, LockId, Release, Wait};
@@ -180,7 +181,7 @@ impl Contender<'_> {
     /// Hands out the guard, keeps its lease going until the hold ends, and leaves.
     async fn hold(&self, acquisition: &mut impl Acquisition, grant: Grant, reply: Reply) {
         let Context { timing, holds, .. } = self.context;
-        let lease = Arc::new(Lease::new(self.lease_end(grant.since)));
+        let lease = Arc::new(Lease::new(Clock::Real, self.lease_end(grant.since)));
         let hold = Hold::new(self.id.clone(), grant.node, FencingToken::new(grant.token), lease.clone());
         holds.lock().insert(self.id.path.clone(), hold.clone());
         self.note(|status| (status.hold, status.doubt_until) = (Some(hold.clone()), Moment::default()));
@@ -334,7 +335,7 @@ impl Release for Unlock {
         let Self { leaving, confirmed, limit, unanswered, .. } = *self;
         leaving.get_or_init(Unfinished::new);
         Box::pin(async move {
-            crate::time::timeout(limit, contain_waker(confirmed)).await.and_then(Result::ok).unwrap_or(Err(unanswered))
+            Clock::Real.timeout(limit, contain_waker(confirmed)).await.and_then(Result::ok).unwrap_or(Err(unanswered))
         })
     }
 }

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 
+use crate::clock::Clock;
 use crate::error::{Error, LossReason};
 use crate::lock::{Confirmation, FencingToken, Guard, Hold, Lease, LockId, Release, USUAL_GRACE};
 use crate::time::{Moment, off_timers, run_on_timers};
@@ -45,14 +46,14 @@ impl Grant {
     where
         F: Future<Output = Result<(), Error>> + Send + 'static,
     {
-        let lease = Lease::new(end_of(since, lease)).with_grace(lease.min(USUAL_GRACE));
+        let lease = Lease::new(Clock::Real, end_of(since, lease)).with_grace(lease.min(USUAL_GRACE));
         // No locker may take it for its own, even if `id` is borrowed: no node of ours would fence its transactions.
         let hold = Hold::new(LockId::new(id.path()), id.path().into(), token, Arc::new(lease));
         let (guard, watched) = (Guard::new(hold.clone(), Releaser(release)), hold.clone());
         // Whoever ends a hold logs that, but a lease runs out by itself.
         run_on_timers(async move {
             if watched.lost().await == LossReason::LeaseExpired {
-                off_timers(move || watched.log_end());
+                off_timers(Clock::Real, move || watched.log_end());
             }
         });
         (guard, Self(hold))
@@ -76,7 +77,7 @@ impl Grant {
 
 /// Our clock is read first, so a pause between the two readings only shortens the lease.
 fn end_of(since: Instant, lease: Duration) -> Moment {
-    Moment::now() + lease.saturating_sub(since.elapsed())
+    Clock::Real.now() + lease.saturating_sub(since.elapsed())
 }
 
 struct Releaser<R>(R);

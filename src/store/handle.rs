@@ -1,13 +1,15 @@
 //! The public handle of a store. The functions that make one are in `builder.rs`.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
+use async_trait::async_trait;
+
 use super::mutex::{Key, Mutex};
-use super::worker::Worker;
 use crate::blocking::also_blocking;
 use crate::error::Error;
-use crate::lock::ReentrantMutex;
+use crate::lock::{ClientId, Guard, LockId, ReentrantMutex, Wait};
 use crate::recipe::Election;
 
 /// A client of one store. It is a cheap clone, and works under any runtime or none.
@@ -15,7 +17,31 @@ use crate::recipe::Election;
 /// Its connections and renewals run on a thread of its own, which ends once the store, its locks
 /// and its guards have all been dropped. For threads, convert it to a [`blocking::Store`](crate::blocking::Store).
 #[derive(Clone)]
-pub struct Store(pub(super) Worker);
+pub struct Store(pub(super) Arc<dyn Service>);
+
+/// What is behind a [`Store`]: a thread that talks to servers, or the in-process store.
+#[async_trait]
+pub(super) trait Service: Send + Sync {
+    fn client(&self) -> ClientId;
+
+    /// Their addresses, without credentials.
+    fn servers(&self) -> &str;
+
+    fn ttl(&self) -> Duration;
+
+    /// Dropping the future gives up the wait.
+    async fn acquire(&self, id: &LockId, wait: Wait) -> Result<Guard, Error>;
+
+    fn simulate_loss(&self, path: &str) -> bool;
+
+    async fn close(&self);
+}
+
+impl fmt::Debug for dyn Service {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Store").field("servers", &self.servers()).field("ttl", &self.ttl()).finish_non_exhaustive()
+    }
+}
 
 also_blocking!(
     use crate::blocking::AnyMutex as Mutex;

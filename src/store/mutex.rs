@@ -1,10 +1,11 @@
 //! The one lock type of every store.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::worker::Worker;
+use super::handle::Service;
 use crate::error::Error;
 use crate::lock::{AnyStoreRecipe, DistributedLock, Guard, Lock, LockId, Wait};
 use crate::telemetry::Waiting;
@@ -29,12 +30,12 @@ pub type Mutex = Lock<AnyStoreRecipe>;
 /// The lock at one path of a store.
 #[derive(Debug)]
 pub(super) struct Key {
-    worker: Worker,
+    store: Arc<dyn Service>,
     id: LockId,
 }
 
 impl Key {
-    pub(super) fn new(worker: Worker, path: &str) -> Result<Self, Error> {
+    pub(super) fn new(store: Arc<dyn Service>, path: &str) -> Result<Self, Error> {
         let cause = if path.is_empty() {
             "it is empty".into()
         } else if path.len() > LONGEST_PATH {
@@ -42,13 +43,13 @@ impl Key {
         } else if path.contains(char::is_control) {
             "it has a control character".into()
         } else {
-            return Ok(Self { id: worker.lock_id(path), worker });
+            return Ok(Self { id: store.client().lock(path), store });
         };
         Err(Error::invalid(format!("path {:?}", path.chars().take(40).collect::<String>()), cause))
     }
 
     async fn take(&self, wait: Wait) -> Result<Guard, Error> {
-        Waiting::start().finish(self.worker.acquire(&self.id, wait).await)
+        Waiting::start(self.id.client.clock).finish(self.store.acquire(&self.id, wait).await)
     }
 }
 

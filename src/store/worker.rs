@@ -1,7 +1,6 @@
 //! A store's thread, and the handle through which callers reach it.
 
 use std::collections::HashMap;
-use std::fmt;
 use std::panic::AssertUnwindSafe;
 use std::pin::pin;
 use std::rc::Rc;
@@ -9,6 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
+use async_trait::async_trait;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use scopeguard::ScopeGuard;
@@ -17,11 +17,12 @@ use tokio::task::LocalSet;
 
 use super::backend::{Backend, Timing};
 use super::contender::{Leaving, Request, Shared, contend};
+use super::handle::Service;
+use crate::clock::Clock;
 use crate::error::{Cause, Error, LossReason};
 use crate::exit::Unfinished;
 use crate::lock::{ClientId, Guard, Hold, LockId, Wait};
 use crate::thread;
-use crate::time::{Moment, timeout};
 use crate::user_code::contain_waker;
 
 /// What a store's callers share with its thread.
@@ -46,7 +47,6 @@ impl Context {
     }
 }
 
-#[derive(Clone)]
 pub(super) struct Worker {
     client: ClientId,
     context: Arc<Context>,
@@ -64,27 +64,34 @@ impl Worker {
         let context = Arc::new(Context { servers, timing, reached, closed, holds });
         let (requests, inbox) = mpsc::unbounded_channel();
         let theirs = context.clone();
-        thread::start("zklock-store", true, &context.servers, || async move {
+        thread::start(Clock::Real, "zklock-store", true, &context.servers, || async move {
             let tasks = LocalSet::new();
             tasks.run_until(async { serve(Rc::new(backend()), &theirs, inbox).await }).await;
             // Releases that are still on their way to the slower servers.
             tasks.await;
         })?;
-        Ok(Self { client: ClientId::unique(), context, requests })
+        Ok(Self { client: ClientId::unique(Clock::Real), context, requests })
+    }
+}
+
+#[async_trait]
+impl Service for Worker {
+    fn client(&self) -> ClientId {
+        self.client
     }
 
-    pub(super) fn ttl(&self) -> Duration {
+    fn servers(&self) -> &str {
+        &self.context.servers
+    }
+
+    fn ttl(&self) -> Duration {
         self.context.timing.ttl
     }
 
-    pub(super) fn lock_id(&self, path: &str) -> LockId {
-        self.client.lock(path)
-    }
-
     /// Dropping the future closes the reply channel, which is the contender's signal to leave.
-    pub(super) async fn acquire(&self, id: &LockId, wait: Wait) -> Result<Guard, Error> {
-        thread::check_caller(id.path())?;
-        let start = Moment::now();
+    async fn acquire(&self, id: &LockId, wait: Wait) -> Result<Guard, Error> {
+        thread::check_caller(Clock::Real, id.path())?;
+        let start = Clock::Real.now();
         loop {
             let (reply, outcome) = oneshot::channel();
             let ours = scopeguard::guard(Leaving::default(), |leaving| _ = leaving.get_or_init(Unfinished::new));
@@ -99,17 +106,17 @@ impl Worker {
         }
     }
 
-    pub(super) fn simulate_loss(&self, path: &str) -> bool {
+    fn simulate_loss(&self, path: &str) -> bool {
         let hold = self.context.holds.lock().remove(path);
         hold.is_some_and(|hold| hold.check().is_ok() && hold.end(LossReason::SessionExpired) != LossReason::Released)
     }
 
-    pub(super) async fn close(&self) {
+    async fn close(&self) {
         // The store's thread logs each loss, and a subscriber that blocks there must not keep the other holders from hearing.
         let holds = Vec::from_iter(self.context.holds.lock().values().cloned());
         self.context.closed.send_replace(true);
         holds.iter().for_each(|hold| _ = hold.end_quietly(LossReason::Closed));
-        timeout(self.context.timing.connect_timeout, contain_waker(pin!(self.requests.closed()))).await;
+        Clock::Real.timeout(self.context.timing.connect_timeout, contain_waker(pin!(self.requests.closed()))).await;
     }
 }
 
@@ -131,12 +138,5 @@ async fn serve<B: Backend>(backend: Rc<B>, context: &Context, mut inbox: mpsc::U
                 _ => open = false,
             },
         }
-    }
-}
-
-impl fmt::Debug for Worker {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Context { servers, timing, .. } = &*self.context;
-        f.debug_struct("Store").field("servers", servers).field("ttl", &timing.ttl).finish_non_exhaustive()
     }
 }

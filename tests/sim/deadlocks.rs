@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use zklock::sim::{Client, Scene, Task, play};
+use zklock::sim::rig::{Client, Scene, Task, play};
 use zklock::{Error, Guard, Locker, Owner, Permissions};
 
 use crate::run::run;

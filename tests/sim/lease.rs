@@ -1,7 +1,7 @@
 //! What may renew a lease. Random runs miss a mistake here unless it is large enough to let a rival in.
 
 use zklock::Error;
-use zklock::sim::play;
+use zklock::sim::rig::play;
 
 /// A leader that is cut off still answers reads and syncs, while the others may elect a new one.
 #[test]

@@ -1,6 +1,6 @@
 //! A locker's removal of its idle locker nodes, over minutes of virtual time.
 
-use zklock::sim::{Client, play};
+use zklock::sim::rig::{Client, play};
 
 async fn use_keys(client: &Client, parent: &str, count: usize) {
     for key in 0..count {
@@ -17,7 +17,7 @@ fn nodes_go_after_an_idle_minute_and_the_last_sixteen_never() {
         scene.wait(55).await;
         assert_eq!(scene.queue("/old/er").len(), 5);
         scene.wait(10).await;
-        assert_eq!(client.children("/").await.unwrap(), ["last"]);
+        assert_eq!(client.children("/").await.unwrap(), ["last", "zookeeper"]);
         scene.wait(1000).await;
         assert_eq!(scene.queue("/last").len(), 16);
     });
@@ -48,7 +48,7 @@ fn a_node_that_a_client_of_another_kind_holds_for_minutes_goes_afterwards() {
         scene.wait(200).await;
         guard.unlock().await.unwrap();
         scene.wait(65).await;
-        assert_eq!(client.children("/").await.unwrap(), ["last"]);
+        assert_eq!(client.children("/").await.unwrap(), ["last", "zookeeper"]);
     });
 }
 
@@ -64,7 +64,7 @@ fn nodes_that_come_due_during_an_outage_go_in_the_next_session() {
         client.lose_next_reply();
         client.cut(false);
         scene.wait(20).await;
-        assert_eq!(client.children("/").await.unwrap(), ["last"]);
+        assert_eq!(client.children("/").await.unwrap(), ["last", "zookeeper"]);
     });
 }
 

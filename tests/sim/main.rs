@@ -16,7 +16,7 @@ mod scenes;
 use std::time::Duration;
 
 use run::run;
-use zklock::sim::{play, script_on_model, script_on_server};
+use zklock::sim::rig::{play, script_on_model, script_on_server};
 use zklock_testcontainers::ZooKeeper;
 
 #[test]

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use zklock::Locker;
-use zklock::sim::play;
+use zklock::sim::rig::play;
 
 #[test]
 fn a_holder_outlasts_an_election_in_which_one_address_is_silent() {
@@ -24,7 +24,7 @@ fn holders_get_past_a_frozen_member_behind_a_balanced_address() {
     play(async |scene| {
         let mut holders = Vec::new();
         for index in 0..12 {
-            let client = scene.client_at("zk:9", Locker::builder()).await;
+            let client = scene.client_at(&[9], Locker::builder()).await;
             holders.push(client.mutex(&format!("/{index}")).unwrap().lock().await.unwrap());
         }
         scene.freeze(scene.a_follower());

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use zklock::sim::{Client, Scene, Task, play};
+use zklock::sim::rig::{Client, Scene, Task, play};
 use zklock::{Dialect, Error, Guard, Locker, Owner, Permissions, RwLockSide, Semaphore};
 
 type Waiter = Task<Result<Guard, Error>>;

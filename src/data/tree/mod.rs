@@ -23,23 +23,22 @@ use super::observe::ERROR_PAUSE;
 use crate::error::Error;
 use crate::queue::Queues;
 use crate::session::{Common, Fault, Interest, Link, Links, News, unless};
-use crate::thread;
 use crate::time::local_sleep;
 use crate::user_code::contain_waker;
 
 pub(crate) fn observe_tree(queues: &Arc<Queues>, root: Arc<str>) -> Updates<Result<Tree, Error>> {
     let (queues, unseen) = (queues.clone(), Arc::<Mutex<Unseen>>::default());
     let start = async move {
-        if let Err(error) = thread::check_caller(&root) {
+        if let Err(error) = queues.session.check_caller(&root) {
             return stream::iter([Err(error)]).boxed();
         }
         let (bell, rung) = mpsc::channel(1);
         let theirs = unseen.clone();
         queues.session.spawn(|links| serve(links, root, theirs, bell));
         // The stream keeps the locker open.
-        let next = |(queues, unseen, mut rung): (_, Arc<Mutex<Unseen>>, mpsc::Receiver<()>)| async move {
+        let next = |(queues, unseen, mut rung): (Arc<Queues>, Arc<Mutex<Unseen>>, mpsc::Receiver<()>)| async move {
             loop {
-                thread::check_caller("/").ok()?;
+                queues.session.check_caller("/").ok()?;
                 contain_waker(pin!(rung.recv())).await?;
                 let item = unseen.lock().take();
                 if let Some(item) = item {

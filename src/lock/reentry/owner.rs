@@ -9,7 +9,6 @@ use parking_lot::Mutex;
 use super::{Access, Holder, forbid_nested_wait, on_behalf_of, revalidate};
 use crate::error::{Error, RecipeKind};
 use crate::lock::{Guard, LockId, Wait, WeakGuard};
-use crate::time::{Moment, timeout};
 
 /// Whoever locks with the same `Owner`, or a clone of it, re-enters instead of waiting.
 ///
@@ -126,9 +125,10 @@ impl Owner {
             (Err(_), Wait::Never) => return Err(Error::busy(id.path())),
             (Err(_), Wait::Forever) => acquiring.lock().await,
             (Err(_), Wait::For(limit)) => {
-                let start = Moment::now();
-                let alone = timeout(limit, acquiring.lock()).await.ok_or_else(|| Error::busy(id.path()))?;
-                wait = wait.less(Moment::now().since(start));
+                let clock = id.client.clock;
+                let start = clock.now();
+                let alone = clock.timeout(limit, acquiring.lock()).await.ok_or_else(|| Error::busy(id.path()))?;
+                wait = wait.less(clock.now().since(start));
                 alone
             }
         };

@@ -109,6 +109,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
+    use crate::clock::Clock;
     use crate::error::LossReason;
     use crate::lock::{ClientId, Confirmation, FencingToken, Lease, Release};
     use crate::time::{Moment, block_on};
@@ -125,12 +126,12 @@ mod tests {
     #[test]
     fn a_body_is_not_resumed_after_a_lapse_that_nobody_has_announced() {
         const LEASE: Duration = Duration::from_millis(200);
-        let lease = Arc::new(Lease::new(Moment::now() + LEASE));
-        let id = ClientId::unique().lock("/a");
+        let lease = Arc::new(Lease::new(Clock::Real, Moment::now() + LEASE));
+        let id = ClientId::unique(Clock::Real).lock("/a");
         let guard = Guard::new(Hold::new(id.clone(), "/a/node".into(), FencingToken::new(1), lease), Nothing);
         let resumed = Cell::new(false);
         let body = async |_| {
-            crate::time::sleep(2 * LEASE).await;
+            Clock::Real.sleep(2 * LEASE).await;
             resumed.set(true);
         };
         let outcome = block_on(Scope::new(&id, Access::MUTEX, &guard).run(guard, body));

@@ -22,7 +22,6 @@ use super::{Attempt, Data, Kind, Queues, confirm, shrink_if_sparse};
 use crate::error::{Error, LossReason};
 use crate::lock::{Confirmation, Guard, Hold, Release};
 use crate::thread;
-use crate::time::Moment;
 use crate::user_code::contain_waker;
 
 /// A locker's caches, by path.
@@ -168,7 +167,7 @@ impl Place {
         }
         // It may have been a transaction that found the node gone, and that tells only the turn.
         let ending = self.turn.as_ref().map(|turn| turn.end(LossReason::Released));
-        let (mut turns, now, mut late) = (self.cache.turns.lock(), Moment::now(), false);
+        let (mut turns, now, mut late) = (self.cache.turns.lock(), self.queues.session.clock.now(), false);
         if let Some(mut lost) = turns.lost.remove(&self.caller) {
             drop(turns);
             return Some(lost.give_up());

@@ -72,7 +72,7 @@ impl Cache {
     pub(super) fn amend<T>(&self, hold: &Hold, change: impl FnOnce(&mut Turns) -> T) {
         let mut turns = self.turns.lock();
         if turns.node.as_ref().is_some_and(|node| node.kept.hold.node_path() == hold.node_path()) {
-            let wakers = (change(&mut turns), turns.spent(Moment::now()));
+            let wakers = (change(&mut turns), turns.spent(hold.clock().now()));
             drop(turns);
             drop(wakers);
             self.changed.notify_waiters();

@@ -144,7 +144,7 @@ impl<'a> NoteKeeper<'a> {
     async fn create(&self, entry: &Entry) -> Result<Option<Ephemeral<'a>>, Error> {
         while let Some(space) = entry.owner.unless_dropped(self.link.space(self.parent)).await {
             // It must not end in digits, as a contender's does.
-            let name = Name::Exact(path::join(self.parent, &format!("{}-note", crate::platform::uuid())));
+            let name = Name::Exact(path::join(self.parent, &format!("{}-note", crate::clock::Clock::own().uuid())));
             match self.link.create_ephemeral(&name, &entry.note.encode(0), 0, space).await {
                 Ok(node) => return Ok(Some(node)),
                 Err(Fault::Unknown) => {}

@@ -24,7 +24,6 @@ use super::{Held, Joined, Kind, Queues, Want};
 use crate::error::Error;
 use crate::lock::reentry::held_by_caller;
 use crate::thread;
-use crate::time::sleep;
 use crate::user_code::{contain_waker, log};
 
 /// A shorter wait gets no note. After that, the caller checks this often whether its note is still true.
@@ -58,7 +57,7 @@ impl Waiter<'_> {
     async fn keep_note(self) -> Infallible {
         let mut published: Option<(Note, Want)> = None;
         while !thread::is_forked() {
-            sleep(LONG_WAIT).await;
+            self.queues.session.clock.sleep(LONG_WAIT).await;
             let note = self.note().await;
             published.take_if(|(old, want)| Some(&*old) != note.as_ref() || !want.has_owner());
             if published.is_none() {

@@ -285,7 +285,7 @@ impl Claimant for Bid {
     }
 
     fn data(&self) -> Vec<u8> {
-        let (id, now) = (self.broker_id, crate::platform::since_1970().as_millis());
+        let (id, now) = (self.broker_id, crate::clock::Clock::own().since_1970().as_millis());
         let data = self.data.get().map(|data| str::from_utf8(data).map_or_else(|_| Value::from(data), Value::from));
         let more = data.map(|data| format!(r#","data":{data}"#)).unwrap_or_default();
         format!(r#"{{"version":2,"brokerid":{id},"timestamp":"{now}","kraftControllerEpoch":-1{more}}}"#).into()

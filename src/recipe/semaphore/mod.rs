@@ -28,7 +28,6 @@ use crate::lock::reentry::{Access, enclosing_permits};
 use crate::lock::{Guard, Lock, LockId, Participant, Recipe, Wait};
 use crate::queue::{Attempt, Data, Guessed, Joined, Kind, PERMITS, Queues, Rule, TURNSTILE};
 use crate::session::{path, shared};
-use crate::time::sleep;
 
 /// How long a try waits at the turnstile before it looks for room a second time.
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
@@ -249,7 +248,7 @@ impl SemaphoreRecipe {
             if self.queues.session.repeat(move |link| has_more_than(link, permits, room)).await? {
                 return Ok(());
             }
-            sleep(pause).await;
+            self.queues.session.clock.sleep(pause).await;
             pause = pause.saturating_mul(2);
         }
     }

@@ -12,6 +12,7 @@ use tokio::sync::Notify;
 use super::Link;
 use super::connections::Attachment;
 use super::ledger::Exchange;
+use crate::clock::Clock;
 use crate::lock::Lease;
 use crate::session::Fault;
 use crate::time::{Moment, back_off, local_sleep};
@@ -33,7 +34,12 @@ pub(super) struct Leases {
 impl Leases {
     pub(super) fn new(timeout: Duration) -> Self {
         let (renewed, demand, demanded) = Default::default();
-        Self { current: Arc::new(Lease::new(Moment::default()).with_grace(timeout)).into(), renewed, demand, demanded }
+        Self {
+            current: Arc::new(Lease::new(Clock::own(), Moment::default()).with_grace(timeout)).into(),
+            renewed,
+            demand,
+            demanded,
+        }
     }
 
     pub(super) fn current(&self) -> Arc<Lease> {
@@ -95,7 +101,7 @@ impl Link {
         // Holds on a lease that lapsed stay lost. Later grants get a new one.
         if !lease.extend(until) && !self.background.has_ended() {
             debug_assert!(lease.remaining().is_err(), "a session has two leases");
-            self.leases.current.replace(Arc::new(Lease::new(until).with_grace(self.timeout())));
+            self.leases.current.replace(Arc::new(Lease::new(Clock::own(), until).with_grace(self.timeout())));
         }
         attachment.first_write.set(attachment.first_write.get().or(Some(exchange.sent)));
         self.leases.renewed.notify_waiters();

@@ -1,13 +1,14 @@
 //! What only the leader does: decide writes, count acknowledgements, ping, and expire sessions.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::messages::{Answer, Forwarded, ToPeer, Transaction, Write};
 use super::{Effect, Member, Model, Pipe, Tree};
 use crate::session::{Fault, Op};
-use crate::sim::machine::{now, trace};
+use crate::sim::journal::note_trouble;
+use crate::sim::machine::{now, since_1970, trace};
 
 /// The session of changes that no client has asked for.
 const SERVER: i64 = -1;
@@ -17,7 +18,7 @@ pub(super) struct Office {
     /// The tree as it will be once all that is proposed is committed.
     proposed: Tree,
     /// Proposals, each with the syncs that wait for it.
-    outstanding: VecDeque<(Rc<Transaction>, Vec<Forwarded>)>,
+    outstanding: VecDeque<(Arc<Transaction>, Vec<Forwarded>)>,
     pub(super) followers: BTreeMap<Member, Follower>,
     /// The last proposal that each member has logged.
     logged: BTreeMap<Member, i64>,
@@ -49,9 +50,15 @@ impl Office {
     }
 
     /// Takes on a follower, and returns the proposals that it has to log.
-    pub(super) fn admit(&mut self, member: Member) -> VecDeque<Rc<Transaction>> {
+    pub(super) fn admit(&mut self, member: Member) -> VecDeque<Arc<Transaction>> {
         self.followers.insert(member, Follower { heard: now() });
         self.outstanding.iter().map(|(transaction, _)| transaction.clone()).collect()
+    }
+
+    /// The zxid and the time of its next proposal.
+    fn begin(&mut self) -> (i64, i64) {
+        self.proposed.time = since_1970().as_millis() as i64;
+        (self.proposed.zxid + 1, self.proposed.time)
     }
 
     /// Applies `ops` to the proposed tree, all or none. The error has the step that failed.
@@ -61,15 +68,15 @@ impl Office {
         session: i64,
         zxid: i64,
     ) -> Result<(Vec<Effect>, crate::session::Written), (usize, Fault)> {
-        let changes_early = ops.iter().rev().skip(1).any(|op| !matches!(op, Op::Check { .. }));
-        let mut before = changes_early.then(|| self.proposed.clone());
+        let mut undos = Vec::new();
         let (mut effects, mut written) = (Vec::new(), crate::session::Written::default());
         for (step, op) in ops.iter().enumerate() {
             let effect = self.proposed.check(op, session).map_err(|fault| {
-                before.take().map(|before| std::mem::replace(&mut self.proposed, before));
+                undos.drain(..).rev().for_each(|undo| self.proposed.undo(undo));
                 (step, fault)
             })?;
             if let Some(effect) = effect {
+                undos.push(self.proposed.undo_of(&effect));
                 self.proposed.apply(&effect, zxid);
                 match &effect {
                     Effect::SetData(path, _) => written.stats.push(self.proposed.nodes[path].stat),
@@ -128,8 +135,10 @@ impl Office {
 impl Tree {
     /// The effects of closing a session.
     pub fn end_of(&self, session: i64) -> Vec<Effect> {
-        let nodes = self.ephemerals().filter(|(_, owner)| *owner == session);
-        nodes.map(|(path, _)| Effect::Delete(path.clone())).chain([Effect::CloseSession(session)]).collect()
+        self.ephemerals_of(session)
+            .map(|path| Effect::Delete(path.clone()))
+            .chain([Effect::CloseSession(session)])
+            .collect()
     }
 }
 
@@ -156,6 +165,11 @@ impl Model {
         self.broadcast(leader, || ToPeer::Ping);
         for session in expired {
             trace!("server {leader} expires session {session}");
+            if let Some((_, uplink)) = self.sessions_by_uplink.range((session, 0)..(session + 1, 0)).next()
+                && self.leader() == Some(leader)
+            {
+                note_trouble(|| format!("the servers expire a session of {}", self.uplinks[*uplink].users()));
+            }
             self.change(leader, SERVER, |tree| tree.end_of(session));
         }
         if self.settings.reaps_containers && fastrand::u8(..4) == 0 {
@@ -202,9 +216,9 @@ impl Model {
                 (None, Some((_, syncs))) => syncs.push(request),
                 (None, None) => self.answer_sync(leader, &request),
                 (Some(write), _) => {
-                    let zxid = office.proposed.zxid + 1;
+                    let (zxid, time) = office.begin();
                     let (effects, answer) = office.decide(from, session, write, zxid);
-                    self.propose(leader, Transaction { zxid, session, xid, effects, answer });
+                    self.propose(leader, Transaction { zxid, time, session, xid, effects, answer });
                 }
             }
         }
@@ -222,19 +236,25 @@ impl Model {
         leader.is_some_and(|leader| self.change(leader, OPERATOR, choose))
     }
 
+    /// The zxid that the newest leader has last proposed, if it is running.
+    pub(crate) fn last_proposal(&self) -> Option<i64> {
+        let leader = Some(&self.servers[self.leader()?]).filter(|leader| leader.is_running())?;
+        Some(leader.office.as_ref()?.proposed.zxid)
+    }
+
     fn change(&mut self, leader: Member, session: i64, choose: impl FnOnce(&Tree) -> Vec<Effect>) -> bool {
         let office = self.office(leader);
-        let zxid = office.proposed.zxid + 1;
+        let (zxid, time) = office.begin();
         let effects = office.apply(choose(&office.proposed), zxid);
         let any = !effects.is_empty();
         if any {
-            self.propose(leader, Transaction { zxid, session, xid: 0, effects, answer: Ok(Answer::Done) });
+            self.propose(leader, Transaction { zxid, time, session, xid: 0, effects, answer: Ok(Answer::Done) });
         }
         any
     }
 
     fn propose(&mut self, leader: Member, transaction: Transaction) {
-        let (office, transaction) = (self.office(leader), Rc::new(transaction));
+        let (office, transaction) = (self.office(leader), Arc::new(transaction));
         office.proposed.zxid = transaction.zxid;
         office.outstanding.push_back((transaction.clone(), Vec::new()));
         self.broadcast(leader, || ToPeer::Propose(transaction.clone()));

@@ -1,6 +1,6 @@
 //! What clients and servers say to each other.
 
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::tree::Effect;
@@ -129,6 +129,8 @@ impl Answer {
 /// A write, with the leader's decision. Refusals pass the quorum too.
 pub(super) struct Transaction {
     pub(super) zxid: i64,
+    /// In milliseconds since 1970.
+    pub(super) time: i64,
     pub(super) session: i64,
     pub(super) xid: u32,
     pub(super) effects: Vec<Effect>,
@@ -148,7 +150,7 @@ pub(super) struct Forwarded {
 pub(super) enum ToPeer {
     // From the leader.
     Ping,
-    Propose(Rc<Transaction>),
+    Propose(Arc<Transaction>),
     Commit,
     Synced(i64, u32),
     Revalidated(SocketId, i64, bool),

@@ -5,24 +5,30 @@
 //! hears of a follower's only in answer to its pings. A commit is matched to a request by session and xid.
 
 mod client;
+mod controls;
 mod leader;
 mod messages;
 mod quorum;
 mod server;
 mod tree;
+mod wires;
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
 use client::Socket;
-pub(crate) use client::Wires;
 pub use client::{Trap, Uplink};
+pub(crate) use controls::ProxyFaults;
+use controls::ServerFaults;
 use messages::{Forwarded, ToPeer};
 pub use server::Server;
+pub(crate) use tree::rights;
 pub use tree::{Effect, Tree, Znode, split};
+pub(crate) use wires::Wires;
 
-use crate::sim::machine::{self, now};
+use crate::sim::machine::{self, Machine, now};
 
 /// A server's index.
 pub type Member = usize;
@@ -30,12 +36,25 @@ type SocketId = usize;
 type OnCommit = Box<dyn FnMut(&Effect, &Tree, Cause)>;
 
 thread_local! {
-    static MODEL: RefCell<Option<Model>> = const { RefCell::new(None) };
+    static ON_COMMIT: RefCell<Option<OnCommit>> = const { RefCell::new(None) };
 }
 
-/// Runs `work` on this thread's model.
+/// Runs `work` on the model of the machine that this thread has entered. Calls must not nest.
 pub fn with<T>(work: impl FnOnce(&mut Model) -> T) -> T {
-    MODEL.with_borrow_mut(|model| work(model.as_mut().expect("the model has started")))
+    work(Machine::entered().model.lock().as_mut().expect("the model has started"))
+}
+
+/// Has `witness` called with each effect, and the tree before it, when a leader first commits it on this thread.
+/// That lasts until the thread starts another model.
+pub fn on_commit(witness: impl FnMut(&Effect, &Tree, Cause) + 'static) {
+    ON_COMMIT.set(Some(Box::new(witness)));
+}
+
+impl Machine {
+    /// As [`with`], from any thread.
+    pub(super) fn with_model<T>(self: &Arc<Self>, work: impl FnOnce(&mut Model) -> T) -> T {
+        self.enter(|| with(work))
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -70,6 +89,11 @@ impl Settings {
             reaps_containers: false,
         }
     }
+
+    /// Those of a [`ZooKeeper`](super::ZooKeeper).
+    pub(super) fn for_users(members: usize, tick: Duration, latency: Duration) -> Self {
+        Self { members, latency, reaps_containers: true, ..Self::plain(tick * 10) }
+    }
 }
 
 pub struct Model {
@@ -80,13 +104,18 @@ pub struct Model {
     /// How many faults stall each direction between members.
     pub stalls: BTreeMap<(Member, Member), usize>,
     sockets: Vec<Socket>,
+    /// Those that are open, or may have messages on their way.
+    live_sockets: Vec<SocketId>,
     /// One for each client.
     pub uplinks: Vec<Uplink>,
+    /// Each open session, with each uplink that it has used.
+    sessions_by_uplink: BTreeSet<(i64, usize)>,
     sessions_opened: i64,
+    /// How many lockers have been made for it.
+    pub(super) lockers: usize,
     /// The last transaction that any server has committed.
     committed: i64,
-    /// Called with each effect, and the tree before it, when a leader first commits it.
-    pub on_commit: OnCommit,
+    by_test: ServerFaults,
 }
 
 /// Who made a change.
@@ -107,7 +136,7 @@ impl<T> Default for Pipe<T> {
 
 impl<T> Pipe<T> {
     /// `deliver` is called when the message has arrived.
-    fn send(&mut self, message: T, delay: Duration, deliver: impl FnOnce(&mut Model) + 'static) {
+    fn send(&mut self, message: T, delay: Duration, deliver: impl FnOnce(&mut Model) + Send + 'static) {
         let arrival = self.0.back().map_or(Duration::ZERO, |(last, _)| *last).max(now() + delay);
         self.0.push_back((arrival, message));
         machine::call_at(arrival, || with(deliver));
@@ -119,23 +148,27 @@ impl<T> Pipe<T> {
     }
 }
 
-fn after(delay: Duration, work: impl FnOnce(&mut Model) + 'static) {
+fn after(delay: Duration, work: impl FnOnce(&mut Model) + Send + 'static) {
     machine::call_at(now() + delay, || with(work));
 }
 
-/// Replaces this thread's model with one that has elected a leader.
+/// Gives the machine a model that has elected a leader.
 pub fn start(settings: Settings, clients: usize) {
-    MODEL.set(Some(Model {
+    ON_COMMIT.take();
+    *Machine::entered().model.lock() = Some(Model {
         settings,
-        servers: (0..settings.members).map(|_| Server::new()).collect(),
+        servers: (0..settings.members).map(|_| Server::default()).collect(),
         peers: BTreeMap::new(),
         stalls: BTreeMap::new(),
         sockets: Vec::new(),
         uplinks: (0..clients).map(|_| Uplink::default()).collect(),
         sessions_opened: 0,
         committed: 0,
-        on_commit: Box::new(|_, _, _| {}),
-    }));
+        live_sockets: Vec::new(),
+        sessions_by_uplink: BTreeSet::new(),
+        lockers: 0,
+        by_test: ServerFaults::default(),
+    });
     with(|model| {
         model.elect();
         (0..settings.members).for_each(|member| model.tick(member));
@@ -173,10 +206,7 @@ impl Model {
         for (from, to) in Vec::from_iter(self.peers.keys().copied()) {
             self.deliver_peer(from, to);
         }
-        for socket in 0..self.sockets.len() {
-            self.deliver_to_server(socket);
-            self.deliver_to_client(socket);
-        }
+        self.catch_up_sockets();
     }
 
     fn forward(&mut self, request: Forwarded) {

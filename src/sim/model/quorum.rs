@@ -8,6 +8,15 @@ use super::server::Server;
 use super::{Member, Model, Tree, after};
 use crate::sim::machine::{now, trace};
 
+/// A sync of a member's log that is under way.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct DiskSync {
+    began: Duration,
+    /// The last proposal that it covers.
+    upto: i64,
+    incarnation: u64,
+}
+
 impl Model {
     pub(super) fn quorum(&self) -> usize {
         self.servers.len() / 2 + 1
@@ -161,19 +170,26 @@ impl Model {
 
     /// Syncs the log, unless a sync is under way. What comes meanwhile waits for the next.
     pub(super) fn flush(&mut self, member: Member) {
-        let healthy = self.latency();
         let server = &mut self.servers[member];
-        let Some(upto) = server.unlogged.back().map(|last| last.zxid).filter(|_| !server.flushing) else { return };
-        server.flushing = true;
-        let (span, incarnation) = (server.slow_disk.iter().copied().fold(healthy, Duration::max), server.incarnation);
-        after(span, move |model| {
+        let Some(upto) = server.unlogged.back().map(|last| last.zxid).filter(|_| server.syncing.is_none()) else {
+            return;
+        };
+        server.syncing = Some(DiskSync { began: now(), upto, incarnation: server.incarnation });
+        self.time_sync(member);
+    }
+
+    /// Has the sync that is under way end no later than the disk's present speed allows.
+    pub(super) fn time_sync(&mut self, member: Member) {
+        let (least, server) = (self.latency().max(self.by_test.each_sync), &self.servers[member]);
+        let Some(sync) = server.syncing else { return };
+        let end = sync.began + server.slow_disk.iter().copied().fold(least, Duration::max);
+        after(end.saturating_sub(now()), move |model| {
             let server = &mut model.servers[member];
-            server.flushing = false;
-            if server.incarnation == incarnation {
-                while server.unlogged.front().is_some_and(|first| first.zxid <= upto) {
+            if server.syncing.take_if(|current| *current == sync).is_some() && server.incarnation == sync.incarnation {
+                while server.unlogged.front().is_some_and(|first| first.zxid <= sync.upto) {
                     server.logged.extend(server.unlogged.pop_front());
                 }
-                server.unreported = Some(upto);
+                server.unreported = Some(sync.upto);
             }
             model.catch_up_server(member);
         });

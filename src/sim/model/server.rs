@@ -1,16 +1,18 @@
 //! What every member does for its own clients: handshakes, reads, watches, and answering their writes.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::leader::{OPERATOR, Office};
 use super::messages::{Answer, Forwarded, Request, Scope, ToClient, ToPeer, ToServer, Transaction, Watched, Write};
-use super::{Cause, Effect, Member, Model, SocketId, Tree, split};
+use super::quorum::DiskSync;
+use super::{Cause, Effect, Member, Model, ON_COMMIT, SocketId, Tree, split};
 use crate::session::connection::{Depth, Event, Happened};
 use crate::session::{Change, Fault, Op};
 use crate::sim::machine::trace;
 
+#[derive(Default)]
 pub struct Server {
     pub tree: Tree,
     /// Itself if it leads, and `None` while it serves nobody.
@@ -22,9 +24,9 @@ pub struct Server {
     /// When it last heard from a peer.
     pub(super) heard: Duration,
     /// Proposals that are on its disk, and those that are not yet.
-    pub(super) logged: VecDeque<Rc<Transaction>>,
-    pub(super) unlogged: VecDeque<Rc<Transaction>>,
-    pub(super) flushing: bool,
+    pub(super) logged: VecDeque<Arc<Transaction>>,
+    pub(super) unlogged: VecDeque<Arc<Transaction>>,
+    pub(super) syncing: Option<DiskSync>,
     /// A proposal that it has logged, but not yet acknowledged.
     pub(super) unreported: Option<i64>,
     /// The sessions that it has heard from since the leader's last ping.
@@ -50,33 +52,18 @@ pub(super) struct Waiting {
 }
 
 impl Server {
-    pub(super) fn new() -> Self {
-        let (leader, office, epoch, incarnation, heard, logged, unlogged, flushing, unreported) = Default::default();
-        let (touched, waiting, sockets, watches, kills, pauses, slow_disk) = Default::default();
-        Self {
-            tree: Tree::default(),
-            leader,
-            office,
-            epoch,
-            incarnation,
-            heard,
-            logged,
-            unlogged,
-            flushing,
-            unreported,
-            touched,
-            waiting,
-            sockets,
-            watches,
-            kills,
-            pauses,
-            slow_disk,
-        }
-    }
-
     /// The path of each watch that a client has set here.
     pub fn watched(&self) -> impl Iterator<Item = &str> {
         self.watches.keys().map(|(path, _)| path.as_str())
+    }
+
+    /// The same without the watches on children.
+    pub(crate) fn watched_nodes(&self) -> impl Iterator<Item = &str> {
+        self.watches.keys().filter(|(_, scope)| *scope != Scope::Children).map(|(path, _)| path.as_str())
+    }
+
+    pub(crate) fn watch_count(&self) -> usize {
+        self.watches.values().map(BTreeSet::len).sum()
     }
 
     pub(super) fn is_running(&self) -> bool {
@@ -128,6 +115,7 @@ impl Model {
     }
 
     pub(super) fn finish_handshake(&mut self, socket: SocketId, session: Option<i64>) {
+        self.sessions_by_uplink.extend(session.map(|session| (session, self.sockets[socket].client)));
         self.send_to_client(socket, ToClient::Connected(session));
     }
 
@@ -173,13 +161,13 @@ impl Model {
             }
             Request::Acl(path) => Answer::Acl(tree.acl(path)?),
             Request::Ephemerals(prefix) => {
-                let ours = tree
-                    .ephemerals()
-                    .filter(|(path, owner)| sockets.get(&socket) == Some(owner) && path.starts_with(prefix));
-                Answer::Ephemerals(ours.map(|(path, _)| path.clone()).collect())
+                let ours = sockets.get(&socket).into_iter().flat_map(|session| tree.ephemerals_of(*session));
+                Answer::Ephemerals(ours.filter(|path| path.starts_with(prefix)).cloned().collect())
             }
             Request::Unwatch(watched) => {
-                watches.retain(|other, sockets| other != watched || !sockets.remove(&socket) || !sockets.is_empty());
+                if watches.get_mut(watched).is_some_and(|sockets| sockets.remove(&socket) && sockets.is_empty()) {
+                    watches.remove(watched);
+                }
                 Answer::Done
             }
             Request::Ping | Request::Sync | Request::Write(_) | Request::Watch(..) => Answer::Done,
@@ -203,19 +191,22 @@ impl Model {
     pub(super) fn commit_next(&mut self, member: Member) {
         let server = &mut self.servers[member];
         let transaction = server.logged.pop_front().or_else(|| server.unlogged.pop_front()).expect("it was proposed");
-        let Transaction { zxid, session, xid, ref effects, ref answer } = *transaction;
+        let Transaction { zxid, time, session, xid, ref effects, ref answer } = *transaction;
+        server.tree.time = time;
         let first = zxid > self.committed;
         self.committed = self.committed.max(zxid);
         for effect in effects {
             if first {
                 trace!("commit {}.{}: {}", zxid >> 32, zxid as u32, describe(effect));
-                (self.on_commit)(effect, &self.servers[member].tree, Cause { zxid, by_operator: session == OPERATOR });
+                let (tree, cause) = (&self.servers[member].tree, Cause { zxid, by_operator: session == OPERATOR });
+                ON_COMMIT.with_borrow_mut(|witness| witness.as_mut().map(|witness| witness(effect, tree, cause)));
             }
             self.apply_and_fire(member, effect, zxid);
         }
         self.servers[member].tree.zxid = zxid;
         self.match_commit(member, session, xid, answer);
         if let Some(Effect::CloseSession(session)) = effects.last() {
+            self.sessions_by_uplink.retain(|(other, _)| other != session);
             self.hang_up_on_session(member, *session);
         }
     }

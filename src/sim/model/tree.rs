@@ -12,7 +12,14 @@ pub struct Tree {
     pub sessions: BTreeMap<i64, Duration>,
     /// The last transaction in it.
     pub zxid: i64,
+    /// The time of the transaction that is being applied, in milliseconds since 1970.
+    pub(super) time: i64,
+    /// The owner and the path of each ephemeral node.
+    owned: BTreeSet<(i64, String)>,
 }
+
+/// A node as it was before an effect, or `None` if there was none, and its parent's `Stat` and counter.
+pub(super) struct Undo(String, Option<Znode>, (Stat, i32));
 
 #[derive(Clone)]
 pub struct Znode {
@@ -44,8 +51,8 @@ pub fn split(path: &str) -> (&str, &str) {
 }
 
 impl Znode {
-    fn new(data: Vec<u8>, rights: Permissions, owner: i64, container: bool, zxid: i64) -> Self {
-        let (ctime, mtime, version, cversion, aversion, num_children) = Default::default();
+    fn new(data: Vec<u8>, rights: Permissions, owner: i64, container: bool, (zxid, time): (i64, i64)) -> Self {
+        let ((ctime, mtime), (version, cversion, aversion, num_children)) = ((time, time), Default::default());
         let (czxid, mzxid, pzxid, data_length) = (zxid, zxid, zxid, data.len() as i32);
         let stat = Stat {
             czxid,
@@ -77,21 +84,32 @@ impl Znode {
     }
 }
 
-/// What an ACL for anyone allows.
-fn rights(acl: &[Acl]) -> Permissions {
+/// What an ACL allows, if it is one entry for anyone. The model has no others.
+pub(crate) fn rights(acl: &[Acl]) -> Option<Permissions> {
     use Permissions as P;
     let choices = [P::READ, P::WRITE, P::CREATE, P::DELETE, P::ADMIN];
     let combine = |bits: u8| (0..5).filter(|bit| bits >> bit & 1 == 1).map(|bit| choices[bit]).reduce(|a, b| a | b);
     static KNOWN: std::sync::OnceLock<Vec<(Acl, Permissions)>> = std::sync::OnceLock::new();
     let known =
         KNOWN.get_or_init(|| (1..32).rev().filter_map(combine).map(|rights| (Acl::anyone(rights), rights)).collect());
-    known.iter().find(|(entry, _)| std::slice::from_ref(entry) == acl).expect("the model has only ACLs for anyone").1
+    known.iter().find(|(entry, _)| std::slice::from_ref(entry) == acl).map(|(_, rights)| *rights)
 }
 
 impl Default for Tree {
     fn default() -> Self {
-        let root = Znode::new(Vec::new(), Permissions::ALL, 0, false, 0);
-        Self { nodes: [("/".into(), root)].into(), sessions: BTreeMap::new(), zxid: 0 }
+        let own_node = |path: &str, children: &[&str]| {
+            let mut node = Znode::new(Vec::new(), Permissions::ALL, 0, false, (0, 0));
+            node.children.extend(children.iter().map(|name| name.to_string()));
+            node.children_changed(0);
+            (path.to_owned(), node)
+        };
+        let nodes = [
+            own_node("/", &["zookeeper"]),
+            own_node("/zookeeper", &["config", "quota"]),
+            own_node("/zookeeper/config", &[]),
+            own_node("/zookeeper/quota", &[]),
+        ];
+        Self { nodes: nodes.into(), sessions: BTreeMap::new(), zxid: 0, time: 0, owned: BTreeSet::new() }
     }
 }
 
@@ -116,7 +134,11 @@ impl Tree {
     }
 
     pub fn ephemerals(&self) -> impl Iterator<Item = (&String, i64)> {
-        self.nodes.iter().map(|(path, node)| (path, node.stat.ephemeral_owner)).filter(|(_, owner)| *owner != 0)
+        self.owned.iter().map(|(owner, path)| (path, *owner))
+    }
+
+    pub(super) fn ephemerals_of(&self, session: i64) -> impl Iterator<Item = &String> {
+        self.owned.range((session, String::new())..(session + 1, String::new())).map(|(_, path)| path)
     }
 
     /// The nodes on which not everyone has every right.
@@ -141,7 +163,8 @@ impl Tree {
                 Effect::Create {
                     path,
                     data: data.clone(),
-                    rights: rights(acl),
+                    rights: rights(acl)
+                        .ok_or_else(|| Fault::Other("`sim::ZooKeeper` does not model its ACL".into()))?,
                     owner,
                     container: *mode == Mode::Container,
                 }
@@ -160,13 +183,46 @@ impl Tree {
         }))
     }
 
+    /// What takes back the `effect` of a multi's step, once that has been applied.
+    pub(super) fn undo_of(&self, effect: &Effect) -> Undo {
+        let (Effect::Create { path, .. } | Effect::Delete(path) | Effect::SetData(path, _)) = effect else {
+            unreachable!("no step has another effect")
+        };
+        // The node's children are left out, since there may be many.
+        let childless = |node: &Znode| Znode { data: node.data.clone(), children: BTreeSet::new(), ..*node };
+        let parent = &self.nodes[split(path).0];
+        Undo(path.clone(), self.nodes.get(path).map(childless), (parent.stat, parent.counter))
+    }
+
+    pub(super) fn undo(&mut self, Undo(path, before, parent_before): Undo) {
+        let ((parent, name), after) = (split(&path), self.nodes.remove(&path));
+        let children = after.map(|after| {
+            self.owned.remove(&(after.stat.ephemeral_owner, path.clone()));
+            after.children
+        });
+        if let Some(parent) = self.nodes.get_mut(parent) {
+            (parent.stat, parent.counter) = parent_before;
+            if before.is_some() {
+                parent.children.insert(name.into())
+            } else {
+                parent.children.remove(name)
+            };
+        }
+        if let Some(before) = before {
+            self.owned.extend(Some((before.stat.ephemeral_owner, path.clone())).filter(|(owner, _)| *owner != 0));
+            self.nodes.insert(path, Znode { children: children.unwrap_or_default(), ..before });
+        }
+    }
+
     pub fn apply(&mut self, effect: &Effect, zxid: i64) {
         fn checked<T>(node: Option<T>) -> T {
             node.expect("the leader has checked the effect")
         }
         match effect {
             Effect::Create { path, data, rights, owner, container } => {
-                self.nodes.insert(path.clone(), Znode::new(data.clone(), *rights, *owner, *container, zxid));
+                self.nodes
+                    .insert(path.clone(), Znode::new(data.clone(), *rights, *owner, *container, (zxid, self.time)));
+                self.owned.extend((*owner != 0).then(|| (*owner, path.clone())));
                 let parent = checked(self.nodes.get_mut(split(path).0));
                 parent.children.insert(split(path).1.into());
                 // A server moves the `pzxid` only together with the counter, which sticks at its limit.
@@ -175,15 +231,15 @@ impl Tree {
                 parent.children_changed(pzxid);
             }
             Effect::Delete(path) => {
-                checked(self.nodes.remove(path));
+                self.owned.remove(&(checked(self.nodes.remove(path)).stat.ephemeral_owner, path.clone()));
                 let parent = checked(self.nodes.get_mut(split(path).0));
                 parent.children.remove(split(path).1);
                 parent.children_changed(zxid);
             }
             Effect::SetData(path, data) => {
                 let Znode { data: stored, stat, .. } = checked(self.nodes.get_mut(path));
-                (*stored, stat.mzxid, stat.version, stat.data_length) =
-                    (data.clone(), zxid, stat.version + 1, data.len() as i32);
+                (*stored, stat.mzxid, stat.mtime, stat.version, stat.data_length) =
+                    (data.clone(), zxid, self.time, stat.version + 1, data.len() as i32);
             }
             Effect::SetRights(path, rights) => checked(self.nodes.get_mut(path)).rights = *rights,
             Effect::SetCounter(path, counter) => {

@@ -105,7 +105,7 @@ impl Judge {
                 let mut nodes = self.nodes.borrow_mut();
                 let life = nodes.get_mut(&key).expect("its create was committed");
                 (life.ended, life.stands) = (life.ended.or(Some(now)), false);
-                life.ended_waiting = !life.rewound && zklock::sim::is_waiting(path, tree);
+                life.ended_waiting = !life.rewound && zklock::sim::rig::is_waiting(path, tree);
             }
             _ => {}
         }
@@ -171,7 +171,7 @@ impl Judge {
         if life.ended_waiting && hold.is_some() && node.1 == tenure.token {
             self.flaw(format!("{tenure:?} was granted on {path}, which was deleted while it had to wait"));
         }
-        if zklock::sim::is_contender(&path) {
+        if zklock::sim::rig::is_contender(&path) {
             tenure.place = life.generation << 32 | path[path.len() - 10..].parse::<i64>().expect("a sequence number");
         }
         (tenure.granted, tenure.session) = (self.stamp(), Some(life.session));

@@ -48,7 +48,7 @@ pub(crate) struct Outcome {
 
 /// Makes the run that `seed` stands for.
 pub(crate) fn run(seed: u64, traced: bool) -> Outcome {
-    let Ending { output, panics, trace } =
+    let Ending { output, panics, trace, .. } =
         machine::run(seed, traced, async { Run::start(Plan::draw()).finish().await });
     let mut outcome = Outcome { trace, ..output.unwrap_or_default() };
     outcome.flaws.splice(..0, panics);
@@ -83,12 +83,12 @@ struct Client {
 
 /// A locker in the current process.
 fn connect(plan: &Plan, client: usize) -> Locker {
-    let servers = Vec::from_iter((1..=plan.ensemble.members).map(|port| format!("zk:{port}"))).join(",") + CHROOT;
+    let servers = zklock::sim::rig::connect_string(client) + CHROOT;
     let builder = Locker::builder().identity("").session_timeout(plan.timeout).connect_timeout(plan.timeout / 2);
     let builder =
         builder.container_parents(plan.containers).dialect(if plan.kazoo { Dialect::Kazoo } else { Dialect::Curator });
     let builder = builder.detect_deadlocks(plan.nesting_tasks > 0);
-    zklock::sim::connect(builder, &servers, client, plan.timeout).expect("the settings are valid")
+    builder.connect_lazy(&servers).expect("the settings are valid")
 }
 
 /// The chroot and the registers.
@@ -111,10 +111,8 @@ impl Run {
         machine::set_lag(plan.lag);
         model::start(plan.ensemble, plan.rates.len());
         let theirs = judge.clone();
-        model::with(|model| {
-            model.on_commit = Box::new(move |effect, tree, cause| theirs.commit(effect, tree, cause));
-            model.operate(|_| first_nodes());
-        });
+        model::on_commit(move |effect, tree, cause| theirs.commit(effect, tree, cause));
+        model::with(|model| model.operate(|_| first_nodes()));
         let client = |(client, rate): (usize, &f64)| {
             let process = machine::add_process(*rate);
             Client {

@@ -11,7 +11,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 use zklock::sim::machine::{self, sleep, trace};
-use zklock::sim::timeout;
+use zklock::sim::rig::timeout;
 use zklock::{Blocker, Error, Locker, Owner};
 
 use super::plan::{part, pick};

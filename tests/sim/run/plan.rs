@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use zklock::sim::faults::some_of;
+pub(super) use zklock::sim::faults::{part, pick};
 use zklock::sim::model::Settings;
 
 use super::faults::Fault;
@@ -37,25 +39,6 @@ pub(super) struct Plan {
     pub(super) length: Duration,
 }
 
-pub(super) fn pick<T: Copy>(choices: &[T]) -> T {
-    choices[fastrand::usize(..choices.len())]
-}
-
-/// A part of `span`, between these two shares of it.
-pub(super) fn part(span: Duration, least: f64, most: f64) -> Duration {
-    span.mul_f64(least + (most - least) * fastrand::f64())
-}
-
-/// At least one of `all`.
-fn some_of<T: Copy>(all: &[T]) -> Vec<T> {
-    let (share, surely) = (pick(&[0.1, 0.3, 0.6, 1.0]), fastrand::usize(..all.len()));
-    all.iter()
-        .enumerate()
-        .filter(|(index, _)| *index == surely || fastrand::f64() < share)
-        .map(|(_, one)| *one)
-        .collect()
-}
-
 impl Plan {
     pub(super) fn draw() -> Self {
         let timeout = Duration::from_secs(pick(&[2, 4, 10, 20, 20, 40]));
@@ -71,7 +54,7 @@ impl Plan {
             reaps_containers: true,
         };
         let (gentle, clients) = (fastrand::u8(..8) == 0, fastrand::usize(2..6));
-        let kinds = some_of(if gentle { &Fault::GENTLE } else { Fault::ALL });
+        let kinds = some_of(&if gentle { Fault::GENTLE.into() } else { Fault::all() });
         // docs/security.md says what happens to a watch whose node becomes unreadable.
         ensemble.guarded_events = !kinds.contains(&Fault::ChangeAcl);
         let (kazoo, mut recipes) = (fastrand::u8(..8) == 0, some_of(Work::ALL));

@@ -5,11 +5,12 @@ use std::rc::Rc;
 
 use futures_util::future::join_all;
 use zklock::Error;
+use zklock::sim::faults::{count, during};
 use zklock::sim::machine::{self, sleep};
 use zklock::sim::model;
 
 use super::Run;
-use super::faults::{count, during, exhaust};
+use super::faults::exhaust;
 use super::judge::CHROOT;
 use super::plan::{part, pick};
 

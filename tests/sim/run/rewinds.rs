@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
+use zklock::sim::faults::during;
 use zklock::sim::machine::{sleep, trace};
 use zklock::sim::model::{self, Effect, Tree};
 
-use super::faults::during;
 use super::judge::Generations;
 use super::plan::{part, pick};
 use super::{Run, first_nodes};

@@ -9,7 +9,8 @@ use std::rc::Rc;
 use futures_util::{Stream, StreamExt};
 use tokio::sync::Notify;
 use zklock::sim::machine::{self, sleep};
-use zklock::sim::{model, timeout};
+use zklock::sim::model;
+use zklock::sim::rig::timeout;
 use zklock::{Error, Locker, Tree, TreeChange};
 
 use super::Run;

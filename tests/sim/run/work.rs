@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use zklock::sim::machine::{sleep, trace};
-use zklock::sim::timeout;
+use zklock::sim::rig::timeout;
 use zklock::{Error, Guard, Hold, Locker, LossReason, Owner};
 
 use super::plan::{part, pick};
@@ -212,7 +212,7 @@ impl Task {
     /// the holder for exactly as long as its node stands.
     async fn attempt_as_curator(&self) -> Result<(), Error> {
         let locker = super::connect(&self.run.plan, self.client);
-        let (node, token) = zklock::sim::curator::lock(&locker, Lock::Mutex.path()).await?;
+        let (node, token) = zklock::sim::rig::curator::lock(&locker, Lock::Mutex.path()).await?;
         let tenure = Tenure { client: self.client, lock: Lock::Mutex, token, ..Tenure::default() };
         let index = self.run.judge.granted(tenure, &node, None);
         let _record = scopeguard::guard((), |()| self.run.judge.released(index));
@@ -242,7 +242,7 @@ impl Task {
                 Some(hold),
             )
         };
-        let tenures = Vec::from_iter(locks.iter().zip(zklock::sim::node_paths(hold)).map(record));
+        let tenures = Vec::from_iter(locks.iter().zip(zklock::sim::rig::node_paths(hold)).map(record));
         let tenures = scopeguard::guard(tenures, |tenures| tenures.into_iter().for_each(|index| judge.released(index)));
         let work = async {
             if !shared && fastrand::u8(..4) == 0 {

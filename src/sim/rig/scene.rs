@@ -8,12 +8,12 @@ use std::time::Duration;
 
 use tokio::sync::oneshot;
 
+use super::timeout;
 use crate::builder::Builder;
 use crate::locker::Locker;
 use crate::session::Permissions;
 use crate::sim::machine::{self, WORLD, sleep};
 use crate::sim::model::{self, Effect, Model, Settings, Trap, Tree};
-use crate::time::timeout;
 
 const SEEDS: u64 = 20;
 const MOST_CLIENTS: usize = 16;
@@ -60,13 +60,14 @@ impl Scene {
 
     /// The same with other settings.
     pub async fn client_with(&self, builder: Builder) -> Client {
-        self.client_at("zk:1,zk:2,zk:3", builder).await
+        self.client_at(&[1, 2, 3], builder).await
     }
 
-    /// The same with another connect string. The members have ports 1 to 3, and any other port is a load balancer's.
-    pub async fn client_at(&self, servers: &str, builder: Builder) -> Client {
+    /// The same with other ports in its connect string. The members have 1 to 3, and any other is a load balancer's.
+    pub async fn client_at(&self, ports: &[u16], builder: Builder) -> Client {
         let index = self.clients.replace(self.clients.get() + 1);
-        let start = || super::connect(builder, servers, index, T);
+        let servers = Vec::from_iter(ports.iter().map(|port| format!("{}:{port}", super::host(index))));
+        let start = || builder.connect_lazy(&servers.join(","));
         let process = machine::add_process(1.0);
         let locker = machine::inside(process, start).expect("the settings are valid");
         self.settle().await;

@@ -10,7 +10,7 @@ use futures_util::FutureExt;
 
 use crate::session::connection::{Address, Connection, Depth, Events, Network, Rejection, Watch};
 use crate::session::{Acl, Config, Mode, Op, Permissions, Servers, Stat, Tcp, Written};
-use crate::sim::machine;
+use crate::sim::machine::{self, Machine, VirtualClock};
 use crate::sim::model::{self, Settings, Wires};
 
 const STEPS: usize = 150;
@@ -22,7 +22,12 @@ pub fn script_on_model(seed: u64, [guarded_events, guarded_exists]: [bool; 2]) -
     let ending = machine::run(seed, false, async move {
         model::start(Settings { guarded_events, guarded_exists, ..Settings::plain(TIMEOUT) }, 1);
         let addresses = (1..=3).map(|port| Address { host: "zk".into(), port, ip: None });
-        Script::run(seed, &Wires { client: 0, timeout: TIMEOUT }, addresses.collect()).await
+        let machine = Machine::entered();
+        let wires = Wires::new(machine.clone(), "script".into(), [("zk".into(), 0)].into(), TIMEOUT);
+        let (done, lines) = tokio::sync::oneshot::channel();
+        let script = move || async move { done.send(Script::run(seed, &wires, addresses.collect()).await) };
+        VirtualClock::of(&machine).start_locker(script);
+        lines.await.expect("the script ends")
     });
     ending.output.unwrap_or_else(|| panic!("{:?}", ending.panics))
 }
