@@ -15,7 +15,7 @@ use support::*;
 use tokio::sync::MutexGuard;
 use tokio::task::JoinSet;
 use zklock::{Error, Guard, Locker, SessionEvent};
-use zklock_testcontainers::{Cut, Op, Proxy};
+use zklock_testcontainers::{Cut, Op};
 use zookeeper_client::CreateMode::Persistent;
 
 const MANY: usize = 10_000;

@@ -14,7 +14,7 @@ use support::*;
 use tokio::sync::Semaphore;
 use tokio::task::JoinHandle;
 use zklock::{Error, Guard, Locker, LossReason};
-use zklock_testcontainers::{Op, Proxy};
+use zklock_testcontainers::Op;
 
 #[global_allocator]
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;

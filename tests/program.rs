@@ -257,7 +257,7 @@ async fn a_holder_hears_first_while_a_waker_blocks_the_session_thread() {
 #[tokio::test]
 async fn a_process_at_its_thread_limit_reconnects_and_keeps_its_lock() {
     alone("a_process_at_its_thread_limit_reconnects_and_keeps_its_lock", async |world| {
-        let proxy = world.server.proxy().unwrap();
+        let proxy = world.server.proxy();
         let by_name = proxy.connect_string().replace("127.0.0.1", "localhost") + &world.root;
         let locker = Locker::connect(&by_name).await.unwrap();
         let (guard, mut events) = (lock(&locker, "/a").await, locker.events());
@@ -343,7 +343,7 @@ async fn a_holder_follows_names_to_their_new_addresses() {
         return passes(command.env("LD_PRELOAD", "libnss_wrapper.so").env("NSS_WRAPPER_HOSTS", &hosts));
     };
     let world = World::new().await;
-    let port = world.server.proxy().unwrap().addr().port();
+    let port = world.server.proxy().addr().port();
     let serve = |step: u8| {
         let lines = [1, 2, 3].map(|name| format!("127.0.{step}.{name} zk{name}.invalid\n"));
         // The library reads the file again only if its time has changed by a second.
@@ -375,7 +375,7 @@ async fn a_holder_follows_names_to_their_new_addresses() {
 #[tokio::test]
 async fn silent_hosts_in_the_list_do_not_use_up_the_connect_timeout() {
     let world = World::new().await;
-    let silent = [(); 4].map(|()| world.server.proxy().unwrap());
+    let silent = [(); 4].map(|()| world.server.proxy());
     silent.iter().for_each(|proxy| proxy.cut(Cut::Silence));
     let servers = silent.each_ref().map(|proxy| proxy.connect_string() + ",").concat() + &world.connect_string();
     // Each locker tries the hosts in an order of its own.

@@ -190,7 +190,7 @@ async fn a_loss_is_logged_and_counted_once_while_nobody_looks(world: &World<'_>)
 
 /// It shares the receivers of the test above.
 async fn a_lazy_locker_warns_again_and_again_of_why_it_has_no_server(world: &World<'_>) {
-    let proxy = world.server.proxy().unwrap();
+    let proxy = world.server.proxy();
     proxy.cut(zklock_testcontainers::Cut::Silence);
     let builder = zklock::Locker::builder().session_timeout(std::time::Duration::from_millis(500));
     let _locker = builder.connect_lazy(&proxy.connect_string()).unwrap();

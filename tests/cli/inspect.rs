@@ -111,7 +111,7 @@ async fn a_recursive_status_lists_each_lock_once_and_goes_on_past_a_private_one(
 #[tokio::test]
 async fn watch_follows_a_path_from_before_it_exists_and_across_sessions() {
     let site = Site::new().await;
-    let (locker, proxy) = (site.locker_with(Locker::builder().identity("me")).await, site.server.proxy().unwrap());
+    let (locker, proxy) = (site.locker_with(Locker::builder().identity("me")).await, site.server.proxy());
     let watch = start(&mut site.zklock(&format!("watch --json /a --connect {}{}", proxy.connect_string(), site.root)));
     shows(&watch, "/a").await;
     let guard = lock(&locker, "/a").await;

@@ -1,13 +1,13 @@
 //! The command never outlasts its lock.
 
 use nix::sys::signal::{Signal, kill};
-use zklock_testcontainers::{Cut, Proxy};
+use zklock_testcontainers::{self as kit, Cut};
 
 use crate::harness::{Running, STUBBORN, Site, WORK, start};
-use crate::support::until;
+use crate::support::{Proxy, until};
 
 async fn behind_proxy(site: &Site, flags: &str, script: &str) -> (Running, Proxy) {
-    let proxy = site.server.proxy().unwrap();
+    let proxy = site.server.proxy();
     (site.holding(&format!("--connect {}{} {flags}", proxy.connect_string(), site.root), script).await, proxy)
 }
 
@@ -35,10 +35,10 @@ async fn on_a_silent_link_the_whole_group_is_dead_before_a_rival_starts() {
 #[tokio::test]
 async fn a_job_moves_between_the_addresses_of_one_name() {
     let site = Site::new().await;
-    let first = site.server.proxy().unwrap();
+    let first = site.server.proxy();
     let port = first.addr().port();
-    let others = [2, 3].map(|last| Proxy::start_on(([127, 0, 0, last], port).into(), site.server.addr()).unwrap());
-    let members = [&first, &others[0], &others[1]];
+    let others = [2, 3].map(|last| kit::Proxy::start_on(([127, 0, 0, last], port).into(), site.server.addr()).unwrap());
+    let members = [&*first, &others[0], &others[1]];
     others.iter().for_each(|member| member.cut(Cut::Close));
     site.write("hosts", "127.0.0.1 zk.test\n127.0.0.2 zk.test\n127.0.0.3 zk.test\n");
     let mut command = site.job(&format!("--connect zk.test:{port}{} run /a", site.root), WORK);

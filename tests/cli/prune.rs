@@ -51,7 +51,7 @@ async fn a_walk_goes_in_batches_and_past_a_path_that_is_too_long_for_us() {
     site.used_locker_nodes(3000).await;
     site.create(&format!("/locks/{}/lock-", "x".repeat(5000)), b"far", EphemeralSequential).await;
     let _held = lock(&site.locker().await, "/locks/k7").await;
-    let proxy = site.server.proxy().unwrap();
+    let proxy = site.server.proxy();
     let connect = format!("--connect {}{}", proxy.connect_string(), site.root);
     assert_eq!(site.call(&format!("{connect} status --json -r /")).await.is(0, "").lines().count(), 2);
     assert!(ops(&proxy).len() < 50, "{}", ops(&proxy).len());

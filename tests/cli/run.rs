@@ -77,7 +77,7 @@ async fn jobs_run_in_queue_order_and_never_together() {
 #[tokio::test]
 async fn a_waiter_without_a_terminal_does_not_follow_the_queue() {
     let site = Site::new().await;
-    let (locker, proxy) = (site.locker().await, site.server.proxy().unwrap());
+    let (locker, proxy) = (site.locker().await, site.server.proxy());
     let guard = lock(&locker, "/a").await;
     let job = start(&mut site.zklock(&format!("--connect {}{} run /a -- true", proxy.connect_string(), site.root)));
     site.queue_of("/a", 2).await;

@@ -64,7 +64,7 @@ async fn acl_anyone_makes_open_nodes_under_a_protected_parent() {
 #[tokio::test]
 async fn no_server_is_69_and_not_busy() {
     let site = Site::new().await;
-    let proxy = site.server.proxy().unwrap();
+    let proxy = site.server.proxy();
     proxy.cut(Cut::Silence);
     for words in [
         "--connect-timeout 300ms run /a -- true",

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use tokio::task::JoinHandle;
-use zklock_testcontainers::{Cut, Proxy};
+use zklock_testcontainers::Cut;
 use zookeeper_client::CreateMode::Persistent;
 
 use crate::party::*;
@@ -34,7 +34,7 @@ struct Mortal {
 
 impl Mortal {
     async fn new(world: &World<'_>, client: Client, process: impl FnOnce(Library) -> Arc<Process>) -> Self {
-        let proxy = world.server.proxy().unwrap();
+        let proxy = world.server.proxy();
         Self { party: client.connect(world, "mortal", &proxy.connect_string(), process).await, proxy }
     }
 

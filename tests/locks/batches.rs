@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
 use zklock::{Error, Guard, Locker};
-use zklock_testcontainers::{Cut, Op, Proxy};
+use zklock_testcontainers::{self as kit, Cut, Op};
 use zookeeper_client as zk;
 
 use crate::support::*;
@@ -71,7 +71,7 @@ async fn a_missing_closed_or_taken_path_harms_no_other_in_its_batch() {
     let world = World::new().await;
     let (locker, _proxy) = prepared(&world).await;
     world.delete(&key(50)).await;
-    world.raw.set_acl(&key(100), &zk::Acls::anyone_read(), None).await.unwrap();
+    world.raw.allow(&key(100), zk::Permission::READ).await;
     let _rival = lock(&world.locker().await, &key(150)).await;
     let mut outcomes = soon(join_all((0..KEYS).map(async |index| locker.mutex(&key(index))?.try_lock().await))).await;
     assert_err!(outcomes.remove(150), Error::Busy { .. });
@@ -81,7 +81,7 @@ async fn a_missing_closed_or_taken_path_harms_no_other_in_its_batch() {
 
     // The same for the deletes: one node is gone, and one may not be deleted.
     let stuck = guards.remove(120);
-    world.raw.set_acl(stuck.path(), &zk::Acls::anyone_read(), None).await.unwrap();
+    world.raw.allow(stuck.path(), zk::Permission::READ).await;
     world.delete(guards[60].node_path()).await;
     guards.insert(120, stuck);
     let paths = Vec::from_iter(guards.iter().map(|guard| guard.path().to_owned()));
@@ -96,7 +96,7 @@ async fn a_missing_closed_or_taken_path_harms_no_other_in_its_batch() {
 
 #[tokio::test]
 async fn a_batch_whose_request_or_reply_is_lost_leaves_one_node_each_and_then_none() {
-    for lose in [Proxy::swallow_reply, Proxy::drop_request] {
+    for lose in [kit::Proxy::swallow_reply, kit::Proxy::drop_request] {
         let world = World::new().await;
         let (locker, proxy) = prepared(&world).await;
         let heal_after = async |trap: zklock_testcontainers::Trap| {

@@ -2,13 +2,13 @@
 
 use futures_util::StreamExt;
 use zklock::{Error, Locker, LossReason, SessionEvent};
-use zklock_testcontainers::{Backup, Cut, Op, Proxy, ZooKeeper};
+use zklock_testcontainers::{Backup, Cut, Op, ZooKeeper};
 use zookeeper_client::CreateMode::Persistent;
 
 use crate::support::*;
 
 async fn behind_proxy(server: &ZooKeeper) -> (Locker, Proxy) {
-    let proxy = server.proxy().unwrap();
+    let proxy = Proxy::Real(server.proxy().unwrap());
     (Locker::builder().session_timeout(QUIET).connect(&proxy.connect_string()).await.unwrap(), proxy)
 }
 

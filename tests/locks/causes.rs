@@ -32,7 +32,7 @@ async fn a_refused_port_and_a_silent_one_are_told_apart() {
     let refused = Locker::builder().connect_timeout(Duration::from_secs(1)).connect(&closed.to_string()).await;
     assert_eq!(source::<io::Error>(&refused).kind(), io::ErrorKind::ConnectionRefused);
 
-    let silent = world.server.proxy().unwrap();
+    let silent = world.server.proxy();
     silent.cut(Cut::Silence);
     assert_named(&silent.connect_string(), &format!("{}: it does not answer", silent.addr())).await;
 }

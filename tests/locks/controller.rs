@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use futures_util::{FutureExt, StreamExt};
 use zklock::{Error, Locker, LossReason};
-use zklock_testcontainers::{Cut, Op, Proxy};
+use zklock_testcontainers::{Cut, Op};
 use zookeeper_client::CreateMode::{Ephemeral, Persistent};
 
 use crate::cleanup::for_each_cut;
@@ -158,7 +158,7 @@ async fn resigning_starts_with_the_delete_and_taking_over_takes_two_round_trips(
     // Answered after the watch, so nothing is in flight when the count starts.
     new.children("/").await.unwrap();
     proxy.delay(Duration::from_millis(400));
-    [&old_proxy, &proxy].into_iter().for_each(Proxy::clear);
+    [&old_proxy, &proxy].into_iter().for_each(|proxy| proxy.clear());
     term.resign().await.unwrap();
     let _term = soon(next).await.unwrap().unwrap();
     assert_eq!((ops(&old_proxy)[0], proxy.round_trips()), (Op::Multi, 2), "{:?}", proxy.requests());
@@ -169,7 +169,7 @@ async fn rewriting_the_epoch_ends_the_term_and_its_node_still_goes() {
     let world = World::new().await;
     let controller = world.locker().await.controller(1).unwrap();
     let term = controller.campaign().await.unwrap();
-    world.raw.set_data("/controller_epoch", b"100\n", None).await.unwrap();
+    world.raw.overwrite("/controller_epoch", b"100\n").await;
     assert_eq!(soon(term.lost()).await, LossReason::Superseded);
     assert!(text(&world, "/controller").await.is_some());
     drop(term);
@@ -218,7 +218,7 @@ async fn damaged_nodes_give_the_numbers_that_they_spell_or_an_error_that_names_t
                     random.choice(*b"09-+.e \"\\[{},\0\x1b\xff").filter(|_| random.u8(..4) > 0),
                 );
             }
-            world.raw.set_data(node, &data, None).await.unwrap();
+            world.raw.overwrite(node, &data).await;
             let text = String::from_utf8_lossy(&data);
             match cluster.leader().await {
                 Ok(info) => {
@@ -234,7 +234,7 @@ async fn damaged_nodes_give_the_numbers_that_they_spell_or_an_error_that_names_t
                 }
             }
         }
-        world.raw.set_data(node, sound.as_bytes(), None).await.unwrap();
+        world.raw.overwrite(node, sound.as_bytes()).await;
     }
     assert!((100..1900).contains(&read), "{read} of 2000 were readable");
 }

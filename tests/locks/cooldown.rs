@@ -118,7 +118,7 @@ async fn a_run_while_the_servers_clock_is_a_year_ahead_holds_the_next_back_for_o
     run(&locker, "/a", period).await.unwrap();
     let ahead = world.raw.check_stat("/zklock/cooldowns/a").await.unwrap().unwrap().mtime;
     std::fs::write(clock, "+0").unwrap();
-    until("the right time", async || world.raw.set_data("/", &[], None).await.unwrap().mtime < ahead - 1_000_000).await;
+    until("the right time", async || world.raw.overwrite("/", &[]).await.mtime < ahead - 1_000_000).await;
     assert_err!(run(&locker, "/a", period).await, Error::CoolingDown { remaining, .. } if *remaining == period);
     until("the next run", async || run(&locker, "/a", period).await.is_ok()).await;
 }

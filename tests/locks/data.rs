@@ -60,7 +60,7 @@ async fn an_observer_sees_a_leaders_address_come_change_and_go() {
     assert_eq!(next(&mut leaders).await, None);
     let term = election.with_data("a:80").unwrap().campaign().await.unwrap();
     assert_eq!(next(&mut leaders).await.unwrap().data, b"a:80");
-    world.raw.set_data(term.node_path(), b"b:80", None).await.unwrap();
+    world.raw.overwrite(term.node_path(), b"b:80").await;
     assert_eq!(next(&mut leaders).await.unwrap().data, b"b:80");
     drop(term);
     assert_eq!(next(&mut leaders).await, None);
@@ -86,7 +86,7 @@ async fn a_broker_updates_its_registration_and_keeps_it_unless_someone_else_writ
     registration.check().unwrap();
     assert_err!(broker.set(&*lock(&locker, "/other").await, "").await, Error::InvalidInput { .. });
 
-    world.raw.set_data("/brokers/ids/1", b"foreign", None).await.unwrap();
+    world.raw.overwrite("/brokers/ids/1", b"foreign").await;
     assert_eq!(soon(registration.lost()).await, LossReason::Superseded);
     drop(registration);
     let _again = soon(broker.register()).await.unwrap();

@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use futures_util::{Stream, StreamExt};
 use tokio::sync::mpsc;
 use zklock::{Dialect, Election, Error, Hold, Locker, LossReason, ParticipantKind, SessionEvent, blocking};
-use zklock_testcontainers::{Cut, Proxy};
+use zklock_testcontainers::Cut;
 
 use crate::support::*;
 
@@ -112,7 +112,7 @@ async fn settle_then(act: impl FnOnce()) {
 async fn a_candidate_started_while_the_server_is_down_joins_when_it_returns() {
     join_all([false, true].map(async |as_controller| {
         let world = World::new().await;
-        let proxy = world.server.proxy().unwrap();
+        let proxy = world.server.proxy();
         proxy.cut(Cut::Reset);
         let locker = Locker::builder().connect_lazy(&(proxy.connect_string() + &world.root)).unwrap();
         let (report, mut terms) = mpsc::unbounded_channel();

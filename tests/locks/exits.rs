@@ -35,7 +35,7 @@ fn what_was_dropped_is_released_and_what_is_still_held_is_not() {
     }
     for what in ["lock", "cached", "controller", "presence"].repeat(5).into_iter().chain(["kept"]) {
         let world = runtime.block_on(World::new());
-        let proxy = world.server.proxy().unwrap();
+        let proxy = world.server.proxy();
         proxy.delay(Duration::from_millis(20));
         let input = format!("{what} {}{}", proxy.connect_string(), world.root);
         let output = rerun(std::thread::current().name().unwrap(), &input).output().unwrap();

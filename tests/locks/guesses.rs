@@ -112,7 +112,7 @@ async fn a_new_key_with_container_parents_takes_one_round_trip_and_a_used_one_no
 async fn a_container_made_on_a_guess_gets_its_child_even_if_the_caller_has_gone() {
     let world = World::new().await;
     let (locker, proxy) = world.proxied_with(Locker::builder().container_parents(true).session_timeout(NORMAL)).await;
-    world.raw.create("/new", b"", &open(zk::CreateMode::Container)).await.unwrap();
+    world.create("/new", b"", zk::CreateMode::Container).await;
     let (trap, mutex) = (proxy.drop_request(Op::Create, Cut::Reset), locker.mutex("/new").unwrap());
     tokio::select! {
         _ = mutex.lock() => panic!("granted through a cut"),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use zklock::{Acl, Dialect, Error, Locker, Permissions};
-use zklock_testcontainers::{Cut, Op, Proxy};
+use zklock_testcontainers::{Cut, Op};
 use zookeeper_client as zk;
 use zookeeper_client::CreateMode::{Persistent, PersistentSequential};
 
@@ -99,7 +99,7 @@ async fn a_node_stays_if_it_is_someone_elses_or_has_data_children_or_an_acl_of_i
     locker.delete("/dir/file").await.unwrap();
     use_once(&locker, ["/acl", "/child", "/data", "/dir/lock", "/emptied", "/gone", "/parent/lock", "/theirs"]).await;
     let rights = zk::Permission::READ | zk::Permission::CREATE | zk::Permission::DELETE;
-    world.raw.set_acl("/acl", &[zk::Acl::new(rights, zk::AuthId::anyone())], None).await.unwrap();
+    world.raw.allow("/acl", rights).await;
     locker.create("/child/file", "").await.unwrap();
     for (path, data) in [("/data", "kept"), ("/parent", "kept"), ("/emptied", "")] {
         locker.set(path, data).await.unwrap();
@@ -163,7 +163,7 @@ async fn a_delete_whose_reply_is_lost_is_not_repeated_and_the_parent_still_goes(
     let remake = async {
         until("the trap", async || trap.sprung()).await;
         world.create("/b/lock", b"", Persistent).await;
-        world.raw.set_data("/b/lock", b"at version 1", None).await.unwrap();
+        world.raw.overwrite("/b/lock", b"at version 1").await;
         proxy.heal();
     };
     tokio::join!(locker.close(), remake);
@@ -238,7 +238,7 @@ async fn a_refused_delete_is_not_repeated_and_fails_no_call() {
     let world = World::new().await;
     let no_delete = zk::Permission::READ | zk::Permission::CREATE;
     world.create("/keys", b"", Persistent).await;
-    world.raw.set_acl("/keys", &[zk::Acl::new(no_delete, zk::AuthId::anyone())], None).await.unwrap();
+    world.raw.allow("/keys", no_delete).await;
     let (locker, proxy) = world.proxied_with(Locker::builder().session_timeout(QUIET).connect_timeout(QUIET)).await;
     use_once(&locker, (0..20).map(|key| format!("/keys/{key}"))).await;
     proxy.clear();

@@ -1,4 +1,4 @@
-//! Every recipe against one real server.
+//! Every recipe against one real server. With `ZKLOCK_TEST_SERVER=sim`, all but those in `real-only.txt` run on the model.
 
 #[path = "../support/mod.rs"]
 #[macro_use]

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use zklock::{Error, Locker, SessionEvent};
-use zklock_testcontainers::{Cut, Op, Proxy};
+use zklock_testcontainers::{Cut, Op};
 
 use crate::support::*;
 
@@ -131,7 +131,7 @@ async fn a_try_of_many_requests_goes_on_while_the_server_answers() {
 async fn a_holder_gets_past_silent_hosts_in_time() {
     let case = async |silent: usize, one_slow_answer: bool| {
         let world = World::new().await;
-        let proxies = Vec::from_iter((0..silent + 1).map(|_| world.server.proxy().unwrap()));
+        let proxies = Vec::from_iter((0..silent + 1).map(|_| world.server.proxy()));
         let servers = Vec::from_iter(proxies.iter().map(Proxy::connect_string)).join(",") + &world.root;
         let locker = Locker::connect(&servers).await.unwrap();
         let guard = lock(&locker, "/a").await;

@@ -212,8 +212,7 @@ async fn an_observer_that_loses_its_right_to_read_says_so_and_recovers() {
     let mut values = locker.observe_data("/v").unwrap();
     next(&mut values).await;
     let allow = async |rights| {
-        let acl = [zookeeper_client::Acl::new(rights, zookeeper_client::AuthId::anyone())];
-        world.raw.set_acl("/v", &acl, None).await.unwrap();
+        world.raw.allow("/v", rights).await;
     };
     while_cut_off(&locker, &proxy, false, allow(zookeeper_client::Permission::ADMIN)).await;
     assert_err!(soon(values.next()).await.unwrap(), zklock::Error::PermissionDenied { .. });

@@ -85,7 +85,7 @@ async fn revocation_only_asks_and_reaches_a_waiter_when_it_is_granted() {
     let (locker, operator) = (world.locker().await, world.locker().await);
     let guard = lock(&locker, "/a").await;
     let waiter = world.waiter(&locker, "/a").await;
-    world.raw.set_data(guard.node_path(), b"something else", None).await.unwrap();
+    world.raw.overwrite(guard.node_path(), b"something else").await;
     assert!(!guard.revoked_blocking(Duration::from_millis(300)));
 
     let participants = operator.participants("/a").await.unwrap();

@@ -18,7 +18,7 @@ async fn a_node_that_has_changed_since_it_was_found_stays() {
     use_once(&locker, ["/acl", "/again", "/data", "/gone", "/held", "/same"]).await;
     let mut unused = locker.find_unused("/", drop).await.unwrap();
     assert_eq!(unused.paths().len(), 6);
-    world.raw.set_acl("/acl", &zookeeper_client::Acls::anyone_read(), None).await.unwrap();
+    world.raw.allow("/acl", zookeeper_client::Permission::READ).await;
     world.delete("/again").await;
     use_once(&locker, ["/again"]).await;
     locker.set("/data", "kept").await.unwrap();
@@ -38,8 +38,7 @@ async fn it_goes_on_after_a_lost_reply_and_past_a_parent_that_refuses() {
     }
     let mut unused = locker.find_unused("/", drop).await.unwrap();
     let no_delete = zookeeper_client::Permission::READ | zookeeper_client::Permission::CREATE;
-    let entry = zookeeper_client::Acl::new(no_delete, zookeeper_client::AuthId::anyone());
-    world.raw.set_acl("/closed", &[entry], None).await.unwrap();
+    world.raw.allow("/closed", no_delete).await;
     let trap = proxy.swallow_reply(Op::Multi, Cut::Reset);
     let heal = async {
         until("the trap", async || trap.sprung()).await;

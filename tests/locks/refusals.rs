@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use zklock::{Error, Locker, LossReason, SessionEvent};
-use zklock_testcontainers::{Cut, Op, Proxy, ZooKeeper};
+use zklock_testcontainers::{Cut, Op, ZooKeeper};
 use zookeeper_client as zk;
 
 use crate::support::*;
@@ -17,7 +17,7 @@ fn count(proxy: &Proxy, op: Op) -> usize {
 async fn allow_deletes(world: &World<'_>, path: &str, allowed: bool) {
     use zk::Permission as P;
     let rights = if allowed { P::ALL } else { P::READ | P::WRITE | P::CREATE | P::ADMIN };
-    world.raw.set_acl(path, &[zk::Acl::new(rights, zk::AuthId::anyone())], None).await.unwrap();
+    world.raw.allow(path, rights).await;
 }
 
 #[tokio::test]
@@ -165,7 +165,7 @@ async fn each_code_is_a_prompt_error_or_else_ends_the_connection() {
 async fn local_sessions_that_cannot_be_upgraded_are_named_at_once() {
     let ensemble = ZooKeeper::builder().config("localSessionsEnabled", true).start_ensemble(3).unwrap();
     for member in 0..3 {
-        let proxy = ensemble.proxy(member).unwrap();
+        let proxy = Proxy::Real(ensemble.proxy(member).unwrap());
         let locker = Locker::builder().connect_timeout(DEADLINE).connect(&proxy.connect_string()).await.unwrap();
         let named = |error: &Error| error.to_string().contains("localSessionsUpgradingEnabled");
         assert_err!(soon(locker.mutex("/a").unwrap().lock()).await, error if named(error));
@@ -257,7 +257,7 @@ async fn nodes_that_stay_count_against_the_limit_so_that_the_server_can_restart(
 #[tokio::test]
 async fn a_new_session_that_is_cut_in_its_handshake_is_opened_again() {
     let world = World::new().await;
-    let proxy = world.server.proxy().unwrap();
+    let proxy = world.server.proxy();
     // The client ends its handshake with a ping.
     let trap = proxy.swallow_reply(Op::Ping, Cut::Reset);
     let locker = Locker::builder().connect_lazy(&(proxy.connect_string() + &world.root)).unwrap();

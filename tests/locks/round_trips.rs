@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use zklock::{Locker, Owner};
-use zklock_testcontainers::{Op, Proxy};
+use zklock_testcontainers::Op;
 
 use crate::support::*;
 
@@ -60,7 +60,7 @@ fn send_at_once(server: &str) -> Vec<bool> {
 #[tokio::test]
 async fn no_connection_holds_a_request_back_and_other_sockets_are_left_alone() {
     let world = World::new().await;
-    let proxy = world.server.proxy().unwrap();
+    let proxy = world.server.proxy();
     let by_name = proxy.connect_string().replace("127.0.0.1", "localhost");
     let _declined = Locker::builder().tcp_nodelay(false).connect(&by_name).await.unwrap();
     let bystander = std::net::TcpStream::connect(proxy.connect_string()).unwrap();
@@ -223,12 +223,12 @@ async fn a_release_wakes_two_waiters_however_many_there_are() {
         proxies.push(proxy);
     }
     settle().await;
-    proxies.iter().for_each(Proxy::clear);
+    proxies.iter().for_each(|proxy| proxy.clear());
     drop(holder);
     let _next = granted(waiters.remove(0)).await;
     until("the look-ahead", async || proxies[1].notifications() > 0).await;
     settle().await;
-    assert_eq!(proxies.iter().map(Proxy::notifications).collect::<Vec<_>>(), [1, 1, 0, 0, 0, 0, 0, 0]);
+    assert_eq!(proxies.iter().map(|proxy| proxy.notifications()).collect::<Vec<_>>(), [1, 1, 0, 0, 0, 0, 0, 0]);
 }
 
 #[tokio::test]

@@ -164,7 +164,7 @@ async fn what_can_never_work_is_refused() {
 async fn a_crowd_of_tries_is_granted_at_a_few_requests_each() {
     const TRIES: usize = 200;
     let world = World::new().await;
-    let proxy = world.server.proxy().unwrap();
+    let proxy = world.server.proxy();
     let servers = proxy.connect_string() + &world.root;
     for lockers in [1, 40] {
         let connect = async |_| {
@@ -186,7 +186,7 @@ async fn a_crowd_of_tries_is_granted_at_a_few_requests_each() {
 async fn a_crowd_of_waiters_passes_a_full_semaphore_at_a_few_requests_each() {
     const WAITERS: usize = 200;
     let world = World::new().await;
-    let proxy = world.server.proxy().unwrap();
+    let proxy = world.server.proxy();
     let servers = proxy.connect_string() + &world.root;
     for lockers in [1, 40] {
         let connect = async |_| {

@@ -67,13 +67,12 @@ async fn secrets_stay_out_of_debug() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn with_the_server_down_every_call_ends_on_time_and_is_not_busy() {
-    let server = server_builder().start().unwrap();
-    let world = World::on(&server).await;
+    let world = World::alone().await;
     let limit = Duration::from_secs(2);
     let builder = Locker::builder().connect_timeout(limit);
     let locker = world.locker_with(builder.clone()).await;
     let (mutex, _holder) = (locker.mutex("/a").unwrap(), lock(&locker, "/a").await);
-    server.kill().unwrap();
+    world.server.kill();
 
     let (start, servers) = (Instant::now(), world.connect_string());
     let (timed, tried, connected) =
@@ -82,11 +81,11 @@ async fn with_the_server_down_every_call_ends_on_time_and_is_not_busy() {
     assert!((limit..NORMAL / 2).contains(&start.elapsed()));
     assert_err!(timed, Error::Unreachable { waited, .. } if *waited == limit);
     assert_err!(tried, Error::Unreachable { .. });
-    assert_err!(connected, Error::Unreachable { servers, .. } if *servers == server.connect_string());
+    assert_err!(connected, Error::Unreachable { servers, .. } if *servers == world.server.connect_string());
 
     let early = builder.connect_lazy(&servers).unwrap().mutex("/b").unwrap();
     let early = tokio::spawn(async move { early.lock().await });
-    server.restart().unwrap();
+    world.server.restart();
     granted(early).await.check().unwrap();
 }
 
@@ -112,8 +111,7 @@ async fn after_expiry_a_new_session_has_the_same_chroot_and_credentials() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_node_of_the_old_session_that_the_server_still_keeps_grants_nothing() {
-    let server = server_builder().start().unwrap();
-    let world = World::on(&server).await;
+    let world = World::alone().await;
     let (locker, proxy) = world.proxied(SHORT).await;
     lock(&locker, "/a").await.unlock().await.unwrap();
     proxy.swallow_reply(Op::Create, Cut::Reset);
@@ -121,9 +119,9 @@ async fn a_node_of_the_old_session_that_the_server_still_keeps_grants_nothing() 
     let (old, mut events) = (world.queue("/a").await.remove(0), locker.events());
 
     // The client gives up on its session, and the restarted server grants it a whole new timeout.
-    server.kill().unwrap();
+    world.server.kill();
     until_event(&mut events, SessionEvent::Expired).await;
-    server.restart().unwrap();
+    world.server.restart();
     proxy.heal();
     let guard = granted(waiter).await;
     assert_ne!(guard.node_path(), old);
@@ -180,7 +178,7 @@ async fn a_guard_keeps_the_session_open_and_the_last_handle_closes_it() {
 async fn the_state_follows_the_connection_through_expiry_until_the_close() {
     use zklock::LockerState::*;
     let world = World::new().await;
-    let proxy = world.server.proxy().unwrap();
+    let proxy = world.server.proxy();
     proxy.cut(Cut::Reset);
     let locker = Locker::builder().connect_lazy(&(proxy.connect_string() + &world.root)).unwrap();
     assert_eq!(locker.state(), Disconnected);

@@ -75,8 +75,8 @@ async fn locking_goes_on_while_the_empty_locker_node_keeps_being_deleted() {
     };
     let reap = async {
         loop {
-            deletions.set(deletions.get() + usize::from(world.raw.delete("/a/b", None).await.is_ok()));
-            let _ = world.raw.delete("/a", None).await;
+            deletions.set(deletions.get() + usize::from(world.raw.remove("/a/b").await.is_ok()));
+            let _ = world.raw.remove("/a").await;
         }
     };
     let lockers = [world.locker().await, world.locker().await];
@@ -128,7 +128,7 @@ async fn a_holder_under_an_unreadable_chroot_keeps_its_lease() {
     let world = World::new().await;
     let locker = world.locker_with(Locker::builder().session_timeout(SHORT)).await;
     let guard = lock(&locker, "/a").await;
-    world.raw.set_acl("/", &[zk::Acl::new(zk::Permission::ADMIN, zk::AuthId::anyone())], None).await.unwrap();
+    world.raw.allow("/", zk::Permission::ADMIN).await;
     tokio::time::sleep(SHORT).await;
     guard.check().unwrap();
 }

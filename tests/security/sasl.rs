@@ -7,7 +7,7 @@ use zklock_testcontainers::Cut;
 
 use crate::rig::*;
 use crate::support::relay::Relay;
-use crate::support::{lock, reconnect, soon, until};
+use crate::support::{Proxy, lock, reconnect, soon, until};
 
 #[tokio::test]
 async fn a_sasl_login_still_counts_after_a_reconnect_and_a_new_session() {
@@ -16,7 +16,7 @@ async fn a_sasl_login_still_counts_after_a_reconnect_and_a_new_session() {
 
 #[tokio::test]
 async fn a_hold_and_its_watch_survive_a_reconnect_to_a_server_that_requires_sasl() {
-    let (proxy, builder) = (STRICT.proxy().unwrap(), private().sasl("ann", "hunter2"));
+    let (proxy, builder) = (Proxy::Real(STRICT.proxy().unwrap()), private().sasl("ann", "hunter2"));
     let locker = builder.clone().connect(&proxy.connect_string()).await.unwrap();
     let guard = lock(&locker, "/sasl-cut").await;
     until("a watch", async || proxy.requests().iter().any(|sent| sent.watch)).await;

@@ -4,19 +4,20 @@
 #[allow(dead_code, reason = "the fault campaign uses the rest")]
 mod checker;
 mod deadlocks;
+mod explore;
 #[path = "../chaos/history.rs"]
 #[allow(dead_code, reason = "the fault campaign uses the rest")]
 mod history;
 mod lease;
 mod locker_nodes;
+mod paused_store;
 mod reconnects;
 mod run;
 mod scenes;
-
-use std::time::Duration;
+mod zookeeper;
 
 use run::run;
-use zklock::sim::rig::{play, script_on_model, script_on_server};
+use zklock::sim::rig::{script_on_model, script_on_server};
 use zklock_testcontainers::ZooKeeper;
 
 #[test]
@@ -34,16 +35,6 @@ fn a_seed_gives_the_same_trace_on_any_thread_and_after_any_other_run() {
         assert!(["FAULT", "HOLDS", "commit"].iter().all(|word| outcome.trace.contains(word)));
         assert_eq!(run(seed, false).digest, outcome.digest, "tracing changed the run");
     }
-}
-
-#[test]
-fn a_thread_is_back_on_the_real_clock_once_its_machine_has_stopped() {
-    play(async |scene| drop(scene.client().await));
-    let zookeeper = ZooKeeper::start().unwrap();
-    let [holder, waiter] = [(); 2].map(|()| zklock::blocking::Locker::connect(&zookeeper.connect_string()).unwrap());
-    let _guard = holder.mutex("/a").unwrap().lock().unwrap();
-    let outcome = waiter.mutex("/a").unwrap().lock_timeout(Duration::from_millis(200));
-    assert!(matches!(outcome, Err(zklock::Error::Busy { .. })), "{outcome:?}");
 }
 
 #[tokio::test]

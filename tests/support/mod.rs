@@ -3,10 +3,14 @@
 #![allow(dead_code, unreachable_pub, reason = "each test binary uses a part of this")]
 
 pub mod child;
+#[cfg(feature = "sim")]
+mod model;
 pub mod pki;
 pub mod relay;
+mod servers;
 pub mod sources;
 
+use std::ops::Deref;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -15,8 +19,11 @@ use futures_util::future::join_all;
 use futures_util::{Stream, StreamExt};
 use tokio::task::JoinHandle;
 use zklock::{Builder, Error, Guard, Locker, SessionEvent};
-use zklock_testcontainers::{Cut, Op, Proxy, ZooKeeper};
+use zklock_testcontainers::{Cut, Op, ZooKeeper};
 use zookeeper_client as zk;
+
+pub use self::servers::Proxy;
+use self::servers::{NEEDS_A_REAL_SERVER, Outsider, Server, is_simulated};
 
 /// A session timeout for tests that wait for it to pass.
 pub const SHORT: Duration = Duration::from_secs(5);
@@ -30,35 +37,64 @@ pub const DEADLINE: Duration = Duration::from_secs(60);
 pub const THROTTLED: i32 = -127;
 
 pub fn server_builder() -> zklock_testcontainers::Builder {
+    assert!(!is_simulated(), "{NEEDS_A_REAL_SERVER}");
     ZooKeeper::builder().tick_time(Duration::from_millis(250)).config("maxSessionTimeout", "600000")
 }
 
 static SERVER: LazyLock<ZooKeeper> =
     LazyLock::new(|| server_builder().start().unwrap_or_else(|error| panic!("{error}")));
 
+fn new_root() -> String {
+    static NEXT: AtomicUsize = AtomicUsize::new(0);
+    format!("/t{}", NEXT.fetch_add(1, Ordering::Relaxed))
+}
+
 /// A chroot of one test's own, and a plain client that looks at it from outside.
 pub struct World<'a> {
-    pub server: &'a ZooKeeper,
+    pub server: Server<'a>,
     pub root: String,
-    pub raw: zk::Client,
+    pub raw: Outsider,
 }
 
 impl<'a> World<'a> {
     /// On the server that the whole binary shares.
     pub async fn new() -> Self {
+        #[cfg(feature = "sim")]
+        if is_simulated() {
+            static MODEL: LazyLock<zklock::sim::ZooKeeper> = LazyLock::new(zklock::sim::ZooKeeper::start);
+            return Self::simulated(MODEL.clone());
+        }
         Self::on(&SERVER).await
     }
 
+    /// On a server of its own, which the test may kill.
+    pub async fn alone() -> Self {
+        #[cfg(feature = "sim")]
+        if is_simulated() {
+            return Self::simulated(zklock::sim::ZooKeeper::start());
+        }
+        Self::real(Box::new(server_builder().start().unwrap())).await
+    }
+
+    #[cfg(feature = "sim")]
+    fn simulated(server: zklock::sim::ZooKeeper) -> Self {
+        let root = new_root();
+        Self { raw: Outsider::Model(model::Operator::new(&server, &root)), server: Server::Model(server), root }
+    }
+
     pub async fn on(server: &'a ZooKeeper) -> Self {
-        static NEXT: AtomicUsize = AtomicUsize::new(0);
-        let root = format!("/t{}", NEXT.fetch_add(1, Ordering::Relaxed));
+        Self::real(server).await
+    }
+
+    async fn real(server: impl Deref<Target = ZooKeeper> + Send + Sync + 'a) -> Self {
+        let root = new_root();
         let raw =
             zk::Client::connector().with_session_timeout(DEADLINE).connect(&server.connect_string()).await.unwrap();
         // Some tests' servers throttle any request that has had to wait.
         let create = async || raw.create(&root, &[], &open(zk::CreateMode::Persistent)).await;
         let unthrottled = async || Some(create().await).filter(|outcome| *outcome != Err(zk::Error::Throttled));
         until_some("a request that is not throttled", unthrottled).await.unwrap();
-        Self { server, raw: raw.chroot(root.clone()).unwrap(), root }
+        Self { server: Server::Real(Box::new(server)), raw: Outsider::Real(raw.chroot(root.clone()).unwrap()), root }
     }
 
     pub fn connect_string(&self) -> String {
@@ -79,17 +115,13 @@ impl<'a> World<'a> {
     }
 
     pub async fn proxied_with(&self, builder: Builder) -> (Locker, Proxy) {
-        let proxy = self.server.proxy().unwrap();
+        let proxy = self.server.proxy();
         (builder.connect(&(proxy.connect_string() + &self.root)).await.unwrap(), proxy)
     }
 
     /// Creates a node, and returns its path.
     pub async fn create(&self, path: &str, data: &[u8], mode: zk::CreateMode) -> String {
-        if let Some((parent, _)) = path.rsplit_once('/').filter(|(parent, _)| !parent.is_empty()) {
-            self.raw.mkdir(parent, &open(zk::CreateMode::Persistent)).await.unwrap();
-        }
-        let (_, number) = self.raw.create(path, data, &open(mode)).await.unwrap();
-        if number.into_i64() < 0 { path.into() } else { format!("{path}{number}") }
+        self.raw.create_all(path, data, mode).await
     }
 
     /// Makes `count` nodes under `/locks` that have each had a child.
@@ -108,7 +140,7 @@ impl<'a> World<'a> {
     }
 
     pub async fn delete(&self, path: &str) {
-        self.raw.delete(path, None).await.unwrap();
+        self.raw.remove(path).await.unwrap();
     }
 
     /// The paths of a node's children, ordered by their last ten characters.
@@ -147,7 +179,7 @@ impl<'a> World<'a> {
 
     /// The watches under this world's chroot, as the server lists them.
     pub fn watched(&self) -> Vec<String> {
-        let paths = self.server.watched_paths().unwrap();
+        let paths = self.server.watched_paths();
         paths
             .iter()
             .filter_map(|path| path.strip_prefix(&self.root))
@@ -214,7 +246,7 @@ pub async fn until_event(events: &mut (impl Stream<Item = SessionEvent> + Unpin)
 }
 
 /// What has passed a proxy, without pings.
-pub fn ops(proxy: &Proxy) -> Vec<Op> {
+pub fn ops(proxy: &zklock_testcontainers::Proxy) -> Vec<Op> {
     proxy.requests().iter().map(|request| request.op).filter(|op| *op != Op::Ping).collect()
 }
 
