@@ -57,7 +57,7 @@ fn blocking_lockers_on_several_threads_take_turns_while_faults_strike() {
                 }
                 holds.push((*guard).clone());
                 drop(holds);
-                std::thread::sleep(Duration::from_millis(20));
+                std::thread::sleep(Duration::from_millis(400));
                 was_lost.fetch_or(guard.check().is_err(), SeqCst);
             }
         };

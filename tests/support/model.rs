@@ -33,7 +33,7 @@ impl Operator {
     }
 
     fn whole(&self, path: &str) -> String {
-        self.root.clone() + path.trim_end_matches('/')
+        self.root.clone() + if path == "/" { "" } else { path }
     }
 
     fn read<T>(&self, path: &str, look: impl FnOnce(&Znode) -> T) -> Result<T, zk::Error> {

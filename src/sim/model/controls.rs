@@ -58,6 +58,8 @@ impl Model {
     pub(crate) fn end_sessions_of(&mut self, client: usize) {
         let sessions = self.sessions_by_uplink.iter().filter(|(_, uplink)| *uplink == client);
         for session in Vec::from_iter(sessions.map(|(session, _)| *session)) {
+            // A locker that expires has lost its connection first, and so does not see its nodes go.
+            (0..self.servers.len()).for_each(|member| self.hang_up_on_session(member, session));
             self.operate(|tree| tree.end_of(session));
         }
     }

@@ -285,7 +285,7 @@ impl Model {
         self.send_to_client(socket, ToClient::HangUp);
     }
 
-    fn hang_up_on_session(&mut self, member: Member, session: i64) {
+    pub(super) fn hang_up_on_session(&mut self, member: Member, session: i64) {
         let sockets = self.servers[member].sockets.iter().filter(|(_, other)| **other == session);
         Vec::from_iter(sockets.map(|(socket, _)| *socket))
             .into_iter()

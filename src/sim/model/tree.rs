@@ -241,7 +241,10 @@ impl Tree {
                 (*stored, stat.mzxid, stat.mtime, stat.version, stat.data_length) =
                     (data.clone(), zxid, self.time, stat.version + 1, data.len() as i32);
             }
-            Effect::SetRights(path, rights) => checked(self.nodes.get_mut(path)).rights = *rights,
+            Effect::SetRights(path, rights) => {
+                let node = checked(self.nodes.get_mut(path));
+                (node.rights, node.stat.aversion) = (*rights, node.stat.aversion + 1);
+            }
             Effect::SetCounter(path, counter) => {
                 let node = checked(self.nodes.get_mut(path));
                 node.counter = *counter;
