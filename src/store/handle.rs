@@ -14,7 +14,7 @@ use crate::recipe::Election;
 
 /// A client of one store. It is a cheap clone, and works under any runtime or none.
 ///
-/// Its connections and renewals run on a thread of its own, which ends once the store, its locks
+/// The connections and renewals of a store with servers run on a thread of its own, which ends once the store, its locks
 /// and its guards have all been dropped. For threads, convert it to a [`blocking::Store`](crate::blocking::Store).
 #[derive(Clone)]
 pub struct Store(pub(super) Arc<dyn Service>);
