@@ -27,6 +27,7 @@ pub(super) fn connect_string(host: &str, members: usize) -> String {
 
 /// The number of the machine, and that of the uplink.
 fn parse(host: &str) -> Option<(u32, Option<usize>)> {
+    let host = host.to_ascii_lowercase();
     let (uplink, machine) = host.strip_suffix(DOMAIN)?.split_once("sim")?;
     let uplink = match uplink {
         "" => None,

@@ -28,6 +28,7 @@ mod explore;
 pub(crate) mod journal;
 mod proxy;
 mod storms;
+mod watchdog;
 mod zookeeper;
 
 pub use explore::explore;

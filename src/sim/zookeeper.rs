@@ -136,7 +136,7 @@ impl ZooKeeper {
     }
 
     /// Ends the random faults, and heals everything, also what the test itself has cut, delayed, killed or paused.
-    /// Lockers then need a moment to reconnect.
+    /// Lockers can then take a session timeout or two to recover.
     pub fn stop_faults(&self) {
         self.0.storms.stop();
         let _ = self.control("heal", "everything is healed", Model::heal);

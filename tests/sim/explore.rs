@@ -21,6 +21,13 @@ fn report_of(failing: impl FnOnce()) -> String {
     panic.downcast::<String>().map_or_else(|panic| panic.downcast_ref::<&str>().unwrap().to_string(), |text| *text)
 }
 
+/// The output of the calling test in a process of its own.
+fn rerun_with_seed(seed: &str) -> String {
+    let mut command = std::process::Command::new(std::env::current_exe().unwrap());
+    command.args(["--exact", "--nocapture", std::thread::current().name().unwrap()]).env("ZKLOCK_SIM_SEED", seed);
+    String::from_utf8(command.output().unwrap().stdout).unwrap()
+}
+
 /// Three lockers hold one mutex in turn, each for ten seconds, until `span` is over. Returns how many holds were lost.
 async fn take_turns(zk: &ZooKeeper, span: Duration) -> usize {
     let (end, last, losses) = (Instant::now() + span, RefCell::new(None::<Hold>), Cell::new(0));
@@ -93,13 +100,8 @@ fn a_failure_names_its_seed_and_what_led_to_it_and_that_seed_alone_repeats_it() 
     }
     let (_, seed) = report.split_once("ZKLOCK_SIM_SEED=").unwrap();
     assert!(report.starts_with(&format!("seed {seed} failed")), "{report}");
-    let output_with = |seed: &str| {
-        let mut command = std::process::Command::new(std::env::current_exe().unwrap());
-        command.args(["--exact", "--nocapture", std::thread::current().name().unwrap()]).env("ZKLOCK_SIM_SEED", seed);
-        String::from_utf8(command.output().unwrap().stdout).unwrap()
-    };
-    assert!(output_with(&format!(" {seed}\n")).contains(&report));
-    assert!(output_with("seven").contains("must be a whole number"));
+    assert!(rerun_with_seed(&format!(" {seed}\n")).contains(&report));
+    assert!(rerun_with_seed("seven").contains("must be a whole number"));
 }
 
 #[test]
@@ -114,6 +116,53 @@ fn a_panic_that_nobody_joins_and_a_test_that_never_ends_both_fail() {
 
     let report = report_of(|| explore(1, async |zk| (zk.kill().unwrap(), std::future::pending().await).1));
     assert!(report.contains("not ended after 24 virtual hours"), "{report}");
+}
+
+#[test]
+fn a_run_in_which_time_stands_still_fails() {
+    let spinning = || {
+        explore(1, async |zk| {
+            let mutex = connect(&zk).await.mutex("/a").unwrap().cached(MINUTE);
+            loop {
+                mutex.with_lock(async |_| std::thread::sleep(Duration::from_millis(5))).await.unwrap();
+            }
+        })
+    };
+    let blocked = || {
+        explore(1, async |zk| {
+            let (mutex, runtime) = (connect(&zk).await.mutex("/a").unwrap(), tokio::runtime::Handle::current());
+            tokio::task::spawn_blocking(move || drop(runtime.block_on(mutex.lock()))).await.unwrap();
+        })
+    };
+    for thread in [spinning, blocked].map(|run: fn()| std::thread::spawn(move || report_of(run))) {
+        let report = thread.join().unwrap();
+        assert!(report.starts_with("seed 0 failed: virtual time stood still"), "{report}");
+    }
+}
+
+#[test]
+fn no_panic_hook_of_the_program_hides_the_panic_of_a_task() {
+    // The hook is the whole process's.
+    if std::env::var_os("ZKLOCK_SIM_SEED").is_none() {
+        let output = rerun_with_seed("0");
+        return assert!(output.contains("1 passed"), "{output}");
+    }
+    let silence = || std::panic::set_hook(Box::new(|_| {}));
+    let report_after = |prepare: &dyn Fn()| {
+        report_of(|| {
+            explore(1, async |_| {
+                prepare();
+                tokio::spawn(async { panic!("in the background") });
+                sleep(MINUTE).await;
+            })
+        })
+    };
+    let once = std::sync::Once::new();
+    assert!(report_after(&|| once.call_once(silence)).contains("in the background"));
+    assert!(report_after(&silence).contains("replaced the panic hook"));
+    assert!(report_after(&|| {}).contains("in the background"));
+    let _kept_aside = std::panic::take_hook();
+    assert!(report_after(&|| {}).contains("in the background"));
 }
 
 #[test]

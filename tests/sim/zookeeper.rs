@@ -151,4 +151,13 @@ async fn a_server_or_a_proxy_that_was_dropped_is_named_as_the_cause() {
         let text = refusal(servers).await;
         assert!(text.contains(cause), "{text}");
     }
+
+    let (other, link) = (ZooKeeper::start(), zk.proxy());
+    let (first, second) = (other.connect_string().to_uppercase(), link.connect_string());
+    let lockers = [short().connect(&first).await.unwrap(), short().connect(&second).await.unwrap()];
+    drop((other, link));
+    for locker in lockers {
+        let text = soon(locker.mutex("/a").unwrap().lock()).await.unwrap_err().to_string();
+        assert!(text.contains("has been dropped"), "{text}");
+    }
 }

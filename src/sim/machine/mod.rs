@@ -5,6 +5,7 @@
 
 mod clock;
 mod driver;
+mod panics;
 mod run;
 
 use std::cell::RefCell;
@@ -152,7 +153,8 @@ impl Machine {
         schedule.now
     }
 
-    fn elapsed(&self) -> Duration {
+    /// The time on its runtime's clock since it started.
+    pub(super) fn elapsed(&self) -> Duration {
         let _context = self.runtime.enter();
         self.start.elapsed()
     }

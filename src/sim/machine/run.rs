@@ -3,12 +3,13 @@
 use std::cell::{Cell, RefCell};
 use std::fmt::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use tokio::runtime::Builder;
 
+use super::panics::{PANICS, ensure_hook, hooks_lost};
 use super::{Machine, WORLD, now, spawn};
 
 /// The time of day at which each run in virtual time starts: the beginning of 2026.
@@ -18,14 +19,15 @@ thread_local! {
     /// The number of the machine that [`run_beside`] is running. It has no destructor, so a thread can ask while it ends.
     static RUNNING: Cell<Option<u32>> = const { Cell::new(None) };
     static TRACE: RefCell<Option<String>> = const { RefCell::new(None) };
-    static PANICS: RefCell<Vec<String>> = const { RefCell::new(Vec::new()) };
 }
 
 /// What came of a run.
 pub struct Ending<T> {
-    /// `None` if a panic ended the run.
+    /// `None` if the machine was stopped, as it is by a panic.
     pub output: Option<T>,
     pub panics: Vec<String>,
+    /// Whether the program has replaced the panic hook meanwhile, so that `panics` may lack some.
+    pub lost_its_hook: bool,
     pub trace: String,
     /// The last faults and grants before its end or its first panic, in a user's words.
     pub journal: String,
@@ -33,27 +35,6 @@ pub struct Ending<T> {
 
 pub(crate) fn machine_of_this_thread() -> Option<u32> {
     RUNNING.get()
-}
-
-/// A locker and tokio contain the panics of their tasks, so those are noted as they happen. The hook is the whole
-/// process's, and passes every panic on to the one before it.
-fn note_panics() {
-    static HOOK: Once = Once::new();
-    HOOK.call_once(|| {
-        let usual = std::panic::take_hook();
-        std::panic::set_hook(Box::new(move |panic| {
-            if let Some(machine) = RUNNING.get().and_then(Machine::find) {
-                PANICS.with_borrow_mut(|panics| panics.push(panic.to_string()));
-                // The panic may have come while the schedule was locked.
-                if machine.schedule.try_lock_for(Duration::from_secs(1)).is_some() {
-                    write_trace(format_args!("FLAW {panic}"));
-                    machine.journal.lock().close(machine.now());
-                    machine.stop();
-                }
-            }
-            usual(panic);
-        }));
-    });
 }
 
 /// Runs `main` to its end as a task of a new machine.
@@ -71,7 +52,7 @@ pub fn run<T: 'static>(seed: u64, traced: bool, main: impl Future<Output = T> + 
 
 /// Runs `main` on a paused tokio runtime, beside a new machine. Any panic on this thread ends the run.
 pub(crate) fn run_beside<T>(seed: u64, traced: bool, main: impl Future<Output = T>) -> Ending<T> {
-    note_panics();
+    let lost_before = ensure_hook();
     let _generator = scopeguard::guard(fastrand::get_seed(), fastrand::seed);
     fastrand::seed(seed);
     let runtime = Builder::new_current_thread().enable_time().start_paused(true).build().expect("it needs no I/O");
@@ -92,17 +73,16 @@ pub(crate) fn run_beside<T>(seed: u64, traced: bool, main: impl Future<Output = 
         }));
         let (trace, journal) = (TRACE.take().unwrap_or_default(), machine.journal.lock().close(now()));
         machine.stop();
-        drop(runtime);
+        // A blocking task may be waiting for one of the machine's.
+        runtime.shutdown_background();
         machine.clear();
         let mut panics = PANICS.take();
-        if panics.is_empty() && !matches!(outcome, Ok(Some(_))) {
+        if let (true, Err(payload)) = (panics.is_empty(), &outcome) {
             // The hook does not see `resume_unwind`, and the program may have replaced it.
-            let text = outcome.as_ref().err().and_then(|payload| {
-                payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref::<&str>().copied())
-            });
+            let text = payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref::<&str>().copied());
             panics.push(format!("panicked:\n{}", text.unwrap_or("(no message)")));
         }
-        Ending { output: outcome.ok().flatten(), panics, trace, journal }
+        Ending { output: outcome.ok().flatten(), panics, lost_its_hook: hooks_lost() != lost_before, trace, journal }
     })
 }
 

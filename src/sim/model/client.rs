@@ -1,6 +1,7 @@
 //! The links between the clients and the servers, their faults, and what the real client keeps for each connection.
 
 use std::collections::BTreeMap;
+use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -93,6 +94,33 @@ pub(super) struct Socket {
     pub(super) standing: BTreeMap<Watched, mpsc::UnboundedSender<Event>>,
 }
 
+/// All sockets, by id. An outage brings thousands of handshakes that fail, so theirs can be forgotten. Those then read as closed.
+#[derive(Default)]
+pub(super) struct Sockets {
+    by_id: Vec<Option<Box<Socket>>>,
+    closed: Socket,
+}
+
+impl Sockets {
+    pub(super) fn get(&self, id: SocketId) -> Option<&Socket> {
+        self.by_id[id].as_deref()
+    }
+}
+
+impl Index<SocketId> for Sockets {
+    type Output = Socket;
+
+    fn index(&self, id: SocketId) -> &Socket {
+        self.get(id).unwrap_or(&self.closed)
+    }
+}
+
+impl IndexMut<SocketId> for Sockets {
+    fn index_mut(&mut self, id: SocketId) -> &mut Socket {
+        self.by_id[id].as_deref_mut().unwrap_or(&mut self.closed)
+    }
+}
+
 pub(super) struct Pending {
     pub(super) reply: oneshot::Sender<Result<Answer, Fault>>,
     pub(super) listener: Option<(Watched, oneshot::Sender<Change>)>,
@@ -112,15 +140,15 @@ impl Model {
         session: Option<i64>,
         timeout: Duration,
     ) -> (SocketId, Arc<Notify>, oneshot::Receiver<Option<i64>>) {
-        let (id, (connected, accepted)) = (self.sockets.len(), oneshot::channel());
-        self.sockets.push(Socket {
+        let (id, (connected, accepted)) = (self.sockets.by_id.len(), oneshot::channel());
+        self.sockets.by_id.push(Some(Box::new(Socket {
             client,
             member,
             open: true,
             served: true,
             connected: Some(connected),
             ..Socket::default()
-        });
+        })));
         self.live_sockets.push(id);
         self.uplinks[client].server = member;
         trace!("client {client} #{id} connects to server {member} with session {session:?}");
@@ -138,7 +166,12 @@ impl Model {
             self.deliver_to_server(id);
             self.deliver_to_client(id);
         }
-        self.live_sockets.retain(|id| self.sockets[*id].open || !self.sockets[*id].to_server.0.is_empty());
+        self.live_sockets.retain(|id| {
+            let Socket { open, ref to_server, xid, .. } = self.sockets[*id];
+            let is_live = open || !to_server.0.is_empty();
+            self.sockets.by_id[*id].take_if(|_| !is_live && xid == 0);
+            is_live
+        });
     }
 
     /// Has the requests vanish that wait on connections which a client has given up.

@@ -18,7 +18,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use client::Socket;
+use client::Sockets;
 pub use client::{Trap, Uplink};
 pub(crate) use controls::ProxyFaults;
 use controls::ServerFaults;
@@ -103,7 +103,7 @@ pub struct Model {
     peers: BTreeMap<(Member, Member), Pipe<ToPeer>>,
     /// How many faults stall each direction between members.
     pub stalls: BTreeMap<(Member, Member), usize>,
-    sockets: Vec<Socket>,
+    sockets: Sockets,
     /// Those that are open, or may have messages on their way.
     live_sockets: Vec<SocketId>,
     /// One for each client.
@@ -160,7 +160,7 @@ pub fn start(settings: Settings, clients: usize) {
         servers: (0..settings.members).map(|_| Server::default()).collect(),
         peers: BTreeMap::new(),
         stalls: BTreeMap::new(),
-        sockets: Vec::new(),
+        sockets: Sockets::default(),
         uplinks: (0..clients).map(|_| Uplink::default()).collect(),
         sessions_opened: 0,
         committed: 0,

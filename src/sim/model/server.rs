@@ -115,7 +115,7 @@ impl Model {
     }
 
     pub(super) fn finish_handshake(&mut self, socket: SocketId, session: Option<i64>) {
-        self.sessions_by_uplink.extend(session.map(|session| (session, self.sockets[socket].client)));
+        self.sessions_by_uplink.extend(session.zip(self.sockets.get(socket).map(|socket| socket.client)));
         self.send_to_client(socket, ToClient::Connected(session));
     }
 

@@ -14,6 +14,7 @@ use tokio::sync::{Notify, mpsc, oneshot};
 use super::client::Pending;
 use super::messages::{Answer, Request, Scope, Watched, Write};
 use super::{Member, Model, SocketId};
+use crate::error::Error;
 use crate::session::connection::{
     Address, Connection, Depth, Event, Events, Network, Rejection, Reply, SILENT, SessionKey, Watch,
 };
@@ -49,15 +50,19 @@ impl Wires {
         session: Option<i64>,
     ) -> Result<ModelConnection, Rejection> {
         let unavailable = |cause: &str| Rejection::Unavailable(cause.into());
+        // It can never come back, so callers are not left to wait for it.
+        let dropped = |what| {
+            let cause = format!("its `sim::{what}` has been dropped; keep that in a variable");
+            Rejection::Refused(Error::invalid("connect string", cause))
+        };
         if self.machine.has_stopped() {
-            return Err(unavailable("the `sim::ZooKeeper` has been dropped; keep it in a variable"));
+            return Err(session.map_or_else(|| dropped("ZooKeeper"), |_| Rejection::SessionGone));
         }
         let delay = self.machine.with_model(|model| {
             model.uplinks[client].connections += 1;
             (!model.uplinks[client].is_dropped).then(|| model.link_delay(client) * 2 * model.settings.handshake_trips)
         });
-        local_sleep(delay.ok_or_else(|| unavailable("the `sim::Proxy` has been dropped; keep it in a variable"))?)
-            .await;
+        local_sleep(delay.ok_or_else(|| dropped("Proxy"))?).await;
         let (id, ended, accepted) =
             self.machine.with_model(|model| model.open_socket(client, member, session, self.timeout));
         let (socket, key) =

@@ -50,7 +50,8 @@ impl Client {
 
     /// Takes the answer to the oldest request, and returns the end of the lease that the answer gives.
     pub(super) fn take_answer(&mut self, now: Seconds, mistake: Option<Mistake>) -> Option<Seconds> {
-        use {Mistake::*, Request::*};
+        use Mistake::*;
+        use Request::*;
         let (mut request, sent) = self.unanswered.pop_front().expect("an answer has a request");
         let mut exchange = Exchange { sent: moment(sent), answered: moment(now) };
         let ledger = self.ledger.get_or_insert_with(|| Ledger::new(Duration::from_secs(T.into()), exchange));
