@@ -59,8 +59,8 @@ impl Proxy {
 
     /// Delays each direction by half of `round_trip`, and keeps the order.
     pub fn delay(&self, round_trip: Duration) {
-        let words = format_args!("the test gives it a round trip of {round_trip:?}");
-        self.change(words, |faults| faults.round_trip = round_trip.min(LONGEST_DELAY));
+        let round_trip = round_trip.min(LONGEST_DELAY);
+        self.change(format_args!("the test delays it by {round_trip:?}"), |faults| faults.round_trip = round_trip);
     }
 
     /// Holds back all that the servers send. Requests still pass.
