@@ -77,18 +77,41 @@ fn only_the_last_to_wait_is_told_and_the_others_go_on_once_it_releases() {
 }
 
 #[test]
-fn readers_are_in_a_cycle_only_behind_a_writer_that_has_no_deadline() {
+fn a_reader_is_in_a_cycle_with_an_earlier_reader_behind_a_writer_that_has_no_deadline() {
+    play(async |scene| {
+        let [a, b, writer] = callers(scene).await;
+        let _held = (a.holds("r/x").await, b.holds("/b").await);
+        let (first, patient) = (a.waits(scene, "/b").await, writer.waits(scene, "w/x").await);
+        assert_eq!(told(scene, b.waits(scene, "r/x").await).await, "/x:0 /b:1");
+        assert!(first.waits() && patient.waits());
+    });
+}
+
+#[test]
+fn a_reader_does_not_wait_for_an_earlier_reader_behind_a_writer_that_will_give_up() {
     play(async |scene| {
         let [a, b, writer] = callers(scene).await;
         let _held = (a.holds("r/x").await, b.holds("/b").await);
         let first = a.waits(scene, "/b").await;
         let timed = scene.start(writer.take("w/x", Duration::from_secs(30))).await;
         drop(b.waits(scene, "r/x").await.output().await.unwrap());
-        assert!(matches!(timed.output().await, Err(Error::Busy { .. })));
+        assert!(matches!(timed.output().await, Err(Error::Busy { .. })) && first.waits());
+    });
+}
 
-        let patient = writer.waits(scene, "w/x").await;
-        assert_eq!(told(scene, b.waits(scene, "r/x").await).await, "/x:0 /b:1");
-        assert!(first.waits() && patient.waits());
+#[test]
+fn a_victim_is_told_only_once_the_others_have_confirmed_the_cycle() {
+    play(async |scene| {
+        let [a, b] = callers(scene).await;
+        let _held = (a.holds("/a").await, b.holds("/b").await);
+        let first = a.waits(scene, "/b").await;
+        scene.wait(2).await;
+        a.0.cut(true);
+        let victim = b.waits(scene, "/a").await;
+        scene.wait(3).await;
+        assert!(victim.waits() && scene.queue("/zklock/waits").len() == 2);
+        a.0.cut(false);
+        assert!(matches!(victim.output().await, Err(Error::Deadlock { .. })) && first.waits());
     });
 }
 
