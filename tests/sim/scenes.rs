@@ -553,3 +553,21 @@ mod semaphore {
         });
     }
 }
+
+#[test]
+fn a_permit_shows_as_held_while_its_session_also_has_the_first_waiter() {
+    play(async |scene| {
+        let (ours, theirs) = (scene.client().await, scene.client().await);
+        let both = theirs.semaphore("/s", 2).unwrap().permits(2).unwrap().lock().await.unwrap();
+        let mut callers = Vec::new();
+        // The second of our callers is in the turnstile's queue before the first gets its permit.
+        for client in [&theirs, &ours, &theirs, &ours] {
+            let semaphore = client.semaphore("/s", 2).unwrap();
+            callers.push(scene.start(async move { semaphore.lock().await.unwrap() }).await);
+        }
+        drop((both, callers.remove(0)));
+        scene.settle().await;
+        let holds = Vec::from_iter(ours.participants("/s").await.unwrap().iter().map(|one| one.holds));
+        assert_eq!(holds, [true, true, false]);
+    });
+}
