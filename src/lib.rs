@@ -49,6 +49,8 @@ pub mod fence;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod lock;
+#[macro_use]
+mod mark;
 mod platform;
 mod queue;
 mod reasons;

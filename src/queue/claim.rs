@@ -120,6 +120,7 @@ impl Attempt {
             let (hold, count) = self.queues.session.answer(answer).await?;
             let (queues, path) = (self.queues.clone(), claimant.seat().id.path.clone());
             let guard = Guard::new(hold, Ticket { queues, path, want, outcome, _share });
+            mark!("a seat is lost before its caller runs", guard.check().is_err());
             // The caller may have been paused since the grant, or a restore may have undone it.
             if guard.check().is_ok() {
                 return Ok((guard, count));
@@ -180,12 +181,14 @@ impl Win {
                 return (lease, counts);
             }
             since = link.disconnects();
+            mark!("a win is checked again after a reconnect");
             counts = won(link, seat, self.version).await.is_ok_and(|zxid| zxid == Some(self.zxid));
         }
     }
 
     /// Deletes its node, or an older one of this session that a restore has put in the seat.
     async fn vacate(&self, link: &Link, seat: &Seat) -> Result<(), Fault> {
+        mark!("a seat is vacated on a later connection", self.since != link.disconnects());
         let is_gone = match seat.delete(link, self.since, Some(self.version)).await {
             Ok(()) => true,
             Err(fault) if fault.is_stale() => link.delete_own(seat.id.path(), || self.booking.has_successor()).await?,
@@ -275,6 +278,7 @@ impl<C: Claimant> Claim<C> {
                 let turn = async { (bidding.turn.lock().await, link.space(path).await) };
                 let Some((_turn, space)) = self.owner.unless_dropped(turn).await else { return Ok(None) };
                 if bidding.turns.get() != turns {
+                    mark!("a neighbour's bid outdates a look");
                     continue;
                 }
                 let _ended = scopeguard::guard((), |()| bidding.turns.set(turns + 1));
@@ -330,6 +334,7 @@ impl<C: Claimant> Claim<C> {
             // The counter's `mzxid` is the node's `czxid`, which some servers leave out of the reply.
             Ok(written) if !written.stats.is_empty() => Some(written.stats[0].mzxid),
             Ok(_) | Err((_, Fault::Unknown)) => {
+                mark!("a bid loses its reply");
                 // The bid may still wait in a stalled server. Once its version is used up, it has landed or never will.
                 while let Err(MultiFault { fault: Fault::Unknown, .. }) = link.multi(&[set(seen)]).await {}
                 won(link, seat, version.wrapping_add(1)).await?
@@ -371,6 +376,7 @@ async fn until_disturbed(link: &Link, path: &str, czxid: i64, rewrites: &AtomicU
         if rewrites.load(Ordering::SeqCst) == 0 {
             return LossReason::Superseded;
         }
+        mark!("a seat's holder sees a write that may be its own");
         match link.stat(path).await {
             Ok(None) => break,
             Ok(Some(stat)) if is_own_rewrite(&stat, mzxid) => mzxid = stat.mzxid,

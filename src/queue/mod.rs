@@ -236,6 +236,7 @@ impl Attempt {
     async fn hold_node(&self, path: &Arc<str>, kind: Kind, data: &Data) -> Result<Held, Error> {
         loop {
             let held = self.await_node(self.join(path, kind, data, Rule::Turn)?).await?;
+            mark!("a grant is lost before its caller runs", held.hold.check().is_err());
             // The caller may have been paused since the grant.
             if held.hold.check().is_ok() {
                 return Ok(held);

@@ -29,16 +29,19 @@ pub(super) async fn recycle(link: &Link, path: &str, zxid: i64) -> Result<Option
         if stat.czxid > zxid {
             return Ok(None);
         } else if listing.others > 0 {
+            mark!("an exhausted locker node has other children");
             return Err(impossible("it has children that are not contenders"));
         } else if acl.iter().any(Acl::is_masked) {
             return Err(impossible("copying its ACL takes the ADMIN permission"));
         } else if let Some(last) = listing.nodes.last() {
+            mark!("an exhausted queue has to drain");
             return Ok(Some(path::join(path, &last.name)));
         }
         let delete = Op::Delete { path: path.into(), version: Some(stat.version) };
         let create = Op::Create { path: path.into(), data, mode: link.parent_mode(), acl };
         match link.multi(&[delete, create]).await {
             Ok(_) => {
+                mark!("an exhausted locker node is made anew");
                 log!(info, path, "re-created a locker node that had run out of sequence numbers");
                 return Ok(None);
             }

@@ -94,7 +94,7 @@ async fn start(queues: &Arc<Queues>, hold: &Hold, period: Duration) -> Result<()
         };
         match write.commit().await {
             Err(Error::BadVersion { .. } | Error::NodeExists { .. } | Error::NoNode { .. }) => {}
-            Err(Error::UnknownOutcome { .. }) => {}
+            Err(Error::UnknownOutcome { .. }) => mark!("a cooldown's stamp loses its reply"),
             Ok(()) if !runs => return Err(Error::CoolingDown { path: hold.path().into(), remaining: period }),
             outcome => return outcome,
         }

@@ -189,6 +189,7 @@ impl MultiLockRecipe {
             if guard.check().is_ok() {
                 return Ok(guard);
             }
+            mark!("a multi-lock loses an early part");
             guard.unlock_briefly().await;
         }
     }

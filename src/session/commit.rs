@@ -55,6 +55,7 @@ impl Session {
         match self.while_answered(send).await {
             Ok(Ok(Some(outcome))) => Ok(outcome),
             _ if std::mem::replace(&mut *stage.lock(), Stage::GivenUp) == Stage::Sent => {
+                mark!("a caller gives up on a write that was sent");
                 Ok(Err(MultiFault { step: None, fault: Fault::Unknown }))
             }
             Ok(outcome) => Err(outcome.err().unwrap_or(Error::Closed)),
@@ -111,6 +112,8 @@ async fn send_once(
             hold.inspect(|hold| hold.landed());
         }
         landed.set(outcome.is_ok());
+        mark!("a hold ends before its write is sent", fault == Some(&Fault::Unwanted) && hold.is_some());
+        mark!("a fenced write is throttled", fault == Some(&Fault::Throttled) && hold.is_some());
         match fault {
             Some(Fault::Unwanted) => return hold.map_or(Ok(()), Hold::check).map(|()| None),
             Some(Fault::Throttled) if go_to(Stage::Unsent) => link.back_off(&mut pauses).await,

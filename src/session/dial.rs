@@ -154,6 +154,7 @@ impl<'a> Dialer<'a> {
             let next = if left_in_round > 0 { self.rotation.next(Moment::now()) } else { None };
             let wait = if let Some(address) = next.clone() {
                 if give_up_at.is_some_and(|until| Moment::now() > until) {
+                    mark!("a session is given up unheard");
                     return Ok(None);
                 }
                 give_up_at = resume.as_ref().map(|resume| resume.until);
@@ -180,6 +181,7 @@ impl<'a> Dialer<'a> {
                 Some((address, _, Ok(connection)))
                     if session.is_some_and(|ours| ours.id != connection.session().id) =>
                 {
+                    mark!("an attach returns another session");
                     log!(warn, ?address, "the server gave us another session than ours, so ours counts as expired");
                     return Ok(None);
                 }

@@ -59,6 +59,7 @@ impl Room {
         if self.used.fetch_update(Relaxed, Relaxed, add).is_ok() {
             return Ok(Share(self.clone(), bytes));
         }
+        mark!("a locker's room is full");
         let remedy = match &*self.stuck.lock() {
             Some((count, error)) => format!("{count} of its nodes were released but cannot be deleted: {error}"),
             None => "release some, or spread them over more lockers".into(),

@@ -49,7 +49,7 @@ pub(crate) fn wires_to(servers: &Servers, config: &Config) -> Result<Option<(Wir
         || invalid("only the thread that runs `sim::explore` can connect to its ZooKeeper, and only meanwhile");
     let number = if number == 0 { machine_of_this_thread().ok_or_else(elsewhere)? } else { number };
     let machine = Machine::find(number).ok_or_else(gone)?;
-    if let Some(what) = unmodelled(config) {
+    if let Some(what) = unmodelled(config).filter(|_| !machine.with_model(|model| model.ignores_logins)) {
         return Err(Error::invalid(what, "`sim::ZooKeeper` does not model that; test it on a real server"));
     }
     let (name, uplinks) = machine.with_model(|model| {

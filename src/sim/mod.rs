@@ -48,3 +48,5 @@ pub mod model;
 #[doc(hidden)]
 #[allow(missing_docs, missing_debug_implementations)]
 pub mod rig;
+#[doc(hidden)]
+pub use crate::mark::record_marks;

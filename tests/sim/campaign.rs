@@ -6,6 +6,7 @@ mod checker;
 #[path = "../chaos/history.rs"]
 #[allow(dead_code, reason = "the fault campaign uses the rest")]
 mod history;
+mod marks;
 mod run;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -17,6 +18,8 @@ use run::{Outcome, run};
 
 /// How long it runs if it is not told how many runs to make.
 const DEFAULT_LENGTH: Duration = Duration::from_secs(60);
+/// From seed 1, this many runs have to reach every mark. `.ci/run` makes them.
+const RUNS_FOR_MARKS: usize = 250;
 const PROGRESS_EVERY: u64 = 5000;
 /// Lines of a flawed run's trace that are printed. The whole trace goes to a file.
 const EXCERPT: usize = 40;
@@ -47,6 +50,14 @@ fn main() -> ExitCode {
     let sum = |count: fn(&Outcome) -> usize| outcomes.iter().map(|(_, outcome)| count(outcome)).sum::<usize>();
     let (faults, grants, flaws) = (sum(|run| run.faults), sum(|run| run.grants), sum(|run| run.flaws.len()));
     println!("{} deadlocks were broken", sum(|run| run.deadlocks));
+    let mut marks = Vec::from_iter(marks::tally(outcomes.iter().map(|(_, outcome)| outcome.marks.iter().copied())));
+    marks.sort_by_key(|(_, runs)| *runs);
+    let unreached = marks.partition_point(|(_, runs)| *runs == 0);
+    let lacks_marks = unreached > 0 && seed == 1 && outcomes.len() >= RUNS_FOR_MARKS;
+    println!("{} of {} marks were reached", marks.len() - unreached, marks.len());
+    if outcomes.len() >= RUNS_FOR_MARKS {
+        marks.iter().take(unreached + 5).for_each(|(words, runs)| println!("{runs:6} runs: {words}"));
+    }
     let mut digest = DefaultHasher::new();
     outcomes.iter().for_each(|(_, outcome)| outcome.digest.hash(&mut digest));
     println!(
@@ -54,7 +65,7 @@ fn main() -> ExitCode {
         outcomes.len(),
         digest.finish() as u32
     );
-    ExitCode::from(u8::from(flaws > 0))
+    ExitCode::from(u8::from(flaws > 0 || lacks_marks))
 }
 
 /// Each run's index and outcome, in order, up to the first that has a flaw.

@@ -44,6 +44,7 @@ impl Caches {
         let caches = Vec::from_iter(self.0.lock().values().filter_map(Weak::upgrade));
         for cache in caches {
             let idle = cache.turns.lock().node.take_if(|node| node.idle_until.is_some());
+            mark!("an idle cached node makes room", idle.is_some());
             drop(idle);
             cache.changed.notify_waiters();
         }
@@ -169,6 +170,7 @@ impl Place {
         let ending = self.turn.as_ref().map(|turn| turn.end(LossReason::Released));
         let (mut turns, now, mut late) = (self.cache.turns.lock(), self.queues.session.clock.now(), false);
         if let Some(mut lost) = turns.lost.remove(&self.caller) {
+            mark!("a cached node is lost during a turn");
             drop(turns);
             return Some(lost.give_up());
         }
@@ -178,6 +180,7 @@ impl Place {
             late = node.alarm.is_none_or(|alarm| until < alarm);
         }
         if ending.is_some_and(|reason| reason != LossReason::Released) {
+            mark!("a turn ends before its node does");
             turns.close();
         }
         let (next, spent) = (turns.leave(self.caller), turns.spent(now));

@@ -54,6 +54,7 @@ impl Node {
     /// After a write whose reply is missing, only the node's deletion keeps it from landing in another's turn.
     fn is_sound(&self) -> bool {
         let hold = &self.kept.hold;
+        mark!("a turn leaves a write in doubt", hold.is_writing() && self.idle_until.is_some());
         !hold.is_revoked() && !hold.is_writing() && hold.check().is_ok()
     }
 }
@@ -113,7 +114,10 @@ impl Turns {
     pub(super) fn spent(&mut self, now: Moment) -> Option<Kept> {
         let first = self.callers.keys().next();
         let wanted = |node: &Node, until| match first {
-            Some(caller) => *caller < node.cut_off,
+            Some(caller) => {
+                mark!("a rival cuts a cached caller off", (1..=*caller).contains(&node.cut_off));
+                *caller < node.cut_off
+            }
             None => node.cut_off == Caller::MAX && now < until,
         };
         let spent = |node: &mut Node| node.idle_until.is_some_and(|until| !wanted(node, until) || !node.is_sound());

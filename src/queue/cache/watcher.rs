@@ -32,6 +32,7 @@ impl Cache {
         let since = link.disconnects();
         let Ok(listing) = Listing::read(link, &self.path).await else { return };
         if !listing.nodes.iter().any(|node| hold.node_path().ends_with(&*node.name)) {
+            mark!("a cached node is missing from its listing");
             return;
         }
         let contended = listing.has_rival_of(hold.node_path());

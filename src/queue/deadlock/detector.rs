@@ -201,6 +201,7 @@ impl<'a> NoteKeeper<'a> {
                 let (path, cycle) = (lock.to_string(), blockers.clone());
                 self.inboxes.refuse(lock, *id, Error::Deadlock { path, cause: DeadlockKind::Cycle, cycle });
             }
+            mark!("a victim waits for a confirmation", !behind.is_empty());
             unconfirmed |= !behind.is_empty();
         }
         let confirm = async |(own, czxid): &(Rc<(Entry, Ephemeral)>, i64)| {

@@ -110,10 +110,12 @@ impl<'a> Notes<'a> {
                 note.seen = Note::decode(data).map_or(0, |now| now.seen);
             }
         }
+        mark!("a cycle rests on a node that has gone", found.keys().any(is_gone));
         found.keys().any(is_gone)
     }
 
     fn describe(&self, steps: &[Step], found: &Found) -> Option<Cycle> {
+        mark!("a cycle passes through a waiting writer", steps.iter().any(|step| step.writer.is_some()));
         let note = |path: &String| Some((path.clone(), self.known.get(path)?.clone()?));
         let paths = steps.iter().map(|step| &step.note).chain(steps.iter().flat_map(|step| &step.writer));
         let notes = paths.map(note).collect::<Option<Vec<_>>>()?;

@@ -15,6 +15,7 @@ use crate::session::{Fault, Link, WatchState};
 impl Line {
     /// Grants a reader whose node now stands beside that of `writer`.
     pub(super) fn downgrade(&mut self, link: &Rc<Link>, id: Id, writer: &Hold) {
+        mark!("a writer is lost during its downgrade", writer.check().is_err());
         match writer.check() {
             Ok(()) if self.holder_of(writer).is_some() => self.grant(id, writer.token(), writer.lease()),
             held => self.refuse(Some(link), id, held.err().unwrap_or_else(|| Error::busy(self.path()))),
@@ -23,6 +24,7 @@ impl Line {
 
     /// Has a reader take its place, now that its `writer` is known to stand or to have gone.
     pub(super) fn writer_read(&mut self, link: &Rc<Link>, writer: Id, stands: Result<bool, Fault>, reader: NewNode) {
+        mark!("a downgrade reads its unwatched writer");
         match stands {
             // Only a node that exists has an ACL to refuse the read.
             Ok(true) | Err(Fault::NoAuth) => {}

@@ -44,6 +44,8 @@ pub(super) fn decide(Evidence { lease, complete, basis, own_watch }: Evidence) -
         (WatchState::Polled, Basis::Listed) => false,
         (_, Basis::Amended) => false,
     };
+    mark!("a grant doubts its view", lease && !complete && own_node_stood);
+    mark!("a grant doubts its own node", lease && complete && !own_node_stood);
     match (lease, complete && own_node_stood) {
         (false, _) => Verdict::AwaitLease,
         (true, false) => Verdict::List,

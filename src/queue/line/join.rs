@@ -73,6 +73,7 @@ impl Line {
                 (_, LockerNode::Draining) if !request.waits() => self.report_busy(link, id),
                 // The drain would wait for the caller's other permits, and those for this one.
                 (rule, LockerNode::Draining) if self.has_queued_for_same_call(rule) => {
+                    mark!("a drain would wait for its caller's own permits");
                     let error = Error::lost(self.path(), LossReason::NodeDeleted);
                     self.refuse(Some(link), id, error);
                 }
@@ -145,6 +146,8 @@ impl Line {
 
     pub(super) fn searched(&mut self, link: &Rc<Link>, id: Id, found: Result<Option<(Node, i64)>, Error>) {
         self.joins.doubtful -= 1;
+        mark!("a node is found after a lost reply", matches!(found, Ok(Some(_))));
+        mark!("a lost create has made no node", matches!(found, Ok(None)));
         match found {
             Ok(Some((node, czxid))) => self.created(link, NewNode { id, node, czxid }),
             Ok(None) => self.send_again(id),

@@ -67,6 +67,7 @@ impl Line {
         let Some(phase) = self.members.phase(id) else { return };
         let Some(place) = phase.wanted_place() else { return };
         let held = phase.hold().inspect(|hold| _ = hold.end(LossReason::NodeDeleted)).is_some();
+        mark!("a waiter's node is deleted", !held);
         log!(warn, path = &**self.path(), node = &*place.node.name, held, "someone deleted our node");
         // Whoever did that may have deleted the next member's node first.
         self.view.amend();
@@ -85,6 +86,7 @@ impl Line {
             member.owes_child = false;
             self.members.shift(id, |_| Phase::Unsent);
         } else {
+            mark!("a permit or a downgrade loses its place", member.is_awaited());
             self.fail(id, |line| Error::lost(line.path(), reason));
         }
     }

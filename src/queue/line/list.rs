@@ -66,6 +66,7 @@ impl Line {
             Ok(listing) if which.0 > self.lists.applied => self.apply(link, which, listing),
             Ok(_) => {}
             Err(error) => {
+                mark!("a listing is refused");
                 for id in Vec::from_iter(self.members.by_phase().waiters.values().copied()) {
                     self.refuse(Some(link), id, error.clone());
                 }
@@ -90,6 +91,7 @@ impl Line {
             }
         }
         for id in missing {
+            mark!("a listing lacks a member's node");
             match self.members.phase(id).and_then(Phase::place) {
                 Some(place) if serial > place.lists_before => self.vanished(id),
                 // The listing may be older than the node, or the node may have gone. The next one tells.
@@ -103,6 +105,7 @@ impl Line {
         for (id, other_recipe) in shown {
             self.members.shift(id, Phase::listed);
             if let Some(recipe) = other_recipe {
+                mark!("a contender meets another recipe");
                 self.refuse(Some(link), id, Error::WrongRecipe { path: self.path().to_string(), recipe });
             }
         }

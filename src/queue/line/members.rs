@@ -90,6 +90,7 @@ impl Phase {
     }
 
     pub(super) fn withdrawn(self) -> Self {
+        mark!("a write in doubt holds back a hand-over", self.hold().is_some_and(Hold::is_writing));
         match self {
             Holding(place, hold) if hold.is_writing() => Fencing(place),
             Unlisted(place) | Waiting(place) | Holding(place, _) => Leaving(place),

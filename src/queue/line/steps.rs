@@ -149,6 +149,7 @@ impl Line {
         let Some(place) = self.members.phase(id).and_then(Phase::place) else { return };
         let hold = Hold::new(self.lock.clone(), self.node_path(&place.node), token, lease);
         if place.revoked {
+            mark!("a waiter was revoked before its grant");
             hold.revoke();
         }
         self.members.shift(id, |phase| phase.granted(hold.clone()));

@@ -46,6 +46,7 @@ impl Line {
             }
         };
         let blocked = matches!(obstacle, Some(Obstacle::Nodes(_)));
+        mark!("a node in the way may be our own", blocked && self.joins.in_doubt());
         if blocked && !self.joins.in_doubt() {
             self.refuse_impatient(link);
         }
@@ -109,6 +110,7 @@ impl Line {
             self.lists.wanted = true;
             return;
         };
+        mark!("the nodes ahead are read by name");
         let paths = Vec::from_iter(named.iter().map(|other| self.node_path(other)));
         let read = self.start_abortable(link, |link, _| async move {
             let found = named.into_iter().zip(link.data_of_each(&paths).await.unwrap_or_default());

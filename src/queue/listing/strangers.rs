@@ -58,6 +58,7 @@ impl Strangers {
         // Children that have gone are forgotten.
         let listed = nodes.iter().filter_map(|node| known.contends.remove_entry(&node.name));
         known.contends = listed.collect();
+        mark!("a stranger contends", known.contends.values().any(|contends| *contends));
         nodes.retain(|node| known.contends.get(&node.name) == Some(&true));
         nodes
     }
@@ -75,6 +76,7 @@ async fn stats(link: &Link, paths: &[String]) -> Vec<Answer> {
     let (mut answers, mut size) = (Vec::new(), largest(&samples));
     while answers.len() < paths.len() && REPLY_BYTES / size >= SMALLEST_BATCH {
         let rest = &paths[answers.len()..];
+        mark!("strangers are read in a batch");
         match link.first_stats(&rest[..rest.len().min(REPLY_BYTES / size)]).await {
             Ok(batch) if !batch.is_empty() => {
                 size = size.max(largest(&batch));

@@ -185,6 +185,7 @@ impl Sweeper {
                     doomed.push((&**path, MARK));
                 }
                 Verdict::Missing => {
+                    mark!("a removal has lost its reply", entry.in_doubt);
                     let ours = entry.in_doubt;
                     self.gone(link, &mut register, path, stat_of_parent(&nodes, path).filter(|_| ours));
                 }
@@ -202,6 +203,10 @@ impl Sweeper {
         let outcomes = link.delete_each(since, &doomed).await;
         for ((path, _), outcome) in doomed.into_iter().zip(outcomes) {
             let mut register = self.register.lock();
+            mark!(
+                "a locker node is used just before its removal",
+                matches!(outcome, Err(Fault::NotEmpty | Fault::BadVersion))
+            );
             match outcome {
                 Ok(()) => self.gone(link, &mut register, path, stat_of_parent(&nodes, path)),
                 // It stays due, so it is read again.

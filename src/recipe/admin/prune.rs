@@ -83,6 +83,7 @@ async fn try_once(link: Rc<Link>, nodes: Vec<Node>) -> Result<Vec<Result<(), Fau
         // A parent must have had no children since, besides those that were found unused.
         let accounted =
             old.num_children == 0 || children_gone(&new) == children_gone(old) + i64::from(old.num_children);
+        mark!("a node is used after it was found unused", !same || !accounted || new.num_children > 0);
         if same && accounted && new.num_children == 0 { Ok(()) } else { Err(Fault::BadVersion) }
     }));
     let unchanged = nodes.iter().zip(&checks).filter(|(_, check)| check.is_ok());

@@ -205,6 +205,7 @@ impl SemaphoreRecipe {
             // A failed check is made again, by the way that waits for its nodes to go.
             (Ok(Guessed::Free(turnstile)), Err(_)) => return Ok((turnstile, None)),
             (Ok(Guessed::Taken(place)), _) => {
+                mark!("guessed permits are given back");
                 drop((places, last));
                 return Ok((attempt.await_turn(place).await?, None));
             }
@@ -231,6 +232,7 @@ impl SemaphoreRecipe {
             Err(Error::Busy { .. }) => {}
             outcome => return outcome,
         }
+        mark!("a try waits at the turnstile");
         // Whoever is in the turnstile may only be passing through, so even a try waits while there is room.
         let patient = attempt.patiently();
         tokio::select! {
@@ -273,6 +275,7 @@ impl SemaphoreRecipe {
             if first >= highest {
                 return Ok(permits);
             }
+            mark!("a limit drops during a wait for permits");
             Guard::unlock_all(permits).await;
         }
     }

@@ -65,10 +65,12 @@ impl Link {
             match listed {
                 Err(Fault::Unknown) => return,
                 _ if !current => {
+                    mark!("an audit overtakes the first write");
                     self.leases.first_write(attachment).await;
                     continue;
                 }
                 Err(Fault::Throttled) => {
+                    mark!("a connection's audit is throttled");
                     local_sleep(pauses.next().unwrap_or_default()).await;
                     continue;
                 }
@@ -122,6 +124,7 @@ impl Link {
     pub(super) async fn audit_when_unsure(&self) {
         loop {
             self.books.unsure.notified().await;
+            mark!("an owner lets go of a node that may stand");
             if self.audit().await.is_err() {
                 self.books.lost.notify_one();
             }
@@ -142,12 +145,14 @@ impl Link {
     }
 
     async fn remove_stray(self: Rc<Self>, path: String) {
+        mark!("a stray is deleted");
         log!(warn, node = path, "deleting a node of this session that nobody owns");
         let is_booked = || self.books.covers(&path);
         let delete = async || self.delete_own(&path, is_booked).await.map_err(|fault| fault.at("delete", &path));
         let gone = match delete().await {
             Ok(gone) => gone,
             Err(error) => {
+                mark!("a stray's delete is refused");
                 self.books.note_refusal(&path);
                 self.insist(error, delete).await
             }

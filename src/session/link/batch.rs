@@ -114,12 +114,14 @@ impl Link {
                 }
                 // Each queue finds out by itself whether its node is there.
                 Err(MultiFault { fault: Fault::Unknown, .. }) => {
+                    mark!("a batch of creates loses its reply");
                     return batch.into_iter().for_each(|create| _ = create.reply.send(Err(Fault::Unknown)));
                 }
                 Err(MultiFault { fault: Fault::Unwanted, .. }) => {}
                 Err(_) => self.outbox.parents.note_refusal(),
             }
         }
+        mark!("a batch of creates is taken apart", batch.len() >= FEWEST_CREATES);
         each(batch, |create| self.clone().create_one(create)).await;
     }
 
@@ -142,6 +144,7 @@ impl Link {
         if batch.len() > 1 && self.multi(&Vec::from_iter(batch.iter().map(op))).await.is_ok() {
             return batch.into_iter().for_each(|delete| _ = delete.reply.send(Ok(())));
         }
+        mark!("a batch of deletes is taken apart", batch.len() > 1);
         each(batch, async |delete: Delete| _ = delete.reply.send(self.delete(&delete.path).await)).await;
     }
 

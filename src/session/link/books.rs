@@ -189,6 +189,7 @@ impl Books {
         unowned.for_each(|path| self.note_unowned(path));
         self.look_again();
         for (_, entry) in &missing {
+            mark!("a held node is found missing", entry.hold.get().is_some());
             entry.missing.set(true);
             entry.hold.get().map(|hold| hold.end_quietly(LossReason::NodeDeleted));
         }
@@ -273,6 +274,7 @@ impl Books {
     pub(super) fn close_stray(&self, stray: String, gone: bool) {
         self.strays.borrow_mut().remove(&stray);
         if !gone {
+            mark!("a stray gets an owner");
             self.note_unowned(stray);
             self.look_again();
         }

@@ -232,6 +232,7 @@ impl Link {
         if reach != Reach::Server {
             let skip = self.connections.xids_to_skip(attachment);
             debug_assert!(skip <= MOST_UNDER_WAY, "a burst of {skip} reads");
+            mark!("a write skips abandoned xids", skip > 0);
             Self::skip_xids(attachment, skip);
             attachment.unanswered.borrow_mut().push_back(connection.next_xid());
         }
@@ -286,6 +287,7 @@ impl Link {
             self.connections.abandoned.borrow_mut().add(*first.start()..=*last.end(), until);
         }
         if parting == Parting::Silence {
+            mark!("a silent server is left");
             let waited = self.connections.patience().limit();
             log!(warn, session = self.session_id(), ?waited, "leaving a silent server");
             self.connections.patience.borrow_mut().left_for_silence();
@@ -299,6 +301,7 @@ impl Link {
         let until = Moment::now() + self.timeout() * 7 / 5;
         let mut closed = self.close_on(&*attachment.connection).await;
         while !closed && Moment::now() < until {
+            mark!("a close needs another connection");
             let Some(handshake) = dialer.attach(self.resume()).await else { return };
             closed = self.close_on(&*handshake.connection).await;
         }

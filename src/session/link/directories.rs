@@ -95,6 +95,7 @@ impl Link {
             if !matches!(&found, Ok(Some(stat)) if is_marked(stat)) {
                 return found != Ok(None);
             }
+            mark!("a locker node is unmarked");
             let write = [Op::SetData { path: path.into(), data: Vec::new(), version: Some(MARK) }];
             let outcome = self.multi_since(since, &write, || true).await;
             if !matches!(outcome, Err(MultiFault { fault: Fault::Unknown | Fault::Unwanted | Fault::NoNode, .. })) {
@@ -112,6 +113,7 @@ impl Link {
         match delete(&ops).await {
             // One step has failed them all.
             Err(MultiFault { step: Some(_), .. }) if ops.len() > 1 => {
+                mark!("one locker node fails a batch of removals");
                 let outcomes = join_all(ops.chunks(1).map(delete)).await;
                 outcomes.into_iter().map(|outcome| outcome.map_err(|failure| failure.fault)).collect()
             }

@@ -51,6 +51,7 @@ impl<'a> Ephemeral<'a> {
         if ours.is_none() {
             self.booking.settle();
         }
+        mark!("a named node has gone before a write", ours.is_none());
         Ok(ours.filter(|stat| stat.czxid == self.czxid))
     }
 
@@ -143,11 +144,13 @@ impl Link {
                 Ok(Some((found, stat)))
                     if stat.ephemeral_owner == self.session_id() && found == data && !self.books.is_owned(path) =>
                 {
+                    mark!("a named node is adopted after a lost reply");
                     (path.clone(), stat.czxid)
                 }
                 _ => return Err(Fault::Unknown),
             },
             (Err(Fault::Unknown), Name::Prefix(_)) => {
+                mark!("a numbered node loses its reply");
                 drop(booking);
                 self.connected().await;
                 self.books.tidy_at(path).await;

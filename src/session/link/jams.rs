@@ -58,6 +58,7 @@ impl Link {
             attachment.jammed.notified().await;
             while !self.is_clear(attachment) {
                 let leave = self.is_move_cheaper(attachment);
+                mark!("deserted requests jam a connection", attachment.deserted.borrow().len() >= MOST_DESERTED);
                 if !leave && !self.is_near_safe_xid(attachment) {
                     Self::skip_xids(attachment, MOST_UNDER_WAY - 1);
                 }

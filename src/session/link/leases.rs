@@ -71,6 +71,8 @@ impl Link {
         let (lease, attachment) = (self.leases.current.borrow(), self.connections.latest());
         // Until a new connection is proven, the node of that hold may be missing.
         let steady = attachment.proven.get() && attachment.ledger.borrow().is_steady();
+        mark!("an unproven connection withholds a lease", !attachment.proven.get() && lease.remaining().is_ok());
+        mark!("a slow handshake withholds a lease", attachment.proven.get() && !steady);
         (steady && lease.remaining().is_ok_and(|left| left > self.least_lease())).then(|| lease.clone())
     }
 
@@ -119,6 +121,7 @@ impl Link {
             }
             lease.run_out().await;
             if self.leases.demand.get() > 0 {
+                mark!("a lease that is needed runs out");
                 log!(warn, session = self.session_id(), "the lease ran out; the session's holds are lost");
             }
         }
@@ -162,6 +165,7 @@ impl Link {
         for pause in back_off(self.timeout() / 400, self.timeout() / 64).take(HEARTBEAT_TRIES) {
             self.near_safe_xid(attachment).await;
             let outcome = if write { self.write_nothing(attachment).await } else { self.sync_on(attachment).await };
+            mark!("a heartbeat is throttled", outcome == Err(Fault::Throttled));
             match outcome {
                 Err(Fault::Throttled) => local_sleep(pause).await,
                 Err(Fault::Other(cause)) => return log!(warn, cause = cause.text, "the server refused a heartbeat"),

@@ -149,6 +149,7 @@ impl Link {
         if synced.is_ok() {
             return if let Some(answer) = early { answer } else { reading.await };
         }
+        mark!("reads lose the sync ahead of them");
         // The reads were not behind a `sync` after all.
         drop(reading);
         let sync = async |on: &Attachment| self.sync_on(on).await;

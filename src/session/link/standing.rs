@@ -160,6 +160,7 @@ impl Link {
         loop {
             // The wait must not take a place among the requests that are under way: the removal needs one.
             while self.standing.is_removing_over(path) {
+                mark!("a watch waits for the removal of a standing one");
                 self.standing.removed.notified().await;
             }
             let ask = async |on: &Attachment| match self.standing.is_removing_over(path) {

@@ -87,6 +87,7 @@ impl Suspects {
     /// Refuses a request that the server is known to hang up on.
     pub(super) fn check(&mut self, shape: Shape) -> Result<(), Fault> {
         let (tries, bytes) = (LOSSES_IN_COMPANY + LOSSES_ALONE, shape.bytes);
+        mark!("a request is refused as too large", self.case(shape).is_some_and(|(case, size)| case.bars(size)));
         match self.case(shape) {
             Some((case, size)) if case.bars(size) => Err(Fault::Other(format!(
                 "the server closed the connection {tries} times in a row on such a request, of about {bytes} bytes; \

@@ -104,6 +104,7 @@ impl Link {
     /// For a delete that was refused with `error`: repeats it until it succeeds.
     pub(crate) async fn insist<T>(&self, error: Error, delete: impl AsyncFn() -> Result<T, Error>) -> T {
         log!(error, %error, "the node stays, and keeps others waiting, until it can be deleted");
+        mark!("a refused delete is repeated");
         let _counted = self.room.count_stuck(error);
         let mut pauses = back_off(longest_pause(self.timeout()), longest_pause(self.timeout()) * 4);
         loop {

@@ -54,6 +54,7 @@ impl Link {
                 Err(_) => local_sleep(self.timeout() / 8).await,
                 Ok(_) if until <= Moment::now() => return booking.settle(),
                 Ok(other) => {
+                    mark!("a transaction's node is awaited after a lost reply");
                     plot.share.take();
                     let change = self.watch_readable(since, &path, Until::DataDiffers(other.map(|stat| stat.mzxid)));
                     local_timeout(until.since(Moment::now()), change).await;

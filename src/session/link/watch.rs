@@ -144,6 +144,7 @@ impl Watches {
     /// Has the waiters at `path` drop their watches, and waits until they have. No new one may come meanwhile.
     pub(super) async fn recall(&self, path: &str) {
         for (_, waiter) in self.waiters.borrow_mut().range_mut(self.at(path)) {
+            mark!("a watch makes way for a standing one");
             waiter.recalled = true;
             waiter.waker.wake_by_ref();
         }
@@ -222,6 +223,7 @@ impl Link {
                     Err(_) => None,
                 }) else {
                     report(WatchState::Polled);
+                    mark!("an unreadable node is polled");
                     drop(reserved);
                     Box::pin(local_sleep(self.timeout() / 8)).await;
                     if unreadable == IfUnreadable::Return {
@@ -239,6 +241,7 @@ impl Link {
                     let Some(checking) = &mut check else { return Poll::Pending };
                     let change = ready!(checking.poll_unpin(context));
                     check = None;
+                    mark!("a read finds what a watch has not told", change.is_some());
                     if change.is_some() { Poll::Ready(change) } else { Poll::Pending }
                 })
                 .await;

@@ -29,6 +29,8 @@ pub struct Uplink {
     /// Shares of requests that the servers throttle, of which the greatest counts.
     pub throttles: Vec<f64>,
     pub trap: Option<Trap>,
+    /// The servers hang up on a create with more data than this.
+    pub longest_data: Option<usize>,
     /// Its next handshake loses the id of the session that it asks for.
     pub blanks_session: bool,
     pub requests: usize,
@@ -333,7 +335,9 @@ impl Model {
             Request::Write(Write::Multi(ops)) => !matches!(ops[..], [Op::Check { .. }]),
             request => matches!(request, Request::Write(_)),
         };
-        let trap = uplink.trap.take_if(|_| changes);
+        let is_too_long =
+            |op: &Op| matches!((op, uplink.longest_data), (Op::Create { data, .. }, Some(most)) if data.len() > most);
+        let trap = ops.iter().any(is_too_long).then_some(Trap::LoseRequest).or(uplink.trap.take_if(|_| changes));
         if let Some(trap) = trap {
             let fate = if trap == Trap::LoseReply { "is sent, but its reply is lost" } else { "is lost" };
             note_trouble(|| format!("fault: a write of {} {fate}", uplink.users()));

@@ -57,7 +57,7 @@ impl Machine {
     }
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Default)]
 pub struct Settings {
     pub members: usize,
     pub tick: Duration,
@@ -115,6 +115,8 @@ pub struct Model {
     pub(super) lockers: usize,
     /// The last transaction that any server has committed.
     committed: i64,
+    /// Whether it takes lockers with credentials. Their nodes inherit ACLs, which works under open ones.
+    pub ignores_logins: bool,
     by_test: ServerFaults,
 }
 
@@ -167,6 +169,7 @@ pub fn start(settings: Settings, clients: usize) {
         live_sockets: Vec::new(),
         sessions_by_uplink: BTreeSet::new(),
         lockers: 0,
+        ignores_logins: false,
         by_test: ServerFaults::default(),
     });
     with(|model| {

@@ -16,7 +16,12 @@ pub async fn lock(locker: &Locker, path: String) -> Result<(String, i64), Error>
     session.spawn(|mut links| async move {
         let (reply, path) = (&Cell::new(Some(reply)), &path);
         let contend = |link: Rc<Link>| async move {
-            let stem = format!("_c_{}-lock-", crate::clock::Clock::own().uuid());
+            // Some have a name that zklock does not know.
+            let stem = format!(
+                "{}{}-lock-",
+                if fastrand::u8(..4) == 0 { "other-" } else { "_c_" },
+                crate::clock::Clock::own().uuid()
+            );
             // It stays open, so that the books neither delete a node of this contender nor miss one.
             let booking = link.book(&format!("{path}/{stem}"), link.space(path).await);
             let outcome = contend_on(&link, path, &stem, &booking).await;

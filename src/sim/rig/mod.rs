@@ -47,6 +47,8 @@ pub fn is_waiting(path: &str, tree: &Tree) -> bool {
     let Some(node) = Node::parse(name).filter(|_| !parent.ends_with("/leases")) else { return false };
     let mut others = tree.nodes[parent].children.iter().filter_map(|other| Some((other, Node::parse(other)?)));
     others.any(|(other, earlier)| {
-        earlier < node && !(node.kind.is_reader() && earlier.kind.is_reader()) && owner(other) != owner(name)
+        earlier < node
+            && !(node.kind.is_reader() && earlier.kind.is_reader())
+            && ![0, owner(name)].contains(&owner(other))
     })
 }

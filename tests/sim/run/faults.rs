@@ -2,10 +2,11 @@
 
 use std::rc::Rc;
 
+use futures_util::future::join_all;
 use zklock::Permissions;
-use zklock::sim::faults::{Fault as Common, count, during, isolate, list, silence, some_span, stall};
+use zklock::sim::faults::{Fault as Common, count, during, isolate, kill, list, silence, some_span, stall};
 use zklock::sim::machine::{self, sleep, trace};
-use zklock::sim::model::{self, Effect, Tree, split};
+use zklock::sim::model::{self, Effect, Model, Tree, split};
 
 use super::plan::{part, pick};
 use super::work::{Task, Work};
@@ -30,6 +31,24 @@ pub(super) enum Fault {
     OtherSession,
     /// Many callers of one client keep giving up while it is cut off.
     Crowd,
+    /// The next few nested calls give up just as their clients are cut off, so that their notes stay.
+    GiveUpUnheard,
+    /// A client is cut off for less than T/4.
+    ShortOutage,
+    /// A follower is killed or frozen for long.
+    LoseFollower,
+    /// All servers are down for less than T/4.
+    ShortElection,
+    /// See the functions in [`plots`] for these.
+    FillRoom,
+    Oversize,
+    MakeWard,
+    LowerLimit,
+    Administer,
+    DeleteAtGrant,
+    SlowCaller,
+    HideHolder,
+    StrandPresence,
 
     /// A session is closed from outside.
     Evict,
@@ -42,6 +61,8 @@ pub(super) enum Fault {
     DeleteUnseen,
     /// A right is taken from a locker node, or the right to read from a contender's.
     ChangeAcl,
+    /// A locker node gets persistent children whose names end in numbers.
+    Litter,
     /// A locker node's counter jumps to just below its limit.
     ExhaustCounter,
     /// The same under every recipe at once.
@@ -57,7 +78,8 @@ use Fault::*;
 /// The nodes at which contenders queue.
 fn locker_nodes(tree: &Tree) -> Vec<&String> {
     let is_queue = |path: &&String| {
-        path.starts_with("/sim/locks/") && !path.ends_with("Semaphore") && tree.nodes[*path].stat.ephemeral_owner == 0
+        let is_plain = !path.ends_with("Semaphore") && !path.contains("litter");
+        path.starts_with("/sim/locks/") && is_plain && tree.nodes[*path].stat.ephemeral_owner == 0
     };
     tree.nodes.keys().filter(is_queue).collect()
 }
@@ -79,19 +101,34 @@ fn delete_parent(tree: &Tree) -> Option<Vec<Effect>> {
     Some(revocations.into_iter().chain(children.into_iter().chain([parent]).map(Effect::Delete)).collect())
 }
 
+/// Curator's mutex would wait behind such children for ever, and an observer of the election expects none.
+fn litter(tree: &Tree) -> Option<Vec<Effect>> {
+    let parent = locker_node(tree).filter(|path| !path.ends_with("/Mutex") && !path.ends_with("/Election"))?;
+    let (first, rights) = (tree.nodes[&parent].counter, Permissions::ALL);
+    let paths = (first..first.checked_add(pick(&[1, 12]))?).map(|number| format!("{parent}/litter-{number:010}"));
+    Some(paths.map(|path| Effect::Create { path, data: Vec::new(), rights, owner: 0, container: false }).collect())
+}
+
 fn contender(tree: &Tree) -> Option<String> {
     fastrand::choice(Vec::from_iter(tree.ephemerals())).map(|(path, _)| path.clone())
 }
 
 impl Fault {
-    pub(super) const GENTLE: [Self; 3] =
-        [Common(Common::SlowDisk), Common(Common::SlowDisks), Common(Common::SlowLink)];
+    pub(super) const GENTLE: [Self; 6] = [
+        Common(Common::SlowDisk),
+        Common(Common::SlowDisks),
+        Common(Common::SlowLink),
+        ShortOutage,
+        LoseFollower,
+        ShortElection,
+    ];
 
     pub(super) fn all() -> Vec<Self> {
         #[rustfmt::skip]
         let own = [
             PauseClient, BarelyBack, Evict, DeleteNode, Revoke, DeleteParent, ChangeAcl, ExhaustCounter, FlapAtGrant, DeleteUnseen,
-            Restore, Refill, OtherSession, Crowd, ExhaustCounters, ExhaustUnderCache, ExhaustUnderPermit,
+            Restore, Refill, OtherSession, Crowd, ExhaustCounters, ExhaustUnderCache, ExhaustUnderPermit, FillRoom, Oversize,
+            MakeWard, LowerLimit, Administer, Litter, GiveUpUnheard, DeleteAtGrant, SlowCaller, HideHolder, StrandPresence,
         ];
         Common::ALL.iter().copied().map(Common).chain(own).collect()
     }
@@ -141,11 +178,42 @@ impl Fault {
                 model.break_links(client, true);
             }),
             Crowd => plots::crowd(run, client).await,
+            // Outages are gentle only one at a time.
+            ShortOutage | LoseFollower | ShortElection if machine::now() < run.next_outage.get() => return false,
+            LoseFollower if server == leader => return false,
+            ShortOutage | LoseFollower | ShortElection => {
+                let span = if self == LoseFollower { span } else { part(t, 0.1, 0.25) };
+                run.next_outage.set(machine::now() + span + t + run.plan.ensemble.tick);
+                match (self, fastrand::bool()) {
+                    (ShortOutage, true) => silence(client, span).await,
+                    (ShortOutage, false) => {
+                        model::with(|model| model.break_links(client, fastrand::bool()));
+                        during(span, |model, begins| count(&mut model.uplinks[client].refusals, begins)).await;
+                    }
+                    (LoseFollower, true) => during(span, |model, begins| model.set_paused(server, begins)).await,
+                    (LoseFollower, false) => kill(server, span).await,
+                    _ => drop(join_all((0..size).map(|member| kill(member, span))).await),
+                }
+                model::with(Model::elect);
+            }
+            GiveUpUnheard => run.nesting.unheard.set(6),
+            FillRoom => plots::fill_room(run, client),
+            Oversize => plots::oversize(run, client),
+            MakeWard => plots::make_ward(run, client),
+            LowerLimit => return plots::lower_limit(run, client, span),
+            Administer => plots::administer(run, client, span),
+            DeleteAtGrant => plots::delete_at_grant(run, client).await,
+            SlowCaller => plots::slow_caller(run, client).await,
+            HideHolder => plots::hide_holder(run, client),
+            StrandPresence => plots::strand_presence(run, client).await,
+            Litter => return operate(&litter),
 
             Evict => return operate(&|tree| Some(tree.end_of(*fastrand::choice(tree.sessions.keys())?))),
             DeleteNode => return operate(&|tree| Some(vec![Effect::Delete(contender(tree)?)])),
             Revoke => {
-                let queued = |tree: &Tree| contender(tree).filter(|path| path.starts_with("/sim/locks/"));
+                let queued = |tree: &Tree| {
+                    contender(tree).filter(|path| path.starts_with("/sim/locks/") || path.starts_with("/sim/brokers/"))
+                };
                 return operate(&|tree| Some(vec![Effect::SetData(queued(tree)?, "__REVOKE__".into())]));
             }
             DeleteParent => return operate(&delete_parent),

@@ -8,9 +8,13 @@ use zklock::Hold;
 use zklock::sim::machine::{self, Process, trace};
 use zklock::sim::model::{Cause, Effect, Tree, split};
 
+use super::fairness::Fairness;
 use crate::history::{History, Lock, Reading, Rewind, Tenure, Time};
 
 pub(super) const CHROOT: &str = "/sim";
+
+/// Holders write their index in the history here, under their fence.
+pub(super) const STAMPS: &str = "/registers";
 
 pub(super) type Generations = BTreeMap<String, i64>;
 
@@ -19,6 +23,9 @@ pub(super) struct Judge {
     pub(super) history: RefCell<History>,
     /// Those that the checker cannot see.
     pub(super) flaws: RefCell<Vec<String>>,
+    pub(super) fairness: Fairness,
+    /// Each client that has written under its last hold of a lock.
+    pub(super) writers: RefCell<BTreeSet<(usize, String)>>,
     /// Every ephemeral node so far, by path and `czxid`.
     nodes: RefCell<BTreeMap<(String, i64), Life>>,
     /// The parents and tokens of the nodes that an operator has deleted, and when that first happened.
@@ -27,6 +34,8 @@ pub(super) struct Judge {
     /// When each locker node was made, as a count of those made before.
     generations: RefCell<Generations>,
     made: Cell<i64>,
+    /// When a contender last found others under each locker node. For ever, once that has been short of numbers.
+    contested: RefCell<BTreeMap<String, Time>>,
     /// The holds that have not been released, by their index in the history.
     live: RefCell<BTreeMap<usize, Live>>,
     /// For each tenure, its node.
@@ -78,7 +87,13 @@ impl Judge {
             Effect::Create { path, owner: 0, .. } => {
                 self.generations.borrow_mut().insert(path.clone(), self.made.replace(self.made.get() + 1));
             }
+            Effect::SetCounter(path, _) => drop(self.contested.borrow_mut().insert(path.clone(), Time::MAX)),
             Effect::Create { path, owner, data, .. } => {
+                if !tree.nodes[split(path).0].children.is_empty() {
+                    let mut contested = self.contested.borrow_mut();
+                    let last = contested.entry(split(path).0.into()).or_default();
+                    *last = machine::now().max(*last);
+                }
                 let generation = self.generations.borrow().get(split(path).0).copied().unwrap_or(-1);
                 let life = Life {
                     session: *owner,
@@ -94,7 +109,7 @@ impl Judge {
             Effect::Delete(path) if tree.nodes[path].stat.ephemeral_owner != 0 => {
                 let (key, now) = ((path.clone(), tree.nodes[path].stat.czxid), self.stamp());
                 if cause.by_operator {
-                    self.broken.borrow_mut().entry((split(path).0.into(), key.1)).or_insert(now);
+                    self.excuse(path, key.1);
                 } else if let Some(tenure) = self.valid_hold_on(&key).filter(|tenure| {
                     self.broken_at(path, key.1).is_none()
                         && tenure.session == Some(tree.nodes[path].stat.ephemeral_owner)
@@ -107,8 +122,52 @@ impl Judge {
                 (life.ended, life.stands) = (life.ended.or(Some(now)), false);
                 life.ended_waiting = !life.rewound && zklock::sim::rig::is_waiting(path, tree);
             }
+            Effect::SetData(path, data) if path.strip_prefix(CHROOT) == Some(STAMPS) && self.rewinds() == 0 => {
+                self.check_fenced_write(String::from_utf8_lossy(data).parse().expect("an index"));
+            }
             _ => {}
         }
+    }
+
+    /// A write of this exclusive hold is being committed. The next hold, or turn on a cached node, must not have begun.
+    fn check_fenced_write(&self, writer: usize) {
+        let (history, held) = (self.history.borrow(), self.held.borrow());
+        let mut since = history.tenures.iter().zip(&*held).skip(writer);
+        let (writer, _) = since.next().expect("it was recorded");
+        let follows = |(next, node): &(&Tenure, &(String, i64))| {
+            next.lock == writer.lock && self.broken_at(&node.0, node.1).is_none()
+        };
+        if let Some((next, _)) = since.find(follows) {
+            self.flaw(format!("a write of {writer:?} landed after the grant of {next:?}"));
+        }
+    }
+
+    /// A try that `began` then has found the lock at `path` busy. So it may, behind its own `client`'s write in doubt.
+    pub(super) fn check_was_taken(&self, client: usize, path: &str, began: Time) {
+        if !self.writers.borrow().contains(&(client, path.into()))
+            && self.contested.borrow().get(&format!("{CHROOT}{path}")).is_none_or(|last| *last < began)
+        {
+            self.flaw(format!("a try found {path} busy, with nobody ahead of it"));
+        }
+    }
+
+    /// An operator deletes the node at `path` that has this `token`.
+    pub(super) fn excuse(&self, path: &str, token: i64) {
+        self.broken.borrow_mut().entry((split(path).0.into(), token)).or_insert(self.stamp());
+    }
+
+    /// Whether the node of this `session` at `path` has gone, with no operator or restore to blame.
+    pub(super) fn has_deleted_own(&self, path: &str, session: Option<i64>) -> bool {
+        let (path, nodes) = (format!("{CHROOT}{path}"), self.nodes.borrow());
+        nodes.range((path.clone(), 0)..=(path.clone(), i64::MAX)).any(|((_, czxid), life)| {
+            Some(life.session) == session && !life.stands && !life.rewound && self.broken_at(&path, *czxid).is_none()
+        })
+    }
+
+    /// The holds that have not been released. Curator's have no `Hold`.
+    pub(super) fn holds(&self) -> Vec<(Lock, Option<Hold>)> {
+        let history = self.history.borrow();
+        self.live.borrow().iter().map(|(index, live)| (history.tenures[*index].lock, live.hold.clone())).collect()
     }
 
     /// What it has to go back to, if the servers are given the data that they have now.
@@ -160,8 +219,9 @@ impl Judge {
         Some(self.history.borrow().tenures[*index].clone())
     }
 
-    /// Records a grant on the node at `path`, and returns its index in the history.
-    pub(super) fn granted(&self, mut tenure: Tenure, path: &str, hold: Option<&Hold>) -> usize {
+    /// Records a grant on the node at `path`, and returns its index in the history. `asked` is when its call
+    /// began, if that went straight to this queue.
+    pub(super) fn granted(&self, mut tenure: Tenure, path: &str, hold: Option<&Hold>, asked: Option<Time>) -> usize {
         let (path, nodes) = (format!("{CHROOT}{path}"), self.nodes.borrow());
         // A reader that has downgraded has its writer's token, and a node whose name no other has.
         let mut lives = nodes.range((path.clone(), tenure.token)..=(path.clone(), i64::MAX));
@@ -176,6 +236,8 @@ impl Judge {
         }
         (tenure.granted, tenure.session) = (self.stamp(), Some(life.session));
         trace!("client {} HOLDS {:?} on {path} (shared: {})", tenure.client, tenure.lock, tenure.shared);
+        asked.and_then(|asked| self.fairness.check(&tenure, asked)).into_iter().for_each(|flaw| self.flaw(flaw));
+        asked.inspect(|_| _ = self.writers.borrow_mut().remove(&(tenure.client, tenure.lock.path())));
         let (lock, index) = (tenure.lock, self.held.borrow().len());
         self.by_curator.borrow_mut().extend(hold.is_none().then_some(index));
         self.held.borrow_mut().push(node.clone());
@@ -200,6 +262,7 @@ impl Judge {
         let Tenure { lock, client, .. } = self.history.borrow().tenures[index];
         trace!("client {client} releases {lock:?}");
         self.look_at(lock);
+        self.fairness.stir(lock, machine::now());
         self.live.borrow_mut().remove(&index);
         self.history.borrow_mut().tenures[index].released = self.stamp();
     }

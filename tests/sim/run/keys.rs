@@ -18,7 +18,7 @@ use super::work::{Task, Work};
 const WRITTEN: [&str; 3] = ["/keys/a", "/keys/b/lock", "/keys/c"];
 const LOCKED: [&str; 3] = ["/keys/a", "/keys/b/lock", "/keys/c/lock"];
 /// How many locker nodes a locker leaves.
-const KEPT: usize = 16;
+pub(super) const KEPT: usize = 16;
 
 pub(super) async fn use_and_close(task: &Task, limit: Option<Duration>) -> Result<(), Error> {
     let work = pick(&[Work::Mutex, Work::Mutex, Work::Semaphore, Work::Write]);
@@ -69,7 +69,7 @@ pub(super) async fn write(task: &Task) -> Result<(), Error> {
     model::with(|model| model.operate(|tree| clear(&format!("{CHROOT}{key}"), tree)));
     pause().await;
     match outcome {
-        Err(Error::UnknownOutcome { .. } | Error::NoNode { .. }) if !run.plan.gentle => Ok(()),
+        Err(Error::UnknownOutcome { .. } | Error::NoNode { .. }) if !run.plan.is_only_slow() => Ok(()),
         outcome => outcome,
     }
 }

@@ -1,16 +1,20 @@
 //! One run: clients work while faults strike, all is healed, and the outcome is judged.
 
+mod fairness;
 mod faults;
+mod inspection;
 mod judge;
 mod keys;
 mod nesting;
 mod plan;
 mod plots;
+mod recovery;
 mod rewinds;
 mod service;
 mod work;
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::rc::Rc;
 
@@ -27,7 +31,7 @@ use zklock::sim::machine::{self, Ending, Process, sleep, trace};
 use zklock::sim::model::{self, Effect};
 use zklock::{Dialect, Locker, Permissions};
 
-use crate::history::Lock;
+use crate::history::{Lock, Time};
 
 /// What came of one run.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -40,6 +44,8 @@ pub(crate) struct Outcome {
     pub(crate) deadlocks: usize,
     /// Each broken promise, in words.
     pub(crate) flaws: Vec<String>,
+    /// The words of the marks that it reached.
+    pub(crate) marks: BTreeSet<&'static str>,
     /// A hash of who held what and when.
     pub(crate) digest: u64,
     /// Every request, reply, commit, fault and grant, if that was asked for.
@@ -48,13 +54,14 @@ pub(crate) struct Outcome {
 
 /// Makes the run that `seed` stands for.
 pub(crate) fn run(seed: u64, traced: bool) -> Outcome {
-    let Ending { output, panics, trace, .. } =
-        machine::run(seed, traced, async { Run::start(Plan::draw()).finish().await });
-    let mut outcome = Outcome { trace, ..output.unwrap_or_default() };
+    let (Ending { output, panics, trace, .. }, marks) =
+        zklock::sim::record_marks(|| machine::run(seed, traced, async { Run::start(Plan::draw()).finish().await }));
+    let mut outcome = Outcome { trace, marks, ..output.unwrap_or_default() };
     outcome.flaws.splice(..0, panics);
     outcome
 }
 
+#[derive(Default)]
 struct Run {
     plan: Plan,
     clients: Vec<Client>,
@@ -69,7 +76,14 @@ struct Run {
     /// While this is set, holders keep holding and no attempt starts.
     frozen: Cell<bool>,
     thawed: Notify,
+    healed: Cell<bool>,
     stopping: Cell<bool>,
+    /// A gentle outage may begin from then on.
+    next_outage: Cell<Time>,
+    /// While a fault is at work on the semaphore's shared limit: since when that is known to be 1.
+    limit_lowered: Cell<Option<Time>>,
+    /// When the last call that started a cooldown began.
+    cooldown: Cell<Option<Time>>,
     /// Nodes from which a fault has taken a right.
     restricted: RefCell<Vec<String>>,
 }
@@ -88,12 +102,15 @@ fn connect(plan: &Plan, client: usize) -> Locker {
     let builder =
         builder.container_parents(plan.containers).dialect(if plan.kazoo { Dialect::Kazoo } else { Dialect::Curator });
     let builder = builder.detect_deadlocks(plan.nesting_tasks > 0);
+    let builder = if plan.inherits { builder.digest("user", "password") } else { builder };
     builder.connect_lazy(&servers).expect("the settings are valid")
 }
 
 /// The chroot and the registers.
 fn first_nodes() -> Vec<Effect> {
-    let paths = ["".into(), "/registers".into()].into_iter().chain(Lock::ALL.iter().map(|lock| lock.register()));
+    let paths = ["".into(), "/registers".into(), plots::WARDS.into()]
+        .into_iter()
+        .chain(Lock::ALL.iter().map(|lock| lock.register()));
     let create = |path| Effect::Create {
         path: format!("{CHROOT}{path}"),
         data: "0".into(),
@@ -112,8 +129,11 @@ impl Run {
         model::start(plan.ensemble, plan.rates.len());
         let theirs = judge.clone();
         model::on_commit(move |effect, tree, cause| theirs.commit(effect, tree, cause));
+        model::with(|model| model.ignores_logins = plan.inherits);
         model::with(|model| model.operate(|_| first_nodes()));
+        judge.fairness.terms.set(plan.gentle.then_some((Time::ZERO, plan.timeout)));
         let client = |(client, rate): (usize, &f64)| {
+            model::with(|model| model.uplinks[client].longest_data = Some(plots::LONGEST_DATA));
             let process = machine::add_process(*rate);
             Client {
                 process,
@@ -121,22 +141,8 @@ impl Run {
                 sees_controller: Cell::new(false),
             }
         };
-        let (clients, (service, written, nesting, attempts, busy, frozen, thawed, stopping, restricted)) =
-            (plan.rates.iter().enumerate().map(client).collect(), Default::default());
-        let run = Rc::new(Self {
-            plan,
-            clients,
-            judge,
-            service,
-            written,
-            nesting,
-            attempts,
-            busy,
-            frozen,
-            thawed,
-            stopping,
-            restricted,
-        });
+        let clients = plan.rates.iter().enumerate().map(client).collect();
+        let run = Rc::new(Self { plan, clients, judge, ..Self::default() });
         for (client, tasks) in run.plan.work.iter().enumerate() {
             for &work in tasks {
                 let (task, ended) = (Task::new(&run, client, work), run.clone());
@@ -202,21 +208,29 @@ impl Run {
         let (plan, t) = (&self.plan, self.plan.timeout);
         // Until the registers are committed.
         sleep(plan.ensemble.latency * 4).await;
-        // A slow disk behind a slow link would pass the documented latency.
-        let only = pick(&plan.kinds);
         let strike = async |_| {
             sleep(part(plan.length, 0.0, 1.0)).await;
-            if plan.gentle { only } else { pick(&plan.kinds) }.inflict(&self).await
+            pick(&plan.kinds).inflict(&self).await
         };
         let faults = join_all((0..plan.faults).map(strike)).await.into_iter().filter(|struck| *struck).count();
         trace!("HEALED");
+        self.healed.set(true);
         sleep(plan.ensemble.sync_limit + t).await;
         faults::restore_rights(&self.restricted.borrow());
-        if fastrand::bool() {
-            self.check_nothing_spins().await;
+        plots::restore_limit();
+        if fastrand::u8(..4) > 0 {
+            self.freeze_and_inspect().await;
+            trace!("CALM");
+            let slack = (plan.ensemble.latency + plan.lag) * 60 + Time::from_millis(5);
+            self.judge.fairness.terms.set(Some((machine::now(), slack)));
+            sleep(t * 2).await;
         }
         self.check_progress_and_leaks().await;
         self.check_cost(faults);
+        // The servers remove containers when they please.
+        if !plan.containers && self.busy.get() == 0 {
+            self.check_recovery().await.expect("all is healed");
+        }
 
         let history = self.judge.finish();
         let mut flaws = self.judge.flaws.take();
@@ -229,25 +243,7 @@ impl Run {
             .iter()
             .for_each(|tenure| (tenure.client, tenure.token, tenure.granted, tenure.released).hash(&mut digest));
         let (grants, deadlocks) = (history.tenures.len(), self.nesting.deadlocks());
-        Outcome { faults, grants, deadlocks, flaws, digest: digest.finish(), trace: String::new() }
-    }
-
-    /// While every holder holds and every waiter waits, next to nothing but heartbeats may be sent.
-    async fn check_nothing_spins(&self) {
-        trace!("FROZEN");
-        self.frozen.set(true);
-        sleep(self.plan.timeout * 8).await;
-        let before = self.requests();
-        sleep(self.plan.timeout).await;
-        // On a fast clock, a session sends up to 16 heartbeats, and lists its nodes up to three times.
-        let sessions = model::with(|model| model.servers[0].tree.sessions.len());
-        let sent = self.requests() - before;
-        if sent > sessions * 20 {
-            self.judge.flaw(format!("{sessions} idle sessions sent {sent} requests in one timeout"));
-        }
-        self.judge.check_holders_were_told();
-        self.frozen.set(false);
-        self.thawed.notify_waiters();
+        Outcome { faults, grants, deadlocks, flaws, digest: digest.finish(), ..Outcome::default() }
     }
 
     async fn check_progress_and_leaks(&self) {
@@ -258,15 +254,16 @@ impl Run {
             self.judge.history.borrow_mut().stalls.push(format!("{} tasks were never served", self.busy.get()));
         }
         self.check_service().await;
+        plots::delete_wards();
         // The sessions are still open, so any node that is left is one that nobody owns.
-        // The observer's watches on the controller and its epoch stay.
+        // The observer's watches on the controller and its epoch stay, and so do those for wards that may yet land.
         let left = || {
             model::with(|model| {
                 let watches = model
                     .servers
                     .iter()
                     .flat_map(|server| server.watched())
-                    .filter(|path| !path.starts_with("/sim/controller"));
+                    .filter(|path| !path.starts_with("/sim/controller") && !path.starts_with("/sim/wards"));
                 (model.servers[0].tree.ephemerals().count(), watches.count())
             })
         };

@@ -3,16 +3,17 @@
 //! They wait without a deadline in any order, so a cycle that is not broken shows as a task that is never
 //! served. Each call records its waits, and an alarm must name callers that all waited at one moment.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
+use zklock::sim::faults::silence;
 use zklock::sim::machine::{self, sleep, trace};
 use zklock::sim::rig::timeout;
-use zklock::{Blocker, Error, Locker, Owner};
+use zklock::{Blocker, Error, Owner};
 
 use super::plan::{part, pick};
 use super::work::cancel_at;
@@ -51,6 +52,8 @@ pub(super) struct Nesting {
     waits: RefCell<Vec<Wait>>,
     /// The held nodes of each cycle that has had a victim.
     broken: RefCell<BTreeSet<BTreeSet<String>>>,
+    /// How many more calls are to suffer [`Fault::GiveUpUnheard`].
+    pub(super) unheard: Cell<usize>,
 }
 
 impl Nesting {
@@ -62,7 +65,7 @@ impl Nesting {
                 while run.think().await {
                     // Each note costs every locker that has one a few requests.
                     let number = run.attempts.replace(run.attempts.get() + 4);
-                    Call { run: &run, locker: &run.clients[client].locker, name: number.to_string() }.make().await;
+                    Call { run: &run, client, name: number.to_string() }.make().await;
                 }
                 run.busy.update(|busy| busy - 1);
             });
@@ -76,7 +79,7 @@ impl Nesting {
 
 struct Call<'a> {
     run: &'a Run,
-    locker: &'a Locker,
+    client: usize,
     name: String,
 }
 
@@ -101,7 +104,15 @@ impl Call<'_> {
         }
         trace!("call {} takes {steps:?}", self.name);
         let work = self.nest(&steps, &owner, true);
+        let unheard = &self.run.nesting.unheard;
         let outcome = match (fastrand::u8(..32) < plan.impatience).then(fastrand::bool) {
+            _ if unheard.replace(unheard.get().saturating_sub(1)) > 0 => {
+                let outcome = timeout(part(Duration::from_secs(3), 0.4, 1.0), work).await;
+                if outcome.is_none() && !self.run.healed.get() {
+                    silence(self.client, plan.timeout / 3).await;
+                }
+                outcome
+            }
             None => Some(work.await),
             Some(true) => timeout(part(Duration::from_secs(4), 0.0, 1.0), work).await,
             Some(false) => cancel_at(fastrand::usize(1..20), work).await,
@@ -150,7 +161,7 @@ impl Call<'_> {
                     }
                 };
             }
-            let (locker, name) = (self.locker, &*self.name);
+            let (locker, name) = (&self.run.clients[self.client].locker, &*self.name);
             match step {
                 Step::Multi(paths) if scoped && fastrand::bool() => {
                     locker.multi_lock(paths)?.with_data(name)?.with_lock_timeout(limit, |_| body).await?

@@ -9,7 +9,7 @@ use zklock::sim::model::Settings;
 use super::faults::Fault;
 use super::work::Work;
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub(super) struct Plan {
     pub(super) ensemble: Settings,
     /// T.
@@ -31,7 +31,9 @@ pub(super) struct Plan {
     pub(super) impatience: u8,
     pub(super) containers: bool,
     pub(super) kazoo: bool,
-    /// Whether the only faults are slowness within the documented limits, which must cost no lock.
+    /// Whether lockers have credentials, so that their nodes inherit ACLs.
+    pub(super) inherits: bool,
+    /// Whether the only faults are slowness or outages within the documented limits, which must cost no lock.
     pub(super) gentle: bool,
     pub(super) kinds: Vec<Fault>,
     pub(super) faults: usize,
@@ -53,8 +55,9 @@ impl Plan {
             guarded_events: true,
             reaps_containers: true,
         };
-        let (gentle, clients) = (fastrand::u8(..8) == 0, fastrand::usize(2..6));
-        let kinds = some_of(&if gentle { Fault::GENTLE.into() } else { Fault::all() });
+        let (gentle, clients) = (fastrand::u8(..5) == 0, fastrand::usize(2..6));
+        // Gentle faults of two kinds would together pass the documented limits.
+        let kinds = if gentle { vec![pick(&Fault::GENTLE)] } else { some_of(&Fault::all()) };
         // docs/security.md says what happens to a watch whose node becomes unreadable.
         ensemble.guarded_events = !kinds.contains(&Fault::ChangeAcl);
         let (kazoo, mut recipes) = (fastrand::u8(..8) == 0, some_of(Work::ALL));
@@ -79,11 +82,17 @@ impl Plan {
             impatience: pick(&[0, 3, 12]),
             containers: fastrand::u8(..4) == 0,
             kazoo,
+            // The model has no ACL for a locker's own identity, which it would add to a restricted one.
+            inherits: !kinds.contains(&Fault::ChangeAcl) && fastrand::u8(..3) == 0,
             gentle,
             kinds,
             faults,
             length: part(timeout, 0.15, 0.9) * faults as u32,
         }
+    }
+
+    pub(super) fn is_only_slow(&self) -> bool {
+        self.gentle && matches!(self.kinds[..], [Fault::Common(_)])
     }
 
     pub(super) fn has(&self, kind: Fault) -> bool {

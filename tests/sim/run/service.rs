@@ -10,16 +10,19 @@ use futures_util::{Stream, StreamExt};
 use tokio::sync::Notify;
 use zklock::sim::machine::{self, sleep};
 use zklock::sim::model;
+use zklock::sim::model::Effect;
 use zklock::sim::rig::timeout;
-use zklock::{Error, Locker, Tree, TreeChange};
+use zklock::{BrokerInfo, Error, Locker, Participant, Presence, Tree, TreeChange};
 
 use super::Run;
 use super::judge::CHROOT;
 use super::plan::{part, pick};
+use super::plots::operate_on;
 
 /// Observers of several kinds meet at each of these, and at some of them the locks' own watches too.
 const OBSERVED: &[&str] =
     &["/service", "/service/members", "/service/a", "/service/a/x", "/controller", "/locks/Semaphore/leases"];
+const ELECTION: &str = "/locks/Election";
 const WRITTEN: &[&str] = &["/service/a", "/service/a/x", "/service/a/x/y", "/service/a-b", "/service/a/z"];
 
 /// Data by path, for the nodes that an observer covers.
@@ -30,6 +33,10 @@ enum Observer {
     Data,
     Children,
     Tree,
+    /// These three have paths of their own.
+    Participants,
+    Leader,
+    Brokers,
 }
 
 #[derive(Default)]
@@ -94,6 +101,11 @@ impl Run {
             edition += 1;
             let data = format!("{index}:{edition}");
             let limit = part(pick(&[self.plan.ensemble.latency * 4, self.plan.timeout * 4]), 0.0, 1.0);
+            // An operator's delete races with what follows.
+            if self.plan.has(super::Fault::DeleteNode) && !self.healed.get() && fastrand::u8(..8) == 0 {
+                let path = presence.as_ref().map(|presence: &Presence| CHROOT.to_owned() + &presence.path());
+                path.inspect(|path| operate_on(path, Effect::Delete(path.clone())));
+            }
             match &presence {
                 None if sequential => {
                     presence = timeout(limit, locker.presence_sequential("/service/members/s-", &*data))
@@ -131,7 +143,10 @@ impl Run {
         let slot = self.service.seen.borrow().len();
         self.service.seen.borrow_mut().push((Observer::Data, "/", None));
         loop {
-            let (observer, path) = (pick(&[Observer::Data, Observer::Children, Observer::Tree]), pick(OBSERVED));
+            let of_nodes = (pick(&[Observer::Data, Observer::Children, Observer::Tree]), pick(OBSERVED));
+            let of_locks =
+                [(Observer::Participants, ELECTION), (Observer::Leader, ELECTION), (Observer::Brokers, "/brokers/ids")];
+            let (observer, path) = if fastrand::u8(..4) == 0 { pick(&of_locks) } else { of_nodes };
             self.service.seen.borrow_mut()[slot] = (observer, path, None);
             let follow = async {
                 match observer {
@@ -144,6 +159,18 @@ impl Run {
                         let picture =
                             |names: Vec<_>| names.iter().map(|name| (format!("{path}/{name}"), Vec::new())).collect();
                         self.record(slot, locker.observe_children(path).expect("valid"), picture).await;
+                    }
+                    Observer::Participants => {
+                        self.record(slot, locker.observe_participants(path).expect("valid"), nodes_of).await
+                    }
+                    Observer::Leader => {
+                        self.record(slot, locker.election(path).expect("valid").observe(), nodes_of).await
+                    }
+                    Observer::Brokers => {
+                        let picture = |all: Vec<BrokerInfo>| {
+                            all.into_iter().map(|one| (format!("{path}/{}", one.id), one.data)).collect()
+                        };
+                        self.record(slot, locker.cluster("/").expect("valid").observe_brokers(), picture).await;
                     }
                     Observer::Tree => {
                         let mut last = None;
@@ -192,7 +219,7 @@ impl Run {
         self.service.ended.notify_waiters();
     }
 
-    fn disagreement(&self) -> Option<String> {
+    pub(super) fn disagreement(&self) -> Option<String> {
         let all: Picture = model::with(|model| {
             let nodes = model.servers[0].tree.nodes.iter();
             nodes.filter_map(|(path, node)| Some((path.strip_prefix(CHROOT)?.into(), node.data.clone()))).collect()
@@ -209,14 +236,27 @@ impl Run {
             let covered = |(path, data): (&String, &Vec<u8>)| match (observer, path.strip_prefix(root)?) {
                 (Observer::Data | Observer::Tree, "") => Some((path.clone(), data.clone())),
                 (Observer::Tree, rest) if rest.starts_with('/') => Some((path.clone(), data.clone())),
-                (Observer::Children, rest) if rest.rfind('/') == Some(0) => Some((path.clone(), Vec::new())),
+                (Observer::Brokers, rest) if rest.starts_with('/') => Some((path.clone(), data.clone())),
+                (Observer::Children | Observer::Participants | Observer::Leader, rest)
+                    if rest.rfind('/') == Some(0) =>
+                {
+                    Some((path.clone(), Vec::new()))
+                }
                 _ => None,
             };
-            let truth: Picture = all.iter().filter_map(covered).collect();
+            let mut truth: Picture = all.iter().filter_map(covered).collect();
+            if matches!(observer, Observer::Leader) {
+                truth =
+                    truth.into_iter().min_by_key(|(path, _)| path[path.len() - 10..].to_owned()).into_iter().collect();
+            }
             (seen.as_ref() != Some(&truth))
                 .then(|| format!("an observer of {observer:?} at {root} sees {seen:?}, and not {truth:?}"))
         })
     }
+}
+
+fn nodes_of(participants: impl IntoIterator<Item = Participant>) -> Picture {
+    participants.into_iter().map(|one| (one.node_path, Vec::new())).collect()
 }
 
 /// A tree has each node's parent, and differs from the last by just its changes. It goes back only if the servers have been `rewound`.
