@@ -34,8 +34,8 @@ test: deps
 
 # What needs no server.
 test-quick:
-	cargo test --features sim --lib --test sim -- --skip scripts_get_the_same
-	ZKLOCK_TEST_SERVER=sim cargo test --features sim $(LOCKS_ON_SIM)
+	cargo test --features sim --lib --test sim -- --test-threads=8 --skip scripts_get_the_same
+	@ZKLOCK_TEST_SERVER=sim cargo test --features sim $(LOCKS_ON_SIM)
 	cargo run --features sim --example tested_service
 
 # These two run side by side. Cargo is not to join make's jobs.
@@ -44,7 +44,7 @@ test-waiting:
 
 test-busy:
 	MAKEFLAGS= cargo test --workspace --all-features --no-fail-fast -- --skip long_waits::
-	MAKEFLAGS= ZKLOCK_TEST_SERVER=sim cargo test --workspace --all-features $(LOCKS_ON_SIM)
+	@MAKEFLAGS= ZKLOCK_TEST_SERVER=sim cargo test --workspace --all-features $(LOCKS_ON_SIM)
 	for example in $(EXAMPLES); do "$${CARGO_TARGET_DIR:-target}/debug/examples/"$$example || exit; done
 
 test-conda: deps

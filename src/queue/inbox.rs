@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::future::poll_fn;
 use std::ops::Deref;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 
 use futures_util::task::AtomicWaker;
@@ -29,10 +29,24 @@ pub(super) type Answer = Result<Hold, Box<Error>>;
 pub(crate) enum Rule {
     /// When no earlier node conflicts with it.
     Turn,
-    /// When the earlier nodes and this locker's holders are fewer than this limit.
-    Among(Arc<AtomicI64>),
+    /// When the earlier nodes and this locker's holders are fewer than the limit.
+    Among(Arc<PermitCall>),
     /// At once, in the place of this write hold and with its token: a downgrade.
     Beside(Hold),
+}
+
+/// What the permits of one call share.
+#[derive(Debug)]
+pub(crate) struct PermitCall {
+    pub(crate) limit: AtomicI64,
+    /// How the UUIDs in their names begin.
+    pub(super) tag: OnceLock<u32>,
+}
+
+impl PermitCall {
+    pub(crate) fn new(limit: i64) -> Arc<Self> {
+        Arc::new(Self { limit: limit.into(), tag: OnceLock::new() })
+    }
 }
 
 pub(super) struct Request {

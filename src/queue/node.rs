@@ -102,8 +102,11 @@ impl Kind {
     }
 
     /// A name without its number. It is unique, so a node whose reply was lost can be found by it.
-    pub(super) fn stem(self) -> String {
+    /// Those that are made with one `tag` have the same first eight digits.
+    pub(super) fn stem(self, tag: Option<&std::sync::OnceLock<u32>>) -> String {
         let id = crate::clock::Clock::own().uuid();
+        let (first, second, third, rest) = id.as_fields();
+        let id = uuid::Uuid::from_fields(tag.map_or(first, |tag| *tag.get_or_init(|| first)), second, third, rest);
         let marker = self.marker();
         if self.is_kazoo() { format!("{}{marker}", id.simple()) } else { format!("_c_{id}{marker}") }
     }
@@ -190,7 +193,7 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(3);
         let mut node = || {
             let kind = Kind::KNOWN[random.usize(..Kind::KNOWN.len())];
-            Node::new(kind, &kind.stem(), random.i32(..) >> random.u32(..32))
+            Node::new(kind, &kind.stem(None), random.i32(..) >> random.u32(..32))
         };
         for _ in 0..10_000 {
             let (a, b) = (node(), node());
@@ -207,7 +210,7 @@ mod tests {
     fn our_order_is_curators_order() {
         let mut random = fastrand::Rng::with_seed(4);
         let mut nodes: Vec<_> =
-            (0..500).map(|_| Node::new(Kind::Mutex, &Kind::Mutex.stem(), random.i32(0..))).collect();
+            (0..500).map(|_| Node::new(Kind::Mutex, &Kind::Mutex.stem(None), random.i32(0..))).collect();
         nodes.sort();
         assert!(nodes.is_sorted_by_key(|node| node.name.rsplit("lock-").next().map(str::to_owned)));
     }
@@ -217,7 +220,7 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(5);
         for _ in 0..50_000 {
             let kind = Kind::KNOWN[random.usize(..Kind::KNOWN.len())];
-            let mut name: Vec<char> = Node::new(kind, &kind.stem(), random.i32(..)).name.chars().collect();
+            let mut name: Vec<char> = Node::new(kind, &kind.stem(None), random.i32(..)).name.chars().collect();
             for _ in 0..random.usize(1..4) {
                 let at = random.usize(..name.len());
                 name.splice(at..at + random.usize(..2), random.choice(['-', '7', '_', 'é', '+']));

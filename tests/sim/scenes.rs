@@ -571,3 +571,20 @@ fn a_permit_shows_as_held_while_its_session_also_has_the_first_waiter() {
         assert_eq!(holds, [true, true, false]);
     });
 }
+
+#[test]
+fn of_one_sessions_permits_only_those_of_its_waiting_call_show_as_not_held() {
+    play(async |scene| {
+        let client = scene.client().await;
+        let permits = |count| client.semaphore("/s", 4).unwrap().permits(count).unwrap();
+        let all = permits(4).lock().await.unwrap();
+        let mut callers = Vec::new();
+        for semaphore in [1, 2, 2].map(permits) {
+            callers.push(scene.start(async move { semaphore.lock().await.unwrap() }).await);
+        }
+        drop(all);
+        scene.settle().await;
+        let holds = Vec::from_iter(client.participants("/s").await.unwrap().iter().map(|one| one.holds));
+        assert_eq!(holds, [true, true, true, false, false]);
+    });
+}

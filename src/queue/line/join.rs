@@ -124,10 +124,10 @@ impl Line {
 
     /// The permits of one call share their limit.
     fn has_queued_for_same_call(&self, rule: &Rule) -> bool {
-        let (Rule::Among(limit), members) = (rule, self.members.by_phase()) else { return false };
+        let (Rule::Among(call), members) = (rule, self.members.by_phase()) else { return false };
         let mut queued =
             members.holders.values().chain(members.waiters.values()).filter_map(|id| self.members.get(*id));
-        queued.any(|other| matches!(&other.request.rule, Rule::Among(theirs) if Arc::ptr_eq(limit, theirs)))
+        queued.any(|other| matches!(&other.request.rule, Rule::Among(theirs) if Arc::ptr_eq(call, theirs)))
     }
 
     pub(super) fn create_refused(&mut self, link: &Rc<Link>, id: Id, refusal: Fault) {

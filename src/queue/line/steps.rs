@@ -33,7 +33,7 @@ impl Line {
         let (kind, data) = (member.request.kind, member.request.data.clone());
         // A permit's node has to come after the one in the turnstile.
         let alone = member.request.guess.is_some() || kind == Kind::Permit;
-        let stem = kind.stem();
+        let stem = kind.stem(if let Rule::Among(call) = &member.request.rule { Some(&call.tag) } else { None });
         let name = number.map(|number| Node::new(kind, &stem, number).name);
         let path = path::join(&self.lock.path, name.as_deref().unwrap_or(&stem));
         let voucher = member.booking.insert(link.book(&path, space)).voucher();
@@ -104,7 +104,7 @@ impl Line {
         };
         let (node, token, own_watch) = (place.node.clone(), FencingToken::new(place.czxid), place.watch_state.get());
         let obstacle = match &request.rule {
-            Rule::Among(limit) => self.await_room(link, &node, limit.load(Ordering::SeqCst), request.waits()),
+            Rule::Among(call) => self.await_room(link, &node, call.limit.load(Ordering::SeqCst), request.waits()),
             _ => self.await_turn(link, &node, request.waits()),
         };
         if obstacle.is_some() {

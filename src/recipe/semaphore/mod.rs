@@ -26,7 +26,7 @@ use crate::blocking::also_blocking;
 use crate::error::{DeadlockKind, Error};
 use crate::lock::reentry::{Access, enclosing_permits};
 use crate::lock::{Guard, Lock, LockId, Participant, Recipe, Wait};
-use crate::queue::{Attempt, Data, Guessed, Joined, Kind, PERMITS, Queues, Rule, TURNSTILE};
+use crate::queue::{Attempt, Data, Guessed, Joined, Kind, PERMITS, PermitCall, Queues, Rule, TURNSTILE};
 use crate::session::{path, shared};
 
 /// How long a try waits at the turnstile before it looks for room a second time.
@@ -195,10 +195,10 @@ impl SemaphoreRecipe {
 
     /// Takes the turnstile. If that was free and there was room, it also returns the permits.
     async fn guess_turnstile(&self, attempt: &Attempt, limit: usize) -> Result<(Guard, Option<Vec<Guard>>), Error> {
-        let (attempt, limit) = (&attempt.without_detection(), Arc::new(limit.try_into().unwrap_or(i64::MAX).into()));
+        let (attempt, call) = (&attempt.without_detection(), PermitCall::new(limit.try_into().unwrap_or(i64::MAX)));
         let guess = attempt.guess(&self.turnstile, Kind::Mutex, &self.data, Rule::Turn)?;
-        let places = self.ask_for_permits(attempt, &limit, self.permits - 1)?;
-        let last = attempt.guess(&self.permits_path, Kind::Permit, &self.data, Rule::Among(limit))?;
+        let places = self.ask_for_permits(attempt, &call, self.permits - 1)?;
+        let last = attempt.guess(&self.permits_path, Kind::Permit, &self.data, Rule::Among(call))?;
         let turnstile = match join(attempt.settle(guess), self.check_path()).await {
             (Err(error), _) => return Err(error),
             (Ok(Guessed::Free(turnstile)), Ok(())) => turnstile,
@@ -215,8 +215,8 @@ impl SemaphoreRecipe {
         Ok((turnstile, others.map(|others| others.into_iter().chain([last]).collect())))
     }
 
-    fn ask_for_permits(&self, attempt: &Attempt, limit: &Arc<AtomicI64>, count: usize) -> Result<Vec<Joined>, Error> {
-        let rules = std::iter::repeat_n(Rule::Among(limit.clone()), count);
+    fn ask_for_permits(&self, attempt: &Attempt, call: &Arc<PermitCall>, count: usize) -> Result<Vec<Joined>, Error> {
+        let rules = std::iter::repeat_n(Rule::Among(call.clone()), count);
         rules.map(|rule| attempt.join(&self.permits_path, Kind::Permit, &self.data, rule)).collect()
     }
 
@@ -258,8 +258,8 @@ impl SemaphoreRecipe {
     async fn take_permits(&self, attempt: &Attempt, turnstile: &Guard) -> Result<Vec<Guard>, Error> {
         let (mut first, mut shared) = self.read_limit().await?;
         loop {
-            let limit = Arc::new(AtomicI64::new(first));
-            let places = self.ask_for_permits(attempt, &limit, self.permits)?;
+            let call = PermitCall::new(first);
+            let places = self.ask_for_permits(attempt, &call, self.permits)?;
             // So the permits are in the turnstile's session. If that ends, they fail and we start again.
             turnstile.check()?;
             let granted = try_join(attempt.await_all(places), self.check_path()).map_ok(|(permits, ())| permits);
@@ -268,7 +268,7 @@ impl SemaphoreRecipe {
             let permits = tokio::select! {
                 biased;
                 permits = granted => permits?,
-                Err(error) = self.follow(count, reading, &limit, &mut highest) => return Err(error),
+                Err(error) = self.follow(count, reading, &call.limit, &mut highest) => return Err(error),
             };
             // News of a release can overtake news of a lower limit. Then we wait again, still first in line.
             (first, shared) = self.read_limit().await?;

@@ -85,11 +85,12 @@ pub(crate) async fn participants_at(link: &Link, path: &str) -> Result<Vec<Parti
     let mut permits = read(PERMITS, Kind::Permit).await?;
     let turnstile = read(TURNSTILE, Kind::Mutex).await?;
     let head = turnstile.first().map(|head| (head.session_id, head.token));
-    // Its permits are the last. Earlier ones of its session may be those of callers that were ahead of it in the turnstile.
-    let mut may_wait = true;
-    for permit in permits.iter_mut().rev() {
-        may_wait &= head.is_some_and(|(session_id, token)| permit.session_id == session_id && permit.token > token);
-        permit.holds = !may_wait;
+    // Its permits are the last, and their names begin alike. Others of its session are those of callers that were ahead of it.
+    let call_of = |permit: &Participant| permit.node_path.rsplit('/').next()?.split('-').next().map(String::from);
+    let last_call = permits.last().and_then(call_of);
+    for permit in &mut permits {
+        let is_heads = head.is_some_and(|(session_id, token)| permit.session_id == session_id && permit.token > token);
+        permit.holds = !is_heads || call_of(permit) != last_call;
     }
     let head_is_listed = permits.iter().any(|permit| !permit.holds);
     let waiters = turnstile.into_iter().skip(head_is_listed.into());

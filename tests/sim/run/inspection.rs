@@ -76,8 +76,7 @@ impl Run {
         if hold.check().is_err() || hold.path() != path || split(hold.node_path()).0.len() < path.len() {
             return;
         }
-        // A permit can be taken for that of a waiter in the same session.
-        let own = queue.iter().find(|one| one.node_path == hold.node_path() && (one.holds || lock == Lock::Semaphore));
+        let own = queue.iter().find(|one| one.node_path == hold.node_path() && one.holds);
         let own = own.unwrap_or_else(|| panic!("{hold:?} is no holder among {queue:?}"));
         // A node that may not be read hides its revocation.
         if own.identity == "__REVOKE__" && !hold.is_revoked() && !self.plan.has(Fault::ChangeAcl) {
