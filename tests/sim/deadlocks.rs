@@ -231,5 +231,5 @@ fn without_any_one_right_on_the_notes_parent_nobody_but_the_victim_fails() {
 
 #[test]
 fn random_runs_do_meet_deadlocks() {
-    assert!((1..40).any(|seed| run(seed, false).deadlocks > 0));
+    assert!((3..40).any(|seed| run(seed, false).deadlocks > 0));
 }

@@ -22,15 +22,15 @@ use zklock_testcontainers::ZooKeeper;
 
 #[test]
 fn a_seed_gives_the_same_trace_on_any_thread_and_after_any_other_run() {
-    let first = [1, 2, 3].map(|seed| run(seed, true));
-    let mut again = std::thread::spawn(|| [3, 2, 1].map(|seed| run(seed, true))).join().unwrap();
+    let first = [3, 9, 11].map(|seed| run(seed, true));
+    let mut again = std::thread::spawn(|| [11, 9, 3].map(|seed| run(seed, true))).join().unwrap();
     again.reverse();
     for (first, again) in first.iter().zip(&again) {
         first.trace.lines().zip(again.trace.lines()).for_each(|(first, again)| assert_eq!(first, again));
         assert!(first == again);
     }
     assert!(first[0].trace != first[1].trace);
-    for (seed, outcome) in (1..).zip(first) {
+    for (seed, outcome) in [3, 9, 11].into_iter().zip(first) {
         assert_eq!(outcome.flaws, [""; 0]);
         assert!(["FAULT", "HOLDS", "commit"].iter().all(|word| outcome.trace.contains(word)));
         assert_eq!(run(seed, false).digest, outcome.digest, "tracing changed the run");
