@@ -154,7 +154,9 @@ async fn every_holder_hears_of_a_close_and_of_a_lapse_while_a_subscriber_blocks_
                 std::thread::sleep(Duration::from_millis(10));
             }
         });
-        assert!(locker.close().now_or_never().is_none() && store.close().now_or_never().is_none());
+        assert!(locker.close().now_or_never().is_none());
+        // This store has no thread, so it logs on that of its caller.
+        std::thread::spawn(move || store.close().now_or_never());
         let reasons =
             join_all(guards.iter().chain(&own).map(|guard| tokio::time::timeout(DEADLINE, guard.lost()))).await;
         BLOCKING.store(false, Ordering::SeqCst);
