@@ -79,7 +79,8 @@ also_blocking!(
         ///
         /// # Errors
         ///
-        /// As [`observe_data`](Self::observe_data), for any node in the tree. With more than 1,000,000 nodes,
+        /// As [`observe_data`](Self::observe_data). Below the root, a node that may not be read is no error: the
+        /// tree names it as [unreadable](Tree::unreadable). With more than 1,000,000 nodes,
         /// or 256 MiB of paths and data, the item is [`Error::LimitExceeded`] and the stream ends.
         pub fn observe_tree(&self, path: &str) -> Result<Updates<Result<Tree, Error>>, Error> {
             self.check_path(path)?;

@@ -11,14 +11,19 @@ use crate::session::{Link, Stat, path};
 
 impl Participant {
     pub(crate) fn new(node_path: String, kind: ParticipantKind, data: &[u8], stat: &Stat) -> Self {
+        Self::of(node_path, kind, data, crate::Stat::new(stat), stat.ctime)
+    }
+
+    /// `created` is in milliseconds since 1970.
+    pub(crate) fn of(node_path: String, kind: ParticipantKind, data: &[u8], stat: crate::Stat, created: i64) -> Self {
         Self {
             identity: String::from_utf8_lossy(if data.starts_with(REVOKED) { REVOKE } else { data }).into_owned(),
             data: own_data(data).unwrap_or(data).into(),
             kind,
             holds: false,
             token: FencingToken::new(stat.czxid),
-            since: SystemTime::UNIX_EPOCH + Duration::from_millis(stat.ctime.try_into().unwrap_or(0)),
-            session_id: stat.ephemeral_owner,
+            since: SystemTime::UNIX_EPOCH + Duration::from_millis(created.try_into().unwrap_or(0)),
+            session_id: stat.ephemeral_owner.unwrap_or(0),
             node_path,
             mzxid: stat.mzxid,
         }

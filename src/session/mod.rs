@@ -43,7 +43,7 @@ pub(crate) use keeper::Links;
 use keeper::{Keeper, NewTask, Status};
 pub(crate) use link::{
     AclOf, Acls, Booking, ChildrenVersion, Demand, Ephemeral, Interest, Link, Listed, MARK, MultiFault, Name, News,
-    Space, Until, WatchState, batches, is_marked,
+    Space, Subscription, Until, WatchState, batches, is_marked,
 };
 use parking_lot::Mutex;
 use room::Room;

@@ -188,7 +188,7 @@ async fn a_node_that_may_not_be_read_is_named_once_and_the_stream_recovers() {
     let secret = Locker::builder().digest("ann", "pw").acl([Acl::creator(Permissions::ALL)]);
     let secret = world.locker_with(secret.parent_acl([Acl::anyone(Permissions::ALL)])).await;
     secret.create("/t/secret", "x").await.unwrap();
-    let (mut value, mut trees) = (locker.observe_data("/t/secret").unwrap(), locker.observe_tree("/t").unwrap());
+    let (mut value, mut trees) = (locker.observe_data("/t/secret").unwrap(), locker.observe_tree("/t/secret").unwrap());
     assert_err!(soon(value.next()).await.unwrap(), Error::PermissionDenied { path, .. } if path == "/t/secret");
     assert_err!(soon(trees.next()).await.unwrap(), Error::PermissionDenied { path, .. } if path == "/t/secret");
     assert_silent(&mut trees).await;
@@ -202,6 +202,49 @@ async fn a_node_that_may_not_be_read_is_named_once_and_the_stream_recovers() {
         assert_err!(locker.observe_children(path).map(drop), Error::InvalidInput { .. });
         assert_err!(locker.observe_tree(path).map(drop), Error::InvalidInput { .. });
     }
+}
+
+#[tokio::test]
+async fn a_tree_has_all_but_its_private_nodes_and_names_those() {
+    let world = World::new().await;
+    let (locker, proxy) = world.proxied(NORMAL).await;
+    for path in ["/t/a/private/below", "/t/b", "/t/gone/private"] {
+        locker.create(path, "1").await.unwrap();
+    }
+    for path in ["/t/a/private", "/t/gone/private"] {
+        world.raw.allow(path, zk::Permission::ADMIN).await;
+    }
+    let paths = |tree: &zklock::Tree| Vec::from_iter(tree.iter().map(|(path, _)| path.to_owned()));
+    let mut trees = locker.observe_tree("/t").unwrap();
+    let tree = next(&mut trees).await;
+    assert_eq!(paths(&tree), ["/t", "/t/a", "/t/b", "/t/gone"]);
+    assert!(tree.unreadable().eq(["/t/a/private", "/t/gone/private"]));
+
+    locker.set("/t/a/private/below", "2").await.unwrap();
+    locker.set("/t/b", "2").await.unwrap();
+    assert!(next(&mut trees).await.changes().eq([("/t/b", TreeChange::Updated)]));
+    world.delete("/t/gone/private").await;
+    let tree = next(&mut trees).await;
+    assert!(tree.unreadable().eq(["/t/a/private"]) && tree.changes().count() == 0);
+
+    world.raw.allow("/t/a/private", zk::Permission::ALL).await;
+    let tree = next(&mut trees).await;
+    assert_eq!((tree.get("/t/a/private/below"), tree.unreadable().count()), (Some(&b"2"[..]), 0));
+
+    while_cut_off(&locker, &proxy, false, world.raw.allow("/t/a", zk::Permission::ADMIN)).await;
+    let tree = next(&mut trees).await;
+    assert_eq!(paths(&tree), ["/t", "/t/b", "/t/gone"]);
+    assert!(tree.unreadable().eq(["/t/a"]) && tree.changes().all(|(_, change)| change == TreeChange::Deleted));
+}
+
+#[tokio::test]
+async fn a_list_of_brokers_is_never_a_part_of_them() {
+    let world = World::new().await;
+    let cluster = world.locker().await.cluster("/").unwrap();
+    let _broker = cluster.broker(1, "").unwrap().register().await.unwrap();
+    world.raw.allow("/brokers/ids/1", zk::Permission::ADMIN).await;
+    let first = soon(cluster.observe_brokers().next()).await.unwrap();
+    assert_err!(first, Error::PermissionDenied { path, .. } if path == "/brokers/ids/1");
 }
 
 #[tokio::test]

@@ -7,20 +7,21 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc};
 
-use super::snapshot::{Changes, Nodes, Tree};
+use super::mirror::Mirror;
+use super::snapshot::{Changes, Nodes, Tree, Unreadable};
 use crate::error::Error;
 
 /// What a reader has not taken yet.
 #[derive(Default)]
 pub(super) struct Unseen {
-    latest: Option<Result<Nodes, Error>>,
+    latest: Option<Result<(Nodes, Unreadable), Error>>,
     changes: Arc<Changes>,
 }
 
 impl Unseen {
     pub(super) fn take(&mut self) -> Option<Result<Tree, Error>> {
         let latest = self.latest.take()?;
-        Some(latest.map(|nodes| Tree { nodes, changes: std::mem::take(&mut self.changes) }))
+        Some(latest.map(|(nodes, unreadable)| Tree { nodes, unreadable, changes: std::mem::take(&mut self.changes) }))
     }
 }
 
@@ -44,12 +45,12 @@ struct Reader {
 }
 
 impl Reader {
-    fn report(&mut self, latest: Result<Nodes, Error>, changes: &Arc<Changes>) {
+    fn report(&mut self, latest: Result<&Mirror, Error>, changes: &Arc<Changes>) {
         self.has_tree |= latest.is_ok();
         self.failure = latest.as_ref().err().cloned();
         let mut unseen = self.unseen.lock();
         unseen.changes.append(changes);
-        unseen.latest = Some(latest);
+        unseen.latest = Some(latest.map(|tree| (tree.nodes.clone(), tree.unreadable.clone())));
         drop(unseen);
         let _ = self.bell.try_send(());
     }
@@ -76,15 +77,16 @@ impl Audience {
         self.invited.set(self.arrivals.get());
     }
 
-    /// `changes` lead from the `last` tree to `nodes`.
-    pub(super) fn publish(&self, last: &Nodes, nodes: &Nodes, changes: Changes) {
+    /// `changes` lead from the `last` tree to the `new` one.
+    pub(super) fn publish(&self, last: &Mirror, new: &Mirror, changes: Changes) {
+        let differs = !changes.is_empty() || last.unreadable != new.unreadable;
         let changes = Arc::new(changes);
-        let mut everything = last.is_empty().then(|| changes.clone());
+        let mut everything = last.nodes.is_empty().then(|| changes.clone());
         for (_, reader) in self.readers.borrow_mut().range_mut(..self.invited.get()) {
             if !reader.has_tree {
-                reader.report(Ok(nodes.clone()), everything.get_or_insert_with(|| Changes::creating(nodes).into()));
-            } else if reader.failure.is_some() || !changes.is_empty() {
-                reader.report(Ok(nodes.clone()), &changes);
+                reader.report(Ok(new), everything.get_or_insert_with(|| Changes::creating(&new.nodes).into()));
+            } else if reader.failure.is_some() || differs {
+                reader.report(Ok(new), &changes);
             }
         }
     }

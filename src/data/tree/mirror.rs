@@ -10,10 +10,10 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 use tokio::task::yield_now;
 
-use super::snapshot::{Changes, Node, Nodes, TreeChange};
+use super::snapshot::{Changes, Node, Nodes, TreeChange, Unreadable};
 use crate::data::Stat;
 use crate::error::Error;
-use crate::session::{Contents, Link, path};
+use crate::session::{Contents, Fault, Link, path};
 
 const MOST_NODES: usize = 1_000_000;
 /// Of paths and data.
@@ -35,13 +35,15 @@ const NODES_PER_YIELD: usize = 1024;
 pub(super) struct Mirror {
     pub(super) root: Arc<str>,
     pub(super) nodes: Nodes,
+    pub(super) unreadable: Unreadable,
     pub(super) changes: Changes,
     bytes: usize,
 }
 
 impl Mirror {
     pub(super) fn new(root: Arc<str>) -> Self {
-        Self { root, nodes: Nodes::default(), changes: Changes::default(), bytes: 0 }
+        let (nodes, unreadable, changes) = Default::default();
+        Self { root, nodes, unreadable, changes, bytes: 0 }
     }
 
     /// Reads the whole tree, a level at a time. What has not changed shares its data with this one.
@@ -53,7 +55,12 @@ impl Mirror {
             while let Some(batch) = reader.next().await? {
                 for (path, node) in batch {
                     unread -= 1;
-                    let Some(node) = node else { continue };
+                    let Found::Node(node) = node else {
+                        if let Found::Unreadable = node {
+                            new.hide(path)?;
+                        }
+                        continue;
+                    };
                     if let Ok(children @ 1..) = usize::try_from(node.1.num_children) {
                         unread += children;
                         parents.push((path.to_owned(), children));
@@ -77,7 +84,8 @@ impl Mirror {
 
     /// Reads `paths` again. The caller has to do the same for any node that has changed since they were named.
     pub(super) async fn refreshed(&self, link: &Link, paths: BTreeSet<String>) -> Result<Self, Error> {
-        let mut new = Self { nodes: self.nodes.clone(), bytes: self.bytes, ..Self::new(self.root.clone()) };
+        let (nodes, unreadable) = (self.nodes.clone(), self.unreadable.clone());
+        let mut new = Self { nodes, unreadable, bytes: self.bytes, ..Self::new(self.root.clone()) };
         let paths = Vec::from_iter(paths);
         let mut reader = Reader::new(link, &paths);
         while let Some(batch) = reader.next().await? {
@@ -85,12 +93,20 @@ impl Mirror {
                 // A node whose parent we lack was made after `paths` were named, and so comes up again.
                 let attached = *path == *self.root || new.nodes.contains_key(path::parent_or_root(path));
                 match node {
-                    Some(node) if attached => {
+                    // No event has named the nodes below it.
+                    Found::Node((_, stat)) if stat.num_children > 0 && new.unreadable.contains(path) => {
+                        return self.reloaded(link).await;
+                    }
+                    Found::Node(node) if attached => {
                         let old = new.take(path);
                         new.put(path, node, old.as_ref().map(|(path, old)| (path, old)));
                     }
-                    Some(_) => {}
-                    None => new.remove(path).await,
+                    Found::Unreadable if attached && !new.unreadable.contains(path) => {
+                        new.remove(path).await;
+                        new.hide(path)?;
+                    }
+                    Found::Missing => new.remove(path).await,
+                    Found::Node(_) | Found::Unreadable => {}
                 }
             }
             new.check_size(0)?;
@@ -100,6 +116,7 @@ impl Mirror {
 
     /// Adds a node that was `old` before. Returns whether there was such a one.
     fn put(&mut self, path: &str, (data, stat): Contents, old: Option<(&Arc<str>, &Node)>) -> bool {
+        let created = stat.ctime;
         let (stat, key) = (Stat::new(&stat), old.map_or_else(|| path.into(), |(key, _)| key.clone()));
         self.bytes += path.len() + data.len();
         let node = match old {
@@ -107,14 +124,24 @@ impl Mirror {
             Some((_, old)) if old.1 == stat && *old.0 == *data => old.clone(),
             _ => {
                 self.changes.add(key.clone(), old.map_or(TreeChange::Created, |_| TreeChange::Updated));
-                (data.into(), stat)
+                (data.into(), stat, created)
             }
         };
         self.nodes.insert_mut(key, node);
         old.is_some()
     }
 
+    /// Notes that a node which is not in the tree may not be read. Without its root there is no tree.
+    fn hide(&mut self, path: &str) -> Result<(), Error> {
+        self.unreadable.insert_mut(path.into());
+        self.bytes += path.len();
+        if *path == *self.root { Err(Fault::NoAuth.at("read", path)) } else { Ok(()) }
+    }
+
     fn take(&mut self, path: &str) -> Option<(Arc<str>, Node)> {
+        if self.unreadable.remove_mut(path) {
+            self.bytes -= path.len();
+        }
         let (key, node) = self.nodes.get_key_value(path).map(|(key, node)| (key.clone(), node.clone()))?;
         self.nodes.remove_mut(path);
         self.bytes -= path.len() + node.0.len();
@@ -123,10 +150,11 @@ impl Mirror {
 
     /// Removes a node and all below it.
     async fn remove(&mut self, path: &str) {
-        let (before, prefix) = (self.nodes.clone(), path::join(path, ""));
-        let after = before.range::<str, _>((Bound::Included(&*prefix), Bound::Unbounded));
-        let below = after.map(|(path, _)| &**path).take_while(|path| path.starts_with(&prefix));
-        for (index, path) in below.chain([path]).enumerate() {
+        let (nodes, unreadable, prefix) = (self.nodes.clone(), self.unreadable.clone(), path::join(path, ""));
+        let (after, is_below) = ((Bound::Included(&*prefix), Bound::Unbounded), |path: &&Arc<str>| path.starts_with(&prefix));
+        let below = nodes.range::<str, _>(after).map(|(path, _)| path).take_while(is_below);
+        let below = below.chain(unreadable.range::<str, _>(after).take_while(is_below));
+        for (index, path) in below.map(|path| &**path).chain([path]).enumerate() {
             if let Some((key, _)) = self.take(path) {
                 self.changes.add(key, TreeChange::Deleted);
             }
@@ -136,7 +164,7 @@ impl Mirror {
 
     /// `unread` more nodes are known to exist.
     fn check_size(&self, unread: usize) -> Result<(), Error> {
-        let limit = if self.nodes.size() + unread > MOST_NODES {
+        let limit = if self.nodes.size() + self.unreadable.size() + unread > MOST_NODES {
             format!("{MOST_NODES} nodes")
         } else if self.bytes > MOST_BYTES {
             format!("{} MiB of paths and data", MOST_BYTES >> 20)
@@ -152,6 +180,12 @@ async fn pace(index: usize) {
     if index % NODES_PER_YIELD == NODES_PER_YIELD - 1 {
         yield_now().await;
     }
+}
+
+enum Found {
+    Node(Contents),
+    Missing,
+    Unreadable,
 }
 
 /// Reads nodes in batches that grow while the nodes are small.
@@ -180,7 +214,7 @@ impl<'a> Reader<'a> {
         paths.len()
     }
 
-    async fn next(&mut self) -> Result<Option<Vec<(&'a str, Option<Contents>)>>, Error> {
+    async fn next(&mut self) -> Result<Option<Vec<(&'a str, Found)>>, Error> {
         let paths;
         let count = self.fitting(&self.unread[..self.batch.min(self.unread.len())]).await;
         (paths, self.unread) = self.unread.split_at(count);
@@ -189,11 +223,12 @@ impl<'a> Reader<'a> {
         let bytes: usize = nodes.iter().flatten().flatten().map(|(data, _)| data.len()).sum();
         let fitting = BYTES_PER_READ * paths.len() / bytes.max(1);
         self.batch = fitting.min(self.batch * 4).clamp(1, LONGEST_READ);
-        let named = paths.iter().zip(nodes);
-        named
-            .map(|(path, node)| Ok((&**path, node.map_err(|fault| fault.at("read", path))?)))
-            .collect::<Result<_, _>>()
-            .map(Some)
+        let name = |(path, node): (&'a String, Result<Option<Contents>, Fault>)| match node {
+            Ok(node) => Ok((&**path, node.map_or(Found::Missing, Found::Node))),
+            Err(Fault::NoAuth) => Ok((&**path, Found::Unreadable)),
+            Err(fault) => Err(fault.at("read", path)),
+        };
+        paths.iter().zip(nodes).map(name).collect::<Result<_, _>>().map(Some)
     }
 }
 

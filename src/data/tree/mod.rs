@@ -10,6 +10,7 @@ mod snapshot;
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use audience::{Audience, Unseen};
 use futures_util::stream::{self, StreamExt};
@@ -22,8 +23,8 @@ use super::Updates;
 use super::observe::ERROR_PAUSE;
 use crate::error::Error;
 use crate::queue::Queues;
-use crate::session::{Common, Fault, Interest, Link, Links, News, unless};
-use crate::time::local_sleep;
+use crate::session::{Common, Interest, Link, Links, News, Subscription, unless};
+use crate::time::{Moment, local_sleep};
 use crate::user_code::contain_waker;
 
 pub(crate) fn observe_tree(queues: &Arc<Queues>, root: Arc<str>) -> Updates<Result<Tree, Error>> {
@@ -84,7 +85,7 @@ impl Follower {
         let root = self.mirror.root.clone();
         loop {
             let subscription = link.subscribe(&root, Interest::Tree);
-            let mut news = subscription.next().await;
+            let (mut news, mut probed) = (subscription.next().await, Moment::now());
             let error = loop {
                 let outcome = match news {
                     News::Anything => self.reload(&link).await,
@@ -93,21 +94,40 @@ impl Follower {
                 };
                 match outcome {
                     Ok(mut new) => {
-                        self.audience.publish(&self.mirror.nodes, &new.nodes, std::mem::take(&mut new.changes));
+                        let changes = std::mem::take(&mut new.changes);
+                        self.audience.publish(&self.mirror, &new, changes);
                         self.mirror = new;
                     }
                     Err(error) => break error,
                 }
                 // A newcomer's first tree must be no older than its call.
-                news = unless(self.audience.newcomer(), subscription.next()).await.unwrap_or(News::Anything);
+                let next = self.next_news(&subscription, &mut probed);
+                news = unless(self.audience.newcomer(), next).await.unwrap_or(News::Anything);
             };
             drop(subscription);
             self.audience.fail(&error);
             if let Error::LimitExceeded { .. } = error {
                 return;
             }
-            unless(self.audience.newcomer(), until_worth_a_try(&link, &error)).await;
+            // A root that may not be read fails the first read, so that is cheap to try again.
+            let is_cheap = matches!(error, Error::PermissionDenied { action: "read", .. });
+            let pause = if is_cheap { ERROR_PAUSE } else { ERROR_PAUSE.max(link.timeout() / 8) };
+            unless(self.audience.newcomer(), local_sleep(pause)).await;
         }
+    }
+
+    /// Nothing announces a change of rights, so the unreadable nodes count as news once a second, or less often if
+    /// there are thousands. They last did when they were `probed`.
+    async fn next_news(&self, subscription: &Subscription, probed: &mut Moment) -> News {
+        let unreadable = &self.mirror.unreadable;
+        if unreadable.is_empty() {
+            return subscription.next().await;
+        }
+        let due = *probed + ERROR_PAUSE.max(Duration::from_millis(unreadable.size() as u64));
+        unless(local_sleep(due.since(Moment::now())), subscription.next()).await.unwrap_or_else(|| {
+            *probed = Moment::now();
+            News::At(unreadable.iter().map(|path| path.to_string()).collect())
+        })
     }
 
     async fn reload(&self, link: &Link) -> Result<Mirror, Error> {
@@ -115,18 +135,5 @@ impl Follower {
         // The server of a new session may be behind that of the last, and the tree must not go back.
         link.synced(&self.mirror.root, async || Ok(())).await?;
         self.mirror.reloaded(link).await
-    }
-}
-
-async fn until_worth_a_try(link: &Link, error: &Error) {
-    match error {
-        // Nothing announces a change of rights. One node is cheaper to ask about than the tree.
-        Error::PermissionDenied { path, action: "read" } => loop {
-            local_sleep(ERROR_PAUSE).await;
-            if link.data(path).await != Err(Fault::NoAuth) {
-                break;
-            }
-        },
-        _ => local_sleep(ERROR_PAUSE.max(link.timeout() / 8)).await,
     }
 }

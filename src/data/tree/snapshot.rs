@@ -6,16 +6,21 @@ use std::fmt;
 use std::ops::Bound;
 use std::sync::Arc;
 
-use rpds::RedBlackTreeMapSync;
+use rpds::{RedBlackTreeMapSync, RedBlackTreeSetSync};
 
 use crate::data::Stat;
-use crate::session::path;
+use crate::error::Error;
+use crate::lock::{Participant, ParticipantKind};
+use crate::session::{Fault, path};
 
-/// A node's data, and its versions.
-pub(super) type Node = (Arc<[u8]>, Stat);
+/// A node's data, its versions, and when it was created, in milliseconds since 1970.
+pub(super) type Node = (Arc<[u8]>, Stat, i64);
 
 /// By path. A copy shares all its memory with the original, and a change copies only a few entries.
 pub(super) type Nodes = RedBlackTreeMapSync<Arc<str>, Node>;
+
+/// The paths of the nodes that may not be read. Each has its parent among the [`Nodes`].
+pub(super) type Unreadable = RedBlackTreeSetSync<Arc<str>>;
 
 /// A node and all below it, as [`Locker::observe_tree`](crate::Locker::observe_tree) knew them at one time.
 ///
@@ -24,6 +29,7 @@ pub(super) type Nodes = RedBlackTreeMapSync<Arc<str>, Node>;
 #[derive(Clone)]
 pub struct Tree {
     pub(super) nodes: Nodes,
+    pub(super) unreadable: Unreadable,
     pub(super) changes: Arc<Changes>,
 }
 
@@ -34,7 +40,7 @@ pub enum TreeChange {
     Created,
     /// Its data has been set, or it has been deleted and made again.
     Updated,
-    /// It is not in this tree.
+    /// It is not in this tree: it has gone, or it or a node above it has become [unreadable](Tree::unreadable).
     Deleted,
 }
 
@@ -50,7 +56,24 @@ impl Tree {
     }
 
     pub(crate) fn node(&self, path: &str) -> Option<(&[u8], Stat)> {
-        self.nodes.get(path).map(|(data, stat)| (&**data, *stat))
+        self.nodes.get(path).map(|(data, stat, _)| (&**data, *stat))
+    }
+
+    /// The node at `path`, as a contender that waits.
+    pub(crate) fn participant(&self, path: String, kind: ParticipantKind) -> Option<Participant> {
+        let (data, stat, created) = self.nodes.get(&*path)?;
+        Some(Participant::of(path, kind, data, *stat, *created))
+    }
+
+    /// The nodes that the locker may not read, sorted by path. The tree lacks them, and all that is below them.
+    pub fn unreadable(&self) -> impl Iterator<Item = &str> {
+        self.unreadable.iter().map(|path| &**path)
+    }
+
+    /// For a reader to whom a part of the tree would give a wrong answer.
+    pub(crate) fn whole(self) -> Result<Self, Error> {
+        let refusal = self.unreadable.first().map(|path| Fault::NoAuth.at("read", path));
+        refusal.map_or(Ok(self), Err)
     }
 
     /// The names of a node's children, sorted.
@@ -76,7 +99,7 @@ impl Tree {
 
     /// Each node's path and data, sorted by path. So a parent comes before its children.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &[u8])> {
-        self.nodes.iter().map(|(path, (data, _))| (&**path, &**data))
+        self.nodes.iter().map(|(path, (data, ..))| (&**path, &**data))
     }
 
     /// The nodes that differ from the previous tree that this stream gave, sorted by path. In the first
@@ -103,6 +126,7 @@ impl fmt::Debug for Tree {
         f.debug_struct("Tree")
             .field("root", &root)
             .field("nodes", &self.len())
+            .field("unreadable", &self.unreadable.size())
             .field("changes", &self.changes.0.len())
             .finish()
     }
@@ -151,10 +175,10 @@ mod tests {
 
     #[test]
     fn children_are_found_among_names_that_sort_between_a_node_and_its_descendants() {
-        let node = (Arc::from([]), Stat { version: 0, czxid: 0, mzxid: 0, ephemeral_owner: None });
+        let node = (Arc::from([]), Stat { version: 0, czxid: 0, mzxid: 0, ephemeral_owner: None }, 0);
         let paths = ["/", "/a", "/a-b", "/a-b/x", "/a.", "/a/x", "/a/x/y", "/a/x0", "/a/z", "/a0", "/b"];
-        let tree =
-            Tree { nodes: paths.iter().map(|&path| (path.into(), node.clone())).collect(), changes: Arc::default() };
+        let nodes = paths.iter().map(|&path| (path.into(), node.clone())).collect();
+        let tree = Tree { nodes, unreadable: Unreadable::default(), changes: Arc::default() };
         let children = |path| Vec::from_iter(tree.children(path));
         assert_eq!(children("/"), ["a", "a-b", "a.", "a0", "b"]);
         assert_eq!(children("/a"), ["x", "x0", "z"]);

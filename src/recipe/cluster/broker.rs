@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use super::{Cluster, seat};
 use crate::blocking::also_blocking;
 use crate::data::{Updates, observe_tree};
+use crate::data::Tree;
 use crate::error::Error;
 use crate::fence::transaction::Transaction;
 use crate::lock::reentry::{Access, Scope, forbid_nested_wait};
@@ -220,8 +221,8 @@ impl Roster {
     pub(super) fn observe(self, queues: &Arc<Queues>) -> Updates<Result<Vec<BrokerInfo>, Error>> {
         let mut last = None;
         let trees = observe_tree(queues, self.0.clone());
-        let differing = move |tree: Result<crate::data::Tree, Error>| {
-            let brokers = tree.and_then(|tree| {
+        let differing = move |tree: Result<Tree, Error>| {
+            let brokers = tree.and_then(Tree::whole).and_then(|tree| {
                 let nodes =
                     tree.children(&self.0).filter_map(|name| Some((name, tree.node(&path::join(&self.0, name))?)));
                 by_id(nodes.map(|(name, (data, stat))| self.describe(name, data.into(), stat.czxid)))

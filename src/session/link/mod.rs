@@ -40,7 +40,7 @@ use leases::Leases;
 use outbox::Outbox;
 pub(crate) use requests::{MultiFault, batches};
 use standing::StandingWatches;
-pub(crate) use standing::{Interest, News};
+pub(crate) use standing::{Interest, News, Subscription};
 use throttle::Throttle;
 use watch::Watches;
 pub(crate) use watch::{ChildrenVersion, Until, WatchState};
