@@ -58,6 +58,11 @@ impl Clock {
         }
     }
 
+    /// The caller's runtime, if this is its clock and a test has paused that.
+    pub(crate) fn paused_runtime(self) -> Option<tokio::runtime::Handle> {
+        tokio::runtime::Handle::try_current().ok().filter(|_| self == Self::Tokio && tokio_keeps_its_own_time())
+    }
+
     /// The output of `work`, or `None` if `limit` passes first.
     pub(crate) fn timeout<T>(self, limit: Duration, work: impl Future<Output = T>) -> impl Future<Output = Option<T>> {
         ahead_of(self.sleep(limit), work)

@@ -3,6 +3,7 @@
 #![allow(missing_docs)]
 
 use crate::queue::node::Node;
+use crate::recipe::shards::plan::Plan;
 use crate::session::{Servers, path};
 
 pub fn connect_string(text: &str) {
@@ -28,6 +29,9 @@ pub fn node_name(name: &str) {
 
 pub fn node_data(data: &[u8]) {
     crate::queue::fuzz_note(data);
+    if let Ok(plan) = Plan::parse("/plan", data) {
+        assert_eq!(Plan::parse("/plan", &plan.to_bytes()), Ok(plan));
+    }
 }
 
 pub fn store_url(url: &str) {

@@ -21,7 +21,8 @@
 //! | readers together | [`RwLock`] |
 //! | up to N holders | [`Semaphore`] |
 //! | several locks at once | [`MultiLock`], [`ReentrantMultiLock`] |
-//! | one leader among several processes | [`Election`], on any store |
+//! | one leader among several processes | [`Election`] and its [`Latch`], on any store |
+//! | work spread evenly over the processes that are there | [`Shards`] |
 //! | Kafka's controller, epochs and broker list | [`Controller`], [`Cluster`] |
 //! | word of changes to ordinary nodes | [`Locker::observe_data`], [`Locker::observe_children`], [`Locker::observe_tree`] |
 //! | a node that stays while this process lives | [`Presence`] |
@@ -43,6 +44,7 @@ pub mod blocking;
 mod builder;
 mod clock;
 mod data;
+mod errand;
 mod error;
 mod exit;
 pub mod fence;
@@ -82,8 +84,9 @@ pub use locker::Locker;
 pub use queue::{Deadlock, Dialect};
 pub use reasons::{Blocker, DeadlockKind, LossReason, RecipeKind};
 pub use recipe::{
-    Broker, BrokerInfo, CachedMutex, Cluster, Controller, ControllerInfo, Election, MultiLock, Mutex, PlainRwLockSide,
-    ReentrantMultiLock, RwLock, RwLockSide, Semaphore, SharedCount, Survey, Term, Unused,
+    Broker, BrokerInfo, CachedMutex, Cluster, Controller, ControllerInfo, Election, Latch, MultiLock, Mutex,
+    PlainRwLockSide, ReentrantMultiLock, RwLock, RwLockSide, Semaphore, ShardMember, ShardReport, Shards, SharedCount,
+    Survey, Term, Unused,
 };
 pub use session::{Acl, LockerState, Permissions, SessionEvent};
 #[cfg(feature = "tls")]

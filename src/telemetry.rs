@@ -73,6 +73,30 @@ impl Drop for Holding {
     }
 }
 
+/// Counts one shard as owned for as long as it lives.
+pub(crate) struct Owning(());
+
+impl Owning {
+    pub(crate) fn start() -> Self {
+        #[cfg(feature = "metrics")]
+        contain(|| metrics::gauge!("zklock_shards_owned").increment(1));
+        Self(())
+    }
+}
+
+impl Drop for Owning {
+    fn drop(&mut self) {
+        #[cfg(feature = "metrics")]
+        contain(|| metrics::gauge!("zklock_shards_owned").decrement(1));
+    }
+}
+
+/// A shard has come to this member.
+pub(crate) fn count_move() {
+    #[cfg(feature = "metrics")]
+    contain(|| metrics::counter!("zklock_shard_moves_total").increment(1));
+}
+
 #[cfg(feature = "metrics")]
 fn elapsed((clock, start): (Clock, Moment)) -> std::time::Duration {
     clock.now().since(start)

@@ -133,6 +133,25 @@ async fn the_life_of_a_lock_is_logged_and_counted_without_its_path_in_any_label(
     a_lazy_locker_warns_again_and_again_of_why_it_has_no_server(&world).await;
     a_shortened_session_and_a_refused_clean_up_are_each_logged_once(&world).await;
     a_loss_is_logged_and_counted_once_while_nobody_looks(&world).await;
+    shards_are_counted_as_they_are_owned_and_move(&world).await;
+}
+
+/// It shares the receivers of the test above.
+async fn shards_are_counted_as_they_are_owned_and_move(world: &World<'_>) {
+    let (record, group) = (group::Record::default(), world.locker().await.shards("/g", 6).unwrap());
+    let counted = async |owned_and_moved: [f64; 2]| {
+        let now = || ["zklock_shards_owned", "zklock_shard_moves_total"].map(|name| SERIES.lock()[name]);
+        until("the shards' counts", async || now() == owned_and_moved).await;
+    };
+    let first = record.join(&group, 0);
+    soon(record.until_even(6, &[0])).await;
+    counted([6.0, 6.0]).await;
+    let second = record.join(&group, 1);
+    counted([6.0, 9.0]).await;
+    first.leave().await;
+    counted([6.0, 12.0]).await;
+    second.leave().await;
+    counted([0.0, 12.0]).await;
 }
 
 /// It shares the receivers of the test above.

@@ -59,6 +59,10 @@ impl Cancel {
     pub fn is_cancelled(&self) -> bool {
         self.0.is_closed()
     }
+
+    pub(super) async fn cancelled(&self) {
+        let _ = self.0.acquire().await;
+    }
 }
 
 pub(super) async fn unless_cancelled<T>(work: impl Future<Output = T>) -> Option<T> {

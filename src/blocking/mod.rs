@@ -9,6 +9,7 @@
 mod cancel;
 mod guard;
 mod reentrant;
+mod standing;
 mod verbs;
 mod wrapper;
 
@@ -104,6 +105,12 @@ pub type MultiLock = Blocking<crate::MultiLock>;
 
 /// The blocking form of [`zklock::Election`](crate::Election).
 pub type Election = Blocking<crate::Election>;
+
+/// The blocking form of [`zklock::Latch`](crate::Latch). Dropping it resigns.
+pub type Latch = Blocking<crate::Latch>;
+
+/// The blocking form of [`zklock::Shards`](crate::Shards).
+pub type Shards = Blocking<crate::Shards>;
 
 /// The blocking form of [`zklock::Cluster`](crate::Cluster).
 pub type Cluster = Blocking<crate::Cluster>;

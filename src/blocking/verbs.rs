@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::cancel::wait_for;
-use super::{Broker, Controller, Election, Guard, Lock};
+use super::{Broker, Cancel, Controller, Election, Guard, Lock};
 use crate::clock::Clock;
 use crate::error::Error;
 use crate::lock::reentry::{Entries, Scope};
@@ -62,6 +62,24 @@ impl Election {
             let guard = wait_for(self.0.win(Wait::Forever))?;
             if let Some(output) = serve_term(self.0.scope(&guard), guard, &mut body) {
                 return Ok(output);
+            }
+        }
+    }
+
+    /// As `lead`, until `stop` is cancelled. It then ends as the async [`lead_until`](crate::Election::lead_until) does.
+    pub fn lead_until<T>(&self, stop: &Cancel, mut body: impl FnMut(Hold) -> T) -> Result<Option<T>, Error> {
+        loop {
+            let guard = match stop.run(|| wait_for(self.0.win(Wait::Forever))) {
+                Err(Error::Cancelled) if stop.is_cancelled() => return Ok(None),
+                outcome => outcome?,
+            };
+            let (stop, hold) = (stop.clone(), guard.hold());
+            let _revocation = self.0.errand(async move {
+                stop.cancelled().await;
+                hold.revoke();
+            })?;
+            if let Some(output) = serve_term(self.0.scope(&guard), guard, &mut body) {
+                return Ok(Some(output));
             }
         }
     }

@@ -141,6 +141,8 @@ impl<R> Handle for crate::Reentrant<R> {}
 impl Handle for crate::RwLock {}
 impl Handle for crate::SharedCount {}
 impl Handle for crate::Election {}
+impl Handle for crate::Latch {}
+impl Handle for crate::Shards {}
 impl Handle for crate::Cluster {}
 impl Handle for crate::Controller {}
 impl Handle for crate::Broker {}

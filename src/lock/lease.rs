@@ -46,7 +46,7 @@ impl Lease {
     }
 
     /// How long a lost term keeps its node, so that its holder can stop its work.
-    pub(super) fn grace(&self) -> Duration {
+    pub(crate) fn grace(&self) -> Duration {
         self.grace
     }
 

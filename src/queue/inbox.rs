@@ -14,6 +14,7 @@ use tokio::sync::oneshot;
 use super::data::Data;
 use super::node::Kind;
 use super::shrink_if_sparse;
+use super::sweep::Role;
 use crate::error::Error;
 use crate::exit::Unfinished;
 use crate::lock::Hold;
@@ -55,8 +56,8 @@ pub(super) struct Request {
     pub(super) rule: Rule,
     /// If false, the answer is "busy" as soon as there is someone to wait for.
     pub(super) patient: bool,
-    /// Whether the queue is one of a semaphore's two.
-    pub(super) in_semaphore: bool,
+    /// What the locker node is to the sweeper, if anything.
+    pub(super) role: Option<Role>,
     /// For a [guess](super::guess), until it is known to be right or wrong: where to say that it has to wait.
     pub(super) guess: Option<oneshot::Sender<()>>,
     /// Taken when the request is answered or given up.

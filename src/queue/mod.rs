@@ -40,8 +40,8 @@ pub(crate) use node::Kind;
 pub(crate) use owner::{NodeOwner, Want};
 use parking_lot::Mutex;
 pub(crate) use participants::describe;
-use sweep::Sweeper;
 pub(crate) use sweep::Upkeep;
+use sweep::{Role, Sweeper};
 use ticket::{Held, Kept, Ticket};
 pub(crate) use ticket::{Joined, confirm};
 use tokio::sync::oneshot;
@@ -105,7 +105,8 @@ impl Queues {
     {
         self.session.check_caller(path)?;
         let (patient, detects) = (wait != Wait::Never, wait.is_endless());
-        let attempt = Attempt { queues: self.clone(), patient, detects, in_semaphore: false, progress: Arc::default() };
+        let attempt =
+            Attempt { queues: self.clone(), patient, detects, role: Some(Role::Lock), progress: Arc::default() };
         let span = contain(|| tracing::debug_span!("acquire", path)).unwrap_or_else(tracing::Span::none);
         let work = acquire(attempt.clone()).instrument(span);
         let waiting = Waiting::start(self.session.clock);
@@ -158,7 +159,8 @@ pub(crate) struct Attempt {
     pub(crate) patient: bool,
     /// Whether it takes part in deadlock detection, if its locker does.
     detects: bool,
-    in_semaphore: bool,
+    /// What the locker nodes of its queues are to the sweeper, if anything.
+    role: Option<Role>,
     progress: Arc<Mutex<Progress>>,
 }
 
@@ -199,7 +201,12 @@ impl Attempt {
 
     /// For the queues under a semaphore's node.
     pub(crate) fn in_semaphore(self) -> Self {
-        Self { in_semaphore: true, ..self }
+        Self { role: Some(Role::Semaphore), ..self }
+    }
+
+    /// For a queue that is in use for good, whoever is in it. The sweeper does not hear of its node.
+    pub(crate) fn keeping_node(self) -> Self {
+        Self { role: None, ..self }
     }
 
     /// `None` stands for the servers.
@@ -271,8 +278,8 @@ impl Attempt {
         let share = queues.share(path)?;
         let id = queues.next_id.fetch_add(1, Ordering::Relaxed);
         let (reply, answer) = oneshot::channel();
-        let (data, patient, in_semaphore) = (data.clone(), self.patient, self.in_semaphore);
-        let request = Request { kind, data, rule, patient, in_semaphore, guess, reply: Some(reply) };
+        let (data, patient, role) = (data.clone(), self.patient, self.role);
+        let request = Request { kind, data, rule, patient, role, guess, reply: Some(reply) };
         if let Some(opened) = queues.inboxes.join(path, id, request) {
             let (client, sweeper) = (queues.client, queues.sweeper.clone());
             queues.session.spawn(move |mut links| {

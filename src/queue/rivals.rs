@@ -36,6 +36,13 @@ impl Queues {
         }
     }
 
+    /// Waits until `hold` has a rival, or cannot look for one. Unlike [`Hold::contended`], it knows nothing of
+    /// earlier rivals, and stops looking when it is dropped.
+    pub(crate) async fn rival_of(&self, hold: &Hold) {
+        let hold = hold.clone();
+        let _ = self.session.repeat(move |link| until_rival(link, hold)).await;
+    }
+
     /// Once someone asks, runs `look` until it succeeds or `hold` ends. Success means that there is a rival.
     pub(crate) fn look_out<F>(self: &Arc<Self>, hold: &Hold, look: impl Fn(Rc<Link>, Hold) -> F + Send + 'static)
     where

@@ -1,20 +1,25 @@
 //! Leader election: whoever holds a lock leads.
 
+use std::future::pending;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::stream;
+use futures_util::future::FusedFuture;
+use futures_util::{FutureExt, stream};
 
+use super::Latch;
 use super::mutex::MutexRecipe;
 use crate::blocking::also_blocking;
 use crate::clock::Clock;
 use crate::data::Updates;
 use crate::data::observe::{Sight, Subject};
+use crate::errand::Errand;
 use crate::error::Error;
 use crate::lock::reentry::Scope;
-use crate::lock::{AnyStoreRecipe, DistributedLock, Guard, Hold, Lock, Participant, Recipe, Wait, acquire};
+use crate::lock::{AnyStoreRecipe, DistributedLock, Guard, Hold, Lock, LockId, Participant, Recipe, Wait, acquire};
 use crate::queue::{Dialect, Kind, Listing, Queues, describe};
-use crate::session::{Link, Until};
+use crate::session::{Link, Until, unless};
 use crate::user_code::log;
 
 /// A leader election, on any store. Every call is a candidate of its own.
@@ -58,7 +63,7 @@ also_blocking!(
         /// dropping the guard resigns.
         ///
         /// The guard is for one term. If that is lost and the guard is kept, the next candidate leads a
-        /// session timeout later. To stand again, call this again, or use [`lead`](Self::lead).
+        /// session timeout later. To stand again, call this again, or use [`lead`](Self::lead) or a [`latch`](Self::latch).
         ///
         /// # Errors
         ///
@@ -89,6 +94,11 @@ also_blocking!(
         /// As [`Lock::lock_timeout`].
         pub async fn campaign_timeout(&self, timeout: std::time::Duration) -> Result<Guard, Error> {
             self.win(timeout.into()).await.map(Guard::into_term)
+        }
+
+        /// Starts a candidate that stands again after each loss, until it is dropped. It does not wait.
+        pub fn latch(&self) -> Latch {
+            super::Latch::start(self)
         }
 
         /// Shares the path with Curator's `LeaderSelector` instead of its `LeaderLatch`. All candidates
@@ -188,6 +198,45 @@ impl Election {
             if let Some(output) = serve_term(self.scope(&guard), guard, &mut body).await {
                 return Ok(output);
             }
+        }
+    }
+
+    /// As [`lead`](Self::lead), until `stop` is done. It then stops waiting, but lets a term finish: the hold is
+    /// [revoked](Hold::revoked), and the body can flush and return. `None` if no body has returned while leading.
+    ///
+    /// # Errors
+    ///
+    /// As [`lead`](Self::lead).
+    ///
+    /// # Cancel safety
+    ///
+    /// As [`lead`](Self::lead).
+    pub async fn lead_until<F: Future>(
+        &self,
+        stop: impl Future,
+        mut body: impl FnMut(Hold) -> F,
+    ) -> Result<Option<F::Output>, Error> {
+        let mut stop = pin!(stop.map(drop).fuse());
+        while !stop.is_terminated() {
+            let Some(guard) = unless(&mut stop, self.campaign()).await.transpose()? else { break };
+            let hold = guard.hold();
+            let revoke_at_stop = (&mut stop).map(|()| hold.revoke()).then(|()| pending::<()>());
+            if let Some(Some(output)) = unless(revoke_at_stop, serve_term(self.scope(&guard), guard, &mut body)).await {
+                return Ok(Some(output));
+            }
+        }
+        Ok(None)
+    }
+
+    pub(super) fn id(&self) -> &LockId {
+        self.lock.id()
+    }
+
+    /// Runs `work` on the locker's thread, or on one of its own if there is no locker.
+    pub(crate) fn errand(&self, work: impl Future<Output = ()> + Send + 'static) -> Result<Errand, Error> {
+        match &self.queue {
+            Some(queue) => Ok(Errand::on_session(&queue.queues.session, work)),
+            None => Errand::on_thread(self.id().client.clock, self.id().path(), work),
         }
     }
 

@@ -6,11 +6,13 @@ mod cluster;
 mod cooldown;
 mod count;
 mod election;
+mod latch;
 mod multi;
 mod mutex;
 mod participants;
 mod rwlock;
 mod semaphore;
+pub(crate) mod shards;
 
 pub use admin::{Survey, Unused};
 pub use cached::CachedMutex;
@@ -18,6 +20,7 @@ pub use cluster::{Broker, BrokerInfo, Cluster, Controller, ControllerInfo, Term}
 pub use count::SharedCount;
 pub use election::Election;
 pub(crate) use election::pause_after;
+pub use latch::Latch;
 pub(crate) use multi::MultiLockRecipe;
 pub use multi::{MultiLock, ReentrantMultiLock};
 pub use mutex::Mutex;
@@ -25,3 +28,4 @@ pub(crate) use mutex::MutexRecipe;
 pub use rwlock::{PlainRwLockSide, RwLock, RwLockSide};
 pub use semaphore::Semaphore;
 pub(crate) use semaphore::SemaphoreRecipe;
+pub use shards::{ShardMember, ShardReport, Shards};

@@ -5,6 +5,9 @@
 mod checker;
 mod deadlocks;
 mod explore;
+#[path = "../support/group.rs"]
+#[allow(dead_code, unreachable_pub, reason = "the tests on real servers use the rest")]
+mod group;
 #[path = "../chaos/history.rs"]
 #[allow(dead_code, reason = "the fault campaign uses the rest")]
 mod history;
@@ -14,6 +17,7 @@ mod paused_store;
 mod reconnects;
 mod run;
 mod scenes;
+mod shards;
 mod zookeeper;
 
 use run::run;

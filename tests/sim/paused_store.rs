@@ -20,6 +20,18 @@ async fn a_free_lock_takes_no_time_and_a_hold_lasts() {
     assert_eq!(start.elapsed(), HOUR * 24);
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_latch_takes_over_in_no_time() {
+    let (election, start) = (Store::local().unwrap().election("/a").unwrap(), Instant::now());
+    let first = election.latch();
+    assert!(first.leading_timeout(HOUR).await.unwrap().is_some());
+    let second = election.latch();
+    assert!(second.leading_timeout(HOUR).await.unwrap().is_none());
+    drop(first);
+    assert!(second.leading_timeout(HOUR).await.unwrap().is_some());
+    assert_eq!(start.elapsed(), HOUR);
+}
+
 #[tokio::test]
 async fn a_wait_ends_on_tokios_time_also_if_that_is_paused_later() {
     let mutex = Store::local().unwrap().mutex("/a").unwrap();

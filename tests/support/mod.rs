@@ -3,6 +3,7 @@
 #![allow(dead_code, unreachable_pub, reason = "each test binary uses a part of this")]
 
 pub mod child;
+pub mod group;
 #[cfg(feature = "sim")]
 mod model;
 pub mod pki;

@@ -10,7 +10,6 @@ use crate::error::{Error, LossReason};
 use crate::queue::inbox::{Id, Rule};
 use crate::queue::node::Node;
 use crate::queue::repair;
-use crate::queue::sweep::Role;
 use crate::session::{Acl, Fault, Link, Space, Until};
 
 #[derive(Default)]
@@ -114,8 +113,7 @@ impl Line {
 
     /// Has the sweeper hear of the lock in the end, since a request for this member may make or use its node.
     fn note_role(&mut self, id: Id) {
-        let role = |member: &Member| if member.request.in_semaphore { Role::Semaphore } else { Role::Lock };
-        self.role = self.role.max(self.members.get(id).map(role));
+        self.role = self.role.max(self.members.get(id).and_then(|member| member.request.role));
     }
 
     fn unsent(&self) -> Vec<Id> {

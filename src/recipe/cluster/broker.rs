@@ -10,8 +10,7 @@ use parking_lot::Mutex;
 
 use super::{Cluster, seat};
 use crate::blocking::also_blocking;
-use crate::data::{Updates, observe_tree};
-use crate::data::Tree;
+use crate::data::{Tree, Updates, observe_tree};
 use crate::error::Error;
 use crate::fence::transaction::Transaction;
 use crate::lock::reentry::{Access, Scope, forbid_nested_wait};
