@@ -5,6 +5,7 @@ use zklock::{Acl, Locker, LossReason, Permissions};
 use zookeeper_client::CreateMode::{Ephemeral, EphemeralSequential, Persistent};
 
 use crate::harness::{Running, Site, WORK, start};
+use crate::support::group::Record;
 use crate::support::{granted, lock, soon, until};
 
 /// Each line as its path, followed by `kind:identity` with a star for holders.
@@ -269,4 +270,40 @@ async fn looking_under_a_mistyped_chroot_warns_and_makes_nothing() {
     assert_eq!(site.raw.check_stat("/").await.unwrap().unwrap().cversion, 0);
     let _job = site.holding(&format!("--connect {}/typo run --id me /a", site.connect_string()), WORK).await;
     shows(&watch, "/a *mutex:me").await;
+}
+
+#[tokio::test]
+async fn status_shows_a_groups_members_their_shares_and_what_is_moving_or_has_no_owner() {
+    let (site, record) = (Site::new().await, Record::default());
+    let group = async |who: &str| site.locker().await.shards("/app/g", 6).unwrap().with_data(who).unwrap();
+    // Shard 0 is never served, and 5 is never handed over.
+    let in_the_way = lock(&site.locker().await, "/app/g/shards/0").await;
+    let first = group("a\x1b").await.with_grace(std::time::Duration::MAX);
+    let first = record.join_with(&first, 0, |shard, hold| async move {
+        if shard == 5 { std::future::pending().await } else { hold.revoked().await }
+    });
+    soon(record.until(|turns| turns.total == 5)).await;
+    let second = record.join(&group("b").await, 1);
+    soon(record.until(|turns| turns.total == 7)).await;
+    site.queue_of("/app/g/shards/5", 2).await;
+
+    let table = site.call("status /app/g").await.is(0, "");
+    let words = |line: &str| Vec::from_iter(line.split_whitespace().filter(|word| !word.starts_with("0x"))).join(" ");
+    let lines = Vec::from_iter(table.lines().map(words));
+    assert_eq!(lines[0], "/app/g: 6 shards on 2 members, 2 moving, 0 with no owner");
+    assert_eq!(lines[2..4], [r"plans 3 3 a\u{1b} 1-2,5", "serves 2 3 b 3-4"]);
+    assert!(lines[4].starts_with("leaves 1 0 ") && lines[5..] == ["moving: 0,5"], "{table}");
+    let _other = lock(&site.locker().await, "/app/other").await;
+    let all = site.call("status --recursive /").await.is(0, "");
+    assert!(all.starts_with(&format!("{table}\n/app/other: 1 holding")) && !all.contains("/shards/"), "{all}");
+
+    first.task.abort();
+    drop(in_the_way);
+    soon(record.until_even(6, &[1])).await;
+    let line: Value = serde_json::from_str(&site.call("status --json /app/g").await.is(0, "")).unwrap();
+    let (member, all) = (&line["group"]["members"][0], json!([0, 1, 2, 3, 4, 5]));
+    assert_eq!([&member["held"], &member["planned"], &member["plans"]], [&all, &all, &json!(true)]);
+    second.leave().await;
+    let stopped = "/app/g: 6 shards on 0 members, 0 moving, 6 with no owner\n  no owner: 0-5\n";
+    assert_eq!(site.call("status /app/g").await.is(0, ""), stopped);
 }

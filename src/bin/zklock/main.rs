@@ -9,6 +9,7 @@ mod args;
 mod connect;
 mod console;
 mod failure;
+mod group;
 mod job;
 mod operate;
 mod prune;

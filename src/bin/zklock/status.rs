@@ -1,22 +1,26 @@
 //! `status` and `watch`: who holds, since when, and who waits.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::Write;
 use std::time::SystemTime;
 
 use futures_util::StreamExt;
-use serde_json::{Value, json};
+use serde_json::json;
 use tabwriter::TabWriter;
 use zklock::{Blocker, Deadlock, Locker, Participant, ParticipantKind, SessionEvent, Survey};
 
 use crate::console::print;
 use crate::failure::{Failure, report_skipped};
-use crate::text::{self, escape, say};
+use crate::group;
+use crate::text::{self, escape, json_text, say};
 use crate::vacancy::Vacancy;
 
 pub(crate) async fn one(locker: &Locker, path: &str, json: bool) -> Result<(), Failure> {
     let participants = locker.participants(path).await?;
     if participants.is_empty() {
+        if let Some(report) = locker.shard_report(path).await? {
+            return print(&group::render(path, &report, json)?);
+        }
         let vacancy = Vacancy::at(locker, path).await?;
         let line = || json_text(&json!({ "path": path, "participants": [], "vacancy": vacancy.json() }));
         return print(&if json { line() } else { format!("{}: {vacancy}\n", escape(path)) });
@@ -28,7 +32,7 @@ pub(crate) async fn one(locker: &Locker, path: &str, json: bool) -> Result<(), F
 
 /// Goes on past what it may not read, and fails at the end.
 pub(crate) async fn tree(locker: &Locker, root: &str, json: bool) -> Result<(), Failure> {
-    let Survey { locks, skipped, .. } = locker.survey(root).await?;
+    let Survey { mut locks, mut skipped, .. } = locker.survey(root).await?;
     let deadlocks = locker.deadlocks(&Vec::from_iter(locks.values().flatten().cloned())).await?;
     let mut by_lock = HashMap::<_, Vec<_>>::new();
     for deadlock in &deadlocks {
@@ -38,11 +42,28 @@ pub(crate) async fn tree(locker: &Locker, root: &str, json: bool) -> Result<(), 
     let block = |(path, participants): (&String, &Vec<_>)| {
         render(path, participants, by_lock.get(path).map_or(&[], Vec::as_slice), json)
     };
-    print(&locks.iter().map(block).collect::<Result<Vec<_>, _>>()?.join(if json { "" } else { "\n" }))?;
+    let mut blocks = BTreeMap::new();
+    // Each member stands for planner. A group's one block takes the place of those of its locks.
+    let parents = locks.keys().filter_map(|path| path.strip_suffix("/planner")).filter(|path| path.len() >= root.len());
+    for path in Vec::from_iter(parents.map(String::from)) {
+        match locker.shard_report(&path).await {
+            Ok(Some(report)) => {
+                let (planner, shards) = (format!("{path}/planner"), format!("{path}/shards/"));
+                locks.retain(|lock, _| *lock != planner && !lock.starts_with(&shards));
+                blocks.insert((path.clone(), "group"), group::render(&path, &report, json)?);
+            }
+            Ok(None) => {}
+            Err(error) => skipped.push(error),
+        }
+    }
+    for lock in &locks {
+        blocks.insert((lock.0.clone(), "lock"), block(lock)?);
+    }
+    print(&Vec::from_iter(blocks.values().map(String::as_str)).join(if json { "" } else { "\n" }))?;
     if !json {
         list(&deadlocks)?;
     }
-    if locks.is_empty() && !json && skipped.is_empty() {
+    if blocks.is_empty() && !json && skipped.is_empty() {
         let what = match locker.exists(root).await? {
             Some(stat) if stat.ephemeral_owner.is_none() => "no lock in use at or under it".into(),
             _ => Vacancy::at(locker, root).await?.to_string(),
@@ -131,12 +152,6 @@ fn json_line(path: &str, participants: &[Participant], deadlocks: &[&Deadlock]) 
         line["deadlocks"] = deadlocks.iter().copied().map(deadlock).collect();
     }
     json_text(&line)
-}
-
-fn json_text(line: &Value) -> String {
-    // JSON lets DEL and the C1 controls through, and terminals act on those.
-    let escape = |c: char| if c.is_control() { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
-    line.to_string().chars().map(escape).collect::<String>() + "\n"
 }
 
 fn kind(participant: &Participant) -> &'static str {

@@ -5,6 +5,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::time::Duration;
 
+use serde_json::Value;
 use zklock::Participant;
 
 /// Characters of an identity that are shown. JSON has all of it.
@@ -49,4 +50,11 @@ pub(crate) fn name(participant: &Participant) -> String {
 /// In whole seconds, such as `1h2m3s`.
 pub(crate) fn span(span: Duration) -> String {
     humantime::format_duration(Duration::from_secs(span.as_secs())).to_string().replace(' ', "")
+}
+
+/// One line of JSON, safe for a terminal.
+pub(crate) fn json_text(line: &Value) -> String {
+    // JSON lets DEL and the C1 controls through, and terminals act on those.
+    let escape = |c: char| if c.is_control() { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
+    line.to_string().chars().map(escape).collect::<String>() + "\n"
 }
