@@ -145,7 +145,7 @@ impl Campaign {
 
     pub(crate) fn create_registers(&self, value: usize) {
         let locker = self.locker();
-        for lock in Lock::ALL {
+        for lock in Lock::judged() {
             self.insist(|| match locker.create(&lock.register(), value.to_string()) {
                 Err(Error::NodeExists { .. }) => Ok(()),
                 outcome => outcome,
@@ -155,11 +155,11 @@ impl Campaign {
 
     pub(crate) fn read_registers(&self) -> Vec<(Lock, Reading)> {
         let locker = self.locker();
-        let read = |&lock: &Lock| {
+        let read = |lock: Lock| {
             let (data, stat) = self.insist(|| locker.read(&lock.register()));
             (lock, Reading::new(&data, stat.version))
         };
-        Lock::ALL.iter().map(read).collect()
+        Lock::judged().map(read).collect()
     }
 
     /// Runs the faults side by side, and then waits for the locks to move again.
@@ -203,7 +203,7 @@ impl Campaign {
         }
     }
 
-    /// Waits until every client and every lock has had a new grant.
+    /// Waits until every client and every lock has had a new grant, and every shard of the group is served.
     pub(crate) fn await_progress(&self) {
         if !self.is_moving() {
             return;
@@ -223,6 +223,12 @@ impl Campaign {
         });
         if !moved {
             self.stalled(format!("no grant for clients {clients:?} and locks {locks:?}"), locks.into_iter().copied());
+        } else if self.settings.mistake.is_none() {
+            let is_unserved = |shard: &Lock| self.history.lock().served.get(shard) < Some(&healed);
+            let unserved = || Vec::from_iter(Lock::of_group().filter(is_unserved));
+            if !within(self.settings.patience, || unserved().is_empty()) {
+                self.stalled(format!("nobody serves {:?}", unserved()), []);
+            }
         }
     }
 

@@ -35,7 +35,7 @@ pub(crate) struct Verdict {
 
 pub(crate) fn check(history: &History) -> Verdict {
     let mut verdict = Verdict::default();
-    for &lock in Lock::ALL {
+    for lock in Lock::judged() {
         let mut tenures: Vec<_> = history.tenures.iter().filter(|tenure| tenure.lock == lock).collect();
         tenures.sort_by_key(|tenure| tenure.granted);
         let mut dated = date(history, &tenures);

@@ -5,8 +5,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use fastrand::Rng;
-use futures_util::future::{join, join_all};
+use futures_util::future::{join_all, join3};
 use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use zklock::{Error, Guard, Hold, Locker, LossReason, Owner};
@@ -78,6 +79,7 @@ async fn run(orders: &Orders) {
         reports: JoinSet::new(),
     };
     let regulars = join_all(locks.map(&mut task).map(|task| tokio::spawn(task.run())));
+    let member = task(&Lock::InGroup(0)).run_as_member();
     let crowds = async {
         while running() {
             if orders.cues.has(Cue::Crowd) {
@@ -87,7 +89,7 @@ async fn run(orders: &Orders) {
         }
     };
     tokio::select! {
-        _ = join(regulars, crowds) => {}
+        _ = join3(regulars, member, crowds) => {}
         outcome = service::run(&locker, orders) => panic!("the service ended: {outcome:?}"),
     }
     idle().await;
@@ -152,6 +154,43 @@ impl Task {
         self.reports.join_all().await;
     }
 
+    /// Joins the group and leaves it, again and again. One body in eight does not return when it is asked to.
+    async fn run_as_member(mut self) {
+        let group = self.locker.shards("/group", Lock::GROUP_SIZE.into()).unwrap().with_grace(self.session_timeout / 4);
+        let mut holders = JoinSet::new();
+        while running() {
+            let until = now() + self.session_timeout.mul_f64(self.random.f64() * 6.0);
+            let shutdown = async {
+                while running() && now() < until {
+                    sleep(CUE_POLL).await;
+                }
+            };
+            let body = |shard: u32, hold: Hold| {
+                let (lock, (cues, locker)) = (Lock::InGroup(shard as u8), (self.cues.clone(), self.locker.clone()));
+                let mut holder =
+                    Self { lock, cues, locker, random: self.random.fork(), reports: JoinSet::new(), ..self };
+                let ((running, ended), is_deaf) = (oneshot::channel::<()>(), self.random.u8(..8) == 0);
+                // A task of its own, which can still report once the body has been dropped.
+                let theirs = hold.clone();
+                holders.spawn(async move {
+                    report(Report::Held(holder.hold(&theirs, false, numbers::of(theirs.node_path())).await));
+                    drop(running);
+                });
+                async move {
+                    let mut ended = std::pin::pin!(ended);
+                    while is_deaf || timeout(CUE_POLL * 5, &mut ended).await.is_err() {
+                        let at = now();
+                        hold.check().inspect(|()| report(Report::Serving(lock, at))).ok();
+                        sleep(CUE_POLL * 5 * is_deaf.into()).await;
+                    }
+                }
+            };
+            group.serve_until(shutdown, body).await.unwrap();
+            while holders.try_join_next().is_some() {}
+        }
+        holders.join_all().await;
+    }
+
     /// Takes the outcome of an attempt, or `None` for one that was cancelled.
     async fn settle(&mut self, outcome: Option<Result<(Guard, i64), Error>>, shared: bool) {
         match outcome {
@@ -186,6 +225,7 @@ impl Task {
                 let epoch = term.epoch().into();
                 return Ok((term.into(), epoch));
             }
+            Lock::InGroup(_) => unreachable!("only the group takes it"),
             Lock::Broker => {
                 let guard = take!(locker.cluster("/")?.broker(1, "")?, register, register_timeout);
                 let token = guard.token().get();
@@ -253,6 +293,9 @@ impl Task {
             let _ = update.await;
             while cues.has(Cue::Linger) {
                 sleep(CUE_POLL).await;
+            }
+            if let Lock::InGroup(_) = lock {
+                hold.revoked().await;
             }
         };
         let work = async {

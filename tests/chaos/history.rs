@@ -36,6 +36,8 @@ pub(crate) enum Lock {
     Cached,
     /// One of several mutexes that a client takes at the same moment, so that their requests travel together.
     Shard(u8),
+    /// A shard of the group in which every client is a member.
+    InGroup(u8),
 }
 
 impl Lock {
@@ -55,6 +57,17 @@ impl Lock {
         Self::Shard(3),
         Self::Shard(4),
     ];
+
+    pub(crate) const GROUP_SIZE: u8 = 7;
+
+    pub(crate) fn of_group() -> impl Iterator<Item = Self> {
+        (0..Self::GROUP_SIZE).map(Self::InGroup)
+    }
+
+    /// Those that tasks ask for, and the group's.
+    pub(crate) fn judged() -> impl Iterator<Item = Self> {
+        Self::ALL.iter().copied().chain(Self::of_group())
+    }
 
     pub(crate) fn path(self) -> String {
         format!("/locks/{self:?}")
@@ -149,6 +162,8 @@ pub(crate) enum Report {
     Held(Tenure),
     /// An attempt was cancelled, timed out or found the lock busy.
     GaveUp,
+    /// A shard's body was running at this time, with a valid hold.
+    Serving(Lock, Time),
     /// A panic, which is also how a client reports what the API must never do.
     Panic(String),
     /// A client's observers all agree that every client has its presence there, with at least this round.
@@ -175,6 +190,8 @@ pub(crate) struct Rewind {
 pub(crate) struct History {
     pub(crate) tenures: Vec<Tenure>,
     pub(crate) given_up: usize,
+    /// When each shard of the group was last seen to be served.
+    pub(crate) served: BTreeMap<Lock, Time>,
     pub(crate) panics: Vec<String>,
     pub(crate) idle_clients: usize,
     /// The latest round in which each client's observers have converged.
@@ -198,6 +215,7 @@ impl History {
         match report {
             Report::Held(tenure) => self.tenures.push(tenure),
             Report::GaveUp => self.given_up += 1,
+            Report::Serving(shard, at) => _ = self.served.insert(shard, at),
             Report::Panic(message) => self.panics.push(message),
             Report::Converged { client, round } => drop(self.converged.insert(client, round)),
             Report::Idle => self.idle_clients += 1,

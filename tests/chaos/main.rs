@@ -103,7 +103,7 @@ fn play(campaign: &mut Campaign, faults: &[Fault], grants: usize) {
 fn summarise(campaign: &Campaign, verdict: &Verdict) {
     let history = campaign.history.lock();
     let count = |wanted: &dyn Fn(&history::Tenure) -> bool| history.tenures.iter().filter(|t| wanted(t)).count();
-    let grants: Vec<_> = Lock::ALL.iter().map(|lock| (lock, count(&|tenure| tenure.lock == *lock))).collect();
+    let grants: Vec<_> = Lock::judged().map(|lock| (lock, count(&|tenure| tenure.lock == lock))).collect();
     let outcomes = [Write::Acknowledged, Write::Refused, Write::Unknown];
     println!("faults: {} {:?}", campaign.faults(), campaign.struck);
     println!("grants: {} {grants:?}", history.tenures.len());

@@ -20,7 +20,7 @@ pub(crate) fn queued_locks() -> impl Iterator<Item = Lock> {
 /// The locker nodes of a lock.
 pub(crate) fn queues(lock: Lock) -> Vec<String> {
     let children: &[&str] = match lock {
-        Lock::Controller | Lock::Broker => &[],
+        Lock::Controller | Lock::Broker | Lock::InGroup(_) => &[],
         Lock::Semaphore => &["/locks", "/leases"],
         _ => &[""],
     };
