@@ -46,12 +46,10 @@
 //!
 //! The port uses the same paths, so it can run beside instances of the original.
 
-use std::sync::{Arc, Mutex};
-use std::thread::{self, JoinHandle};
+use std::thread;
 use std::time::Duration;
 
-use zklock::blocking::{Cancel, Election, Locker, ReentrantGuard};
-use zklock::{Error, Hold};
+use zklock::blocking::{Locker, ReentrantGuard};
 use zklock_testcontainers::ZooKeeper;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
@@ -94,45 +92,6 @@ impl Bank {
     }
 }
 
-/// A `LeaderLatch`. A guard from `campaign` is for one term only, so a thread campaigns again after each loss.
-pub(crate) struct Latch {
-    term: Arc<Mutex<Option<Hold>>>,
-    closing: Cancel,
-    thread: JoinHandle<Error>,
-}
-
-impl Latch {
-    pub(crate) fn start(election: Election) -> Self {
-        let (term, closing) = (Arc::<Mutex<_>>::default(), Cancel::new());
-        let (latest, cancel) = (term.clone(), closing.clone());
-        let thread = thread::spawn(move || {
-            loop {
-                let guard = match cancel.run(|| election.campaign()) {
-                    Ok(guard) => guard,
-                    Err(error) => return error,
-                };
-                // A listener's `isLeader` goes here, and its `notLeader` after the wait.
-                *latest.lock().unwrap() = Some(guard.hold());
-                while guard.lost_blocking(Duration::from_millis(100)).is_none() && !cancel.is_cancelled() {}
-            }
-        });
-        Self { term, closing, thread }
-    }
-
-    pub(crate) fn has_leadership(&self) -> bool {
-        self.term.lock().unwrap().as_ref().is_some_and(|hold| hold.check().is_ok())
-    }
-
-    /// Fails if an error, such as a lack of rights, had ended the campaign before.
-    pub(crate) fn close(self) -> Result<()> {
-        self.closing.cancel();
-        match self.thread.join().expect("the latch panicked") {
-            Error::Cancelled => Ok(()),
-            error => Err(error.into()),
-        }
-    }
-}
-
 /// One thread's work: transfers in both directions between all the accounts. Returns how many went through.
 fn teller(bank: &Bank, number: usize) -> Result<usize> {
     (0..20).try_fold(0, |done, round| {
@@ -157,7 +116,7 @@ fn main() -> Result<()> {
     for account in ACCOUNTS {
         instances[0].locker.update(&format!("/balances/{account}"), |_| b"100".into())?;
     }
-    let latch = |bank: &Bank| bank.locker.election("/statements").map(Latch::start);
+    let latch = |bank: &Bank| bank.locker.election("/statements").map(|election| election.latch());
     let latches = [latch(&instances[0])?, latch(&instances[1])?];
 
     let done = thread::scope(|scope| {
@@ -170,8 +129,8 @@ fn main() -> Result<()> {
     println!("4 threads in 2 instances made {done} transfers; {ACCOUNTS:?} now have {balances:?}");
     assert_eq!(balances.iter().sum::<i64>(), 300, "money was made or lost");
 
-    let leaders = latches.iter().filter(|latch| latch.has_leadership()).count();
+    let leaders = latches.iter().filter(|latch| latch.hold().is_some()).count();
     println!("{leaders} of the 2 instances would send the statements");
     assert!(leaders <= 1, "both instances lead");
-    latches.into_iter().try_for_each(Latch::close)
+    Ok(())
 }

@@ -1,101 +1,57 @@
-//! One broker: it registers, follows its assignment, and stands for controller. As controller it follows
-//! the brokers and the topics, and assigns each partition. It has one session, and nothing polls.
+//! One broker: it registers, serves its share of a topic's partitions, and stands for controller. As controller it
+//! publishes who serves which partition. It has one session, and nothing polls.
 
 use std::convert::Infallible;
 use std::time::Duration;
 
-use futures_util::{Stream, StreamExt};
-use zklock::{Cluster, Error, Hold, Locker, Tree};
+use futures_util::TryStreamExt;
+use tokio::signal::unix::{SignalKind, signal};
+use zklock::{Error, Hold, Locker, Participant, Shards};
 
-/// Each child is a topic, and its data is its number of partitions.
-pub(crate) const TOPICS: &str = "/topics";
-/// Its data is the epoch of the controller that wrote it last. Each child lists one broker's partitions.
-pub(crate) const ASSIGNMENTS: &str = "/assignments";
+pub(crate) const PARTITIONS: u32 = 6;
+/// Its data is the controller's epoch, and then each partition's broker, or `-`.
+pub(crate) const ROUTES: &str = "/routes";
 
-pub(crate) async fn run(servers: &str, id: i32) -> Result<Infallible, Error> {
+/// Returns after `SIGTERM`, once its partitions have gone to the others.
+pub(crate) async fn run(servers: &str, id: i32) -> Result<(), Box<dyn std::error::Error>> {
+    let mut terminate = signal(SignalKind::terminate())?;
     let locker = Locker::builder().session_timeout(Duration::from_secs(4)).connect(servers).await?;
-    let cluster = locker.cluster("/")?;
-    let (broker, candidate) = (cluster.broker(id, format!("pid {}", std::process::id()))?, cluster.controller(id)?);
-    // After a loss, each of these drops its body, comes back, and runs it anew.
+    let (broker, candidate) = (locker.cluster("/")?.broker(id, "")?, locker.controller(id)?);
+    let partitions = locker.shards("/topics/orders", PARTITIONS)?.with_data(id.to_string())?;
+    // After a loss, each of these drops its bodies, comes back, and runs them anew.
     tokio::select! {
-        failure = broker.serve(|_| serve(&locker, id)) => failure?,
-        failure = candidate.lead(|term, epoch| control(&locker, &cluster, id, term, epoch)) => failure?,
+        outcome = partitions.serve_until(terminate.recv(), |partition, hold| serve(id, partition, hold)) => outcome?,
+        Err(error) = broker.serve(|_| std::future::pending::<()>()) => return Err(error.into()),
+        failure = candidate.lead(|term, epoch| control(&locker, &partitions, term, epoch)) => match failure?? {},
     }
+    locker.close().await;
+    Ok(())
 }
 
-/// An observer's next item. Its stream ends only when the locker closes.
-pub(crate) async fn next<T>(stream: &mut (impl Stream<Item = Result<T, Error>> + Unpin)) -> Result<T, Error> {
-    stream.next().await.unwrap_or(Err(Error::Closed))
+async fn serve(id: i32, partition: u32, hold: Hold) {
+    println!("  broker {id} serves partition {partition} with token {}", hold.token());
+    hold.revoked().await;
+    // A real broker would flush here, with that token.
 }
 
-async fn serve(locker: &Locker, id: i32) -> Result<Infallible, Error> {
-    let mut assignment = locker.observe_data(&format!("{ASSIGNMENTS}/{id}"))?;
+async fn control(locker: &Locker, partitions: &Shards, term: Hold, epoch: i32) -> Result<Infallible, Error> {
+    let mut changes = partitions.observe_owners();
     loop {
-        let (partitions, _) = next(&mut assignment).await?.unzip();
-        println!("broker {id} serves [{}]", String::from_utf8_lossy(&partitions.unwrap_or_default()));
-    }
-}
-
-async fn control(locker: &Locker, cluster: &Cluster, id: i32, term: Hold, epoch: i32) -> Result<Infallible, Error> {
-    println!("broker {id} is controller in epoch {epoch}");
-    tokio::spawn(write_late(locker.clone(), id, term.clone()));
-    let (mut brokers, mut topics) = (cluster.observe_brokers(), locker.observe_tree(TOPICS)?);
-    let (mut members, mut tree) = (next(&mut brokers).await?, next(&mut topics).await?);
-    loop {
-        match assign(locker, &term, epoch, &Vec::from_iter(members.iter().map(|broker| broker.id)), &tree).await {
-            // The write may have landed or not, so it is planned anew. Returning would resign for good.
-            Err(
-                Error::UnknownOutcome { .. }
-                | Error::Unreachable { .. }
-                | Error::BadVersion { .. }
-                | Error::NodeExists { .. },
-            ) => continue,
-            // If the term is over, `lead` discards this error and stands again.
-            outcome => outcome?,
-        }
-        tokio::select! {
-            changed = next(&mut brokers) => members = changed?,
-            changed = next(&mut topics) => tree = changed?,
+        let name = |owner: Option<Participant>| owner.map_or("-".into(), |owner| owner.identity);
+        let owners = Vec::from_iter(changes.try_next().await?.ok_or(Error::Closed)?.into_iter().map(name));
+        loop {
+            match publish(locker, &term, format!("{epoch} {}", owners.join(" "))).await {
+                // The write may have landed or not, so it is made again. Returning would resign for good.
+                Err(Error::UnknownOutcome { .. } | Error::Unreachable { .. } | Error::BadVersion { .. }) => {}
+                // If the term is over, `lead` discards this error and stands again.
+                outcome => break outcome?,
+            }
         }
     }
 }
 
-/// Deals the partitions out among `brokers`, in one fenced transaction.
-async fn assign(locker: &Locker, term: &Hold, epoch: i32, brokers: &[i32], topics: &Tree) -> Result<(), Error> {
-    // The version keeps a write whose reply was lost from landing after a later one.
-    let (write, stamp) = (locker.transaction(term), epoch.to_string());
-    let (mut write, assigned) = match locker.exists(ASSIGNMENTS).await? {
-        Some(stat) => (
-            write.check_version(ASSIGNMENTS, stat.version).set_data(ASSIGNMENTS, stamp),
-            locker.children(ASSIGNMENTS).await?,
-        ),
-        None => (write.create(ASSIGNMENTS, stamp), Vec::new()),
-    };
-    for gone in assigned.iter().filter(|name| !brokers.iter().any(|id| id.to_string() == **name)) {
-        write = write.delete(&format!("{ASSIGNMENTS}/{gone}"));
-    }
-    let partitions = partitions(topics);
-    for (index, id) in brokers.iter().enumerate() {
-        let share = Vec::from_iter(partitions.iter().skip(index).step_by(brokers.len()).cloned());
-        write = write.create_or_set(&format!("{ASSIGNMENTS}/{id}"), share.join(" "));
-    }
-    write.commit().await
-}
-
-fn partitions(topics: &Tree) -> Vec<String> {
-    let count = |topic| str::from_utf8(topics.get(&format!("{TOPICS}/{topic}"))?).ok()?.parse().ok();
-    topics
-        .children(TOPICS)
-        .flat_map(|topic| (0..count(topic).unwrap_or(0_u16)).map(move |n| format!("{topic}-{n}")))
-        .collect()
-}
-
-/// Stands for work that a controller has handed off, and that writes when its term is already over.
-async fn write_late(locker: Locker, id: i32, term: Hold) {
-    term.lost().await;
-    if let Err(error @ Error::ControllerMoved { .. }) =
-        locker.transaction(&term).set_data(ASSIGNMENTS, "late").commit().await
-    {
-        println!("broker {id} had a late write refused: {error}");
-    }
+/// The fence keeps a former controller's write out, and the version one of our own whose reply was lost.
+async fn publish(locker: &Locker, term: &Hold, routes: String) -> Result<(), Error> {
+    let (_, stat) = locker.read(ROUTES).await?;
+    locker.transaction(term).check_version(ROUTES, stat.version).set_data(ROUTES, routes).commit().await
 }

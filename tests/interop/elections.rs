@@ -9,10 +9,6 @@ use crate::party::Lock::{Latch, Mutex, Selector};
 use crate::party::*;
 use crate::support::*;
 
-#[path = "../../examples/ported_service.rs"]
-#[allow(dead_code, reason = "only its latch is tested here")]
-mod ported_service;
-
 #[tokio::test]
 async fn each_side_waits_while_the_other_leads() {
     for (curator, kazoo) in [(CURATOR, KAZOO), (NEW_CURATOR, NEW_KAZOO)] {
@@ -110,19 +106,26 @@ async fn lose_the_lease(locker: &Locker, proxy: &Proxy, leads: impl Fn() -> bool
 }
 
 #[tokio::test]
-async fn a_java_standby_takes_over_from_a_ported_latch_which_stands_again() {
+async fn a_java_standby_takes_over_from_our_latch_which_stands_again() {
     let world = world().await;
     let (locker, proxy) = world.proxied(NORMAL).await;
-    let latch = ported_service::Latch::start(blocking::Locker::from(locker.clone()).election(PATH).unwrap());
-    until("the first term", async || latch.has_leadership()).await;
+    let latch = blocking::Locker::from(locker.clone()).election(PATH).unwrap().with_data("rust").unwrap().latch();
+    let first = latch.leading_timeout(DEADLINE).unwrap().unwrap();
     let standby = CURATOR.join(&world, "java").await.enqueue(&world, Latch).await;
-    lose_the_lease(&locker, &proxy, || latch.has_leadership()).await;
+    let observer = CURATOR.join(&world, "observer").await;
+    assert_eq!(observer.participants(Latch).await, ["rust*", "java"]);
+    lose_the_lease(&locker, &proxy, || latch.hold().is_some()).await;
 
     let term = held(standby).await;
-    assert!(!latch.has_leadership());
+    world.queue_of(PATH, 2).await;
+    assert_eq!(observer.participants(Latch).await, ["java*", "rust"]);
+    assert!(latch.hold().is_none());
     term.release().await;
-    until("another term", async || latch.has_leadership()).await;
-    latch.close().unwrap();
+    assert!(latch.leading_timeout(DEADLINE).unwrap().unwrap().token() > first.token());
+    let standby = observer.enqueue(&world, Latch).await;
+    assert_waits(&standby).await;
+    drop(latch);
+    held(standby).await.release().await;
     world.queue_of(PATH, 0).await;
 }
 
