@@ -3,8 +3,12 @@
 //! It writes `target/bench/results.md` and `chart.svg`. `BENCH_ROUNDS` sets the number of rounds, and
 //! arguments keep only the parts whose "workload, network" contains one of them.
 
+#[path = "../../tests/support/group.rs"]
+#[allow(dead_code, unreachable_pub, reason = "the tests use the rest")]
+mod group;
 mod local;
 mod report;
+mod shards;
 mod trial;
 mod worker;
 
@@ -100,6 +104,10 @@ async fn compare(parts: &[String]) {
     }
     if wanted("holds") {
         text += &local::many_holds(&server, rounds).await;
+    }
+
+    if wanted("shards") {
+        text += &shards::table(&server, rounds).await;
     }
 
     let directory = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("bench");
