@@ -40,6 +40,9 @@ mod context {
     pub(crate) async fn adjust() {}
     pub(crate) async fn schedule(_: FencingToken) {}
     pub(crate) async fn update(_: FencingToken) {}
+    pub(crate) async fn shutdown() {}
+    pub(crate) async fn index(_: u32, _: FencingToken) {}
+    pub(crate) async fn flush(_: u32, _: FencingToken) {}
     pub(crate) async fn send_orders(_: i32) {}
     pub(crate) async fn serve_clients(_: Hold) {}
 

@@ -151,7 +151,8 @@ impl Mirror {
     /// Removes a node and all below it.
     async fn remove(&mut self, path: &str) {
         let (nodes, unreadable, prefix) = (self.nodes.clone(), self.unreadable.clone(), path::join(path, ""));
-        let (after, is_below) = ((Bound::Included(&*prefix), Bound::Unbounded), |path: &&Arc<str>| path.starts_with(&prefix));
+        let (after, is_below) =
+            ((Bound::Included(&*prefix), Bound::Unbounded), |path: &&Arc<str>| path.starts_with(&prefix));
         let below = nodes.range::<str, _>(after).map(|(path, _)| path).take_while(is_below);
         let below = below.chain(unreadable.range::<str, _>(after).take_while(is_below));
         for (index, path) in below.map(|path| &**path).chain([path]).enumerate() {
