@@ -1,13 +1,14 @@
 //! Work that runs on one of our threads, however busy its owner is, and ends when that owner drops it.
 
 use std::cell::RefCell;
-use std::future::poll_fn;
+use std::future::{pending, poll_fn};
 use std::sync::Arc;
 use std::task::Poll;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use parking_lot::ReentrantMutex;
+use parking_lot::{Mutex, ReentrantMutex};
+use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
 use crate::clock::Clock;
@@ -45,16 +46,19 @@ impl Errand {
     }
 
     /// For work that has no locker. `path` is for the error.
-    pub(crate) fn on_thread(
+    pub(crate) fn elsewhere(
         clock: Clock,
         path: &str,
         work: impl Future<Output = ()> + Send + 'static,
     ) -> Result<Self, Error> {
+        thread::check_caller(clock, path)?;
         let (errand, task) = Self::new(work);
-        // A paused runtime would not wait for another thread.
-        match clock.paused_runtime() {
-            Some(runtime) => drop(runtime.spawn(task)),
-            None => thread::start(clock, "zklock-errand", true, path, || task)?,
+        match (clock, clock.paused_runtime()) {
+            // A paused runtime would not wait for another thread.
+            (_, Some(runtime)) => drop(runtime.spawn(task)),
+            #[cfg(feature = "sim")]
+            (Clock::Virtual(clock), _) => clock.start_locker(|| task),
+            _ => drop(shared_runtime(path)?.spawn(task)),
         }
         Ok(errand)
     }
@@ -68,4 +72,20 @@ impl Errand {
         });
         (errand, unless(dropped, polls).map(drop))
     }
+}
+
+/// That of the one thread for all errands that have no locker. It never ends, since a program's own lock may spawn tasks
+/// there, which its release then needs.
+fn shared_runtime(path: &str) -> Result<Handle, Error> {
+    static RUNTIME: Mutex<Option<Handle>> = Mutex::new(None);
+    let mut runtime = RUNTIME.lock();
+    if runtime.is_none() {
+        let (handle, started) = std::sync::mpsc::channel();
+        thread::start(Clock::Real, "zklock-errands", true, path, || async move {
+            let _ = handle.send(Handle::current());
+            pending::<()>().await;
+        })?;
+        *runtime = started.recv().ok();
+    }
+    runtime.clone().ok_or_else(|| Error::other(path, "start a thread for", "it has ended at once"))
 }

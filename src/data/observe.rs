@@ -12,7 +12,7 @@ use crate::queue::Queues;
 use crate::session::{Link, Until, digest};
 
 /// Between an error and the next look. There may be nothing that a watch could wait for.
-pub(super) const ERROR_PAUSE: Duration = Duration::from_secs(1);
+pub(crate) const ERROR_PAUSE: Duration = Duration::from_secs(1);
 
 /// A value, and the changes that put it out of date: at least one.
 pub(crate) type Sight<T> = (T, Vec<(String, Until)>);

@@ -232,11 +232,11 @@ impl Election {
         self.lock.id()
     }
 
-    /// Runs `work` on the locker's thread, or on one of its own if there is no locker.
+    /// Runs `work` on the locker's thread, or on another of ours if there is no locker.
     pub(crate) fn errand(&self, work: impl Future<Output = ()> + Send + 'static) -> Result<Errand, Error> {
         match &self.queue {
             Some(queue) => Ok(Errand::on_session(&queue.queues.session, work)),
-            None => Errand::on_thread(self.id().client.clock, self.id().path(), work),
+            None => Errand::elsewhere(self.id().client.clock, self.id().path(), work),
         }
     }
 

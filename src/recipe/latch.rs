@@ -1,10 +1,12 @@
 //! A candidate that stands again after each loss, as Curator's `LeaderLatch` does.
 
 use std::fmt;
+use std::panic::AssertUnwindSafe;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -81,7 +83,7 @@ impl Latch {
     /// # Errors
     ///
     /// The error of its latest [`campaign`](Election::campaign). The latch tries again a second later, unless that is
-    /// [`Error::Closed`].
+    /// [`Error::Closed`], or the system has refused the one thread that all latches of other stores share.
     pub async fn leading(&self) -> Result<Hold, Error> {
         loop {
             thread::check_caller(self.id.client.clock, self.id.path())?;
@@ -107,7 +109,8 @@ impl Latch {
 async fn stand(election: &Election, standing: &Standing) {
     let (clock, mut last_refusal) = (election.id().client.clock, None);
     loop {
-        match election.win(Wait::Forever).await {
+        let panicked = |_| Err(Error::other(election.id().path(), "stand at", "its lock has panicked"));
+        match AssertUnwindSafe(election.win(Wait::Forever)).catch_unwind().await.unwrap_or_else(panicked) {
             Ok(guard) => {
                 standing.set(Some(Ok(guard.hold())));
                 let loss = guard.error(guard.lost().await);

@@ -293,6 +293,8 @@ async fn status_shows_a_groups_members_their_shares_and_what_is_moving_or_has_no
     assert_eq!(lines[0], "/app/g: 6 shards on 2 members, 2 moving, 0 with no owner");
     assert_eq!(lines[2..4], [r"plans 3 3 a\u{1b} 1-2,5", "serves 2 3 b 3-4"]);
     assert!(lines[4].starts_with("leaves 1 0 ") && lines[5..] == ["moving: 0,5"], "{table}");
+    let watch = start(&mut site.zklock("watch /app/g"));
+    until("a hint", async || watch.err().contains("a group of shards, which `status` shows")).await;
     let _other = lock(&site.locker().await, "/app/other").await;
     let all = site.call("status --recursive /").await.is(0, "");
     assert!(all.starts_with(&format!("{table}\n/app/other: 1 holding")) && !all.contains("/shards/"), "{all}");

@@ -196,3 +196,45 @@ async fn an_election_over_it_says_that_it_cannot_tell_who_leads() {
     assert_err!(election.with_data("me"), Error::InvalidInput { .. });
     assert!(matches!(soon(election.observe().collect::<Vec<_>>()).await[..], [Err(Error::InvalidInput { .. })]));
 }
+
+/// A lock whose first call panics, and whose release needs the runtime in which it was taken.
+#[derive(Debug)]
+struct Moody(Fake, std::sync::Once);
+
+#[zklock::async_trait]
+impl DistributedLock for Moody {
+    fn id(&self) -> &LockId {
+        self.0.id()
+    }
+
+    async fn lock(&self) -> Result<Guard, Error> {
+        if !self.1.is_completed() {
+            self.1.call_once(|| {});
+            std::panic::resume_unwind(Box::new(()));
+        }
+        let (inner, runtime) = (std::mem::ManuallyDrop::new(self.0.lock().await?), tokio::runtime::Handle::current());
+        let (guard, grant) = Grant::issue(self.id(), inner.token(), Instant::now(), Duration::MAX, move || {
+            runtime.spawn(async move {
+                tokio::time::sleep(Duration::from_millis(50)).await;
+                drop(std::mem::ManuallyDrop::into_inner(inner));
+            });
+            async { Ok(()) }
+        });
+        std::mem::forget(grant);
+        Ok(guard)
+    }
+
+    async fn lock_timeout(&self, _: Duration) -> Result<Guard, Error> {
+        unreachable!("a latch waits for as long as it takes")
+    }
+}
+
+#[tokio::test]
+async fn a_latch_gets_over_its_locks_panic_and_leaves_it_a_runtime_for_the_release() {
+    let fake = Fake::new(Duration::MAX);
+    let latch = Election::new(Moody(fake.clone(), std::sync::Once::new())).latch();
+    assert_err!(soon(latch.leading()).await, Error::Other { cause, .. } if cause.contains("panicked"));
+    until("a term", async || latch.hold().is_some()).await;
+    drop(latch);
+    drop(soon(fake.lock()).await.unwrap());
+}

@@ -2,6 +2,8 @@
 
 use std::future::pending;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::StreamExt;
 use tokio::sync::Semaphore;
@@ -134,6 +136,8 @@ async fn owners_have_each_holders_data_and_token_and_follow_the_moves() {
         members.push(record.join(&group(&world, 4).await.with_data(address).unwrap(), member));
         soon(record.until_even(4, &Vec::from_iter(0..=member))).await;
     }
+    world.create("/g/unrelated", b"", zk::CreateMode::Persistent).await;
+    world.raw.allow("/g/unrelated", zk::Permission::ADMIN).await;
     let owners = outsider.owners().await.unwrap();
     for (shard, (owner, address)) in owners.iter().zip(["a:1", "a:1", "b:2", "b:2"]).enumerate() {
         let holder = world.locker().await.participants(&format!("/g/shards/{shard}")).await.unwrap().pop();
@@ -144,6 +148,8 @@ async fn owners_have_each_holders_data_and_token_and_follow_the_moves() {
     next_where(&mut changes, |seen| *seen == owners).await;
     drop(members);
     next_where(&mut changes, |seen| *seen == vec![None; 4]).await;
+    world.raw.allow("/g/shards/2", zk::Permission::ADMIN).await;
+    assert_err!(outsider.owners().await, Error::PermissionDenied { path, .. } if path == "/g/shards/2");
 }
 
 #[tokio::test]
@@ -226,6 +232,41 @@ async fn dropping_a_member_drops_its_bodies_and_frees_its_shards() {
     soon(record.until_even(4, &[1, 2])).await;
     let first_hold = record.turns().by_shard[&0][0].hold.clone();
     assert_eq!(first_hold.lost().await, LossReason::Released);
+}
+
+#[tokio::test]
+async fn bodies_that_always_have_work_take_turns_and_can_be_moved() {
+    let (world, record) = (World::new().await, Record::default());
+    let steps = Arc::new([const { AtomicUsize::new(0) }; 8]);
+    let theirs = steps.clone();
+    let _busy = record.join_with(&group(&world, 8).await, 0, move |shard, hold| {
+        let steps = theirs.clone();
+        async move {
+            while !hold.is_revoked() {
+                // As a channel that is never empty does.
+                tokio::task::consume_budget().await;
+                steps[shard as usize].fetch_add(1, Relaxed);
+            }
+        }
+    });
+    until("each body to get far", async || steps.iter().all(|steps| steps.load(Relaxed) > 10_000)).await;
+    let _newcomer = record.join(&group(&world, 8).await, 1);
+    soon(record.until_even(8, &[0, 1])).await;
+}
+
+#[tokio::test]
+async fn a_member_whose_locker_is_full_serves_what_fits_and_the_rest_later() {
+    let (world, record) = (World::new().await, Record::default());
+    let (locker, long) = (world.locker().await, |name: &str| format!("/{}", name.repeat(3900)));
+    let filler = locker.multi_lock((0..446).map(|key| format!("{}/{key}", long("f")))).unwrap().lock().await.unwrap();
+    let member = record.join(&locker.shards(&long("g"), 8).unwrap(), 0);
+    soon(record.until(|turns| turns.total > 0)).await;
+    assert_err!(locker.mutex(&long("h")).unwrap().try_lock().await, Error::LimitExceeded { .. });
+    assert!(record.turns().total < 8);
+    drop(filler);
+    soon(record.until_even(8, &[0])).await;
+    assert_eq!(record.turns().total, 8);
+    member.leave().await;
 }
 
 #[tokio::test]

@@ -70,9 +70,9 @@ impl Tree {
         self.unreadable.iter().map(|path| &**path)
     }
 
-    /// For a reader to whom a part of the tree would give a wrong answer.
-    pub(crate) fn whole(self) -> Result<Self, Error> {
-        let refusal = self.unreadable.first().map(|path| Fault::NoAuth.at("read", path));
+    /// Fails if a node that `matters` is unreadable, for a reader to whom the rest would give a wrong answer.
+    pub(crate) fn needing(self, matters: impl Fn(&str) -> bool) -> Result<Self, Error> {
+        let refusal = self.unreadable().find(|path| matters(path)).map(|path| Fault::NoAuth.at("read", path));
         refusal.map_or(Ok(self), Err)
     }
 

@@ -221,7 +221,7 @@ impl Roster {
         let mut last = None;
         let trees = observe_tree(queues, self.0.clone());
         let differing = move |tree: Result<Tree, Error>| {
-            let brokers = tree.and_then(Tree::whole).and_then(|tree| {
+            let brokers = tree.and_then(|tree| tree.needing(|_| true)).and_then(|tree| {
                 let nodes =
                     tree.children(&self.0).filter_map(|name| Some((name, tree.node(&path::join(&self.0, name))?)));
                 by_id(nodes.map(|(name, (data, stat))| self.describe(name, data.into(), stat.czxid)))

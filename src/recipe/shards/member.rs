@@ -7,12 +7,12 @@ use std::pin::pin;
 use std::time::Duration;
 
 use futures_util::future::join;
-use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
 use super::plan::Plan;
+use super::tasks::Tasks;
 use super::{PLAN, Shards, next, planner};
 use crate::data::{Presence, Stat, Updates};
 use crate::errand::Errand;
@@ -25,7 +25,7 @@ use crate::user_code::log;
 
 /// How long a member that leaves waits for each step towards its successors.
 const PATIENCE: Duration = Duration::from_secs(2);
-/// Before a body that has ended unasked starts again. One that has run for the longest pause gets the first again.
+/// Before a shard starts again after trouble. A body that has run for the longest pause gets the first again.
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(20);
 
@@ -81,7 +81,7 @@ impl Shards {
         let ((failure, planner_failed), group) = (oneshot::channel(), self.clone());
         let _candidate = Errand::on_session(session, async move { _ = failure.send(planner::stand(&group).await) });
 
-        let (board, mut tasks, mut busy) = (Board::default(), FuturesUnordered::new(), BTreeSet::new());
+        let (board, mut tasks, mut busy) = (Board::default(), Tasks::new(), BTreeSet::new());
         let mut planner_failed = pin!(session.answer(planner_failed));
         let outcome = loop {
             tokio::select! {
@@ -95,8 +95,9 @@ impl Shards {
                     };
                     let share = plan.shares.remove(&name).unwrap_or_default();
                     board.post(Orders { share: share.iter().copied().collect(), quit: false });
-                    let new = share.into_iter().filter(|shard| busy.insert(*shard));
-                    tasks.extend(new.map(|shard| self.keep(shard, &board, run).map(move |end| end.map(|()| shard))));
+                    for shard in share.into_iter().filter(|shard| busy.insert(*shard)) {
+                        tasks.push(self.keep(shard, &board, run).map(move |end| end.map(|()| shard)));
+                    }
                 }
                 Some(end) = tasks.next() => match end {
                     Ok(shard) => _ = busy.remove(&shard),
@@ -174,21 +175,28 @@ impl Shards {
         let (clock, given_away) =
             (self.locker.queues.session.clock, || board.until(|orders| !orders.share.contains(&shard)));
         let (mut pauses, mut is_new) = (None, true);
-        while let Some(guard) = unless(given_away(), pin!(self.take(shard))).await.transpose()? {
-            let (hold, start, owning) = (guard.hold(), clock.now(), Owning::start());
-            std::mem::take(&mut is_new).then(count_move);
-            unless(self.revoke_when_due(shard, board, &hold), pin!(run(shard, guard))).await;
-            drop(owning);
-
+        while let Some(taken) = unless(given_away(), pin!(self.take(shard))).await {
+            let start = clock.now();
+            let trouble = match taken {
+                Ok(guard) => {
+                    let (hold, _owning) = (guard.hold(), Owning::start());
+                    std::mem::take(&mut is_new).then(count_move);
+                    unless(self.revoke_when_due(shard, board, &hold), pin!(run(shard, guard))).await;
+                    if hold.is_revoked() || hold.lost().await != LossReason::Released {
+                        pauses = None;
+                        continue;
+                    }
+                    "its body has ended unasked".into()
+                }
+                // To leave would give the other members more than fits them too.
+                Err(full @ Error::LimitExceeded { .. }) => full.to_string(),
+                Err(error) => return Err(error),
+            };
             pauses.take_if(|_| clock.now().since(start) >= LONGEST_PAUSE);
-            if !hold.is_revoked() && hold.lost().await == LossReason::Released {
-                let pause = pauses
-                    .get_or_insert_with(|| back_off(FIRST_PAUSE * 2, LONGEST_PAUSE))
-                    .next()
-                    .unwrap_or(LONGEST_PAUSE);
-                log!(warn, path = hold.path(), ?pause, "a shard's body has ended unasked, and will start again");
-                unless(given_away(), clock.sleep(pause)).await;
-            }
+            let pause = pauses.get_or_insert_with(|| back_off(FIRST_PAUSE * 2, LONGEST_PAUSE)).next();
+            let pause = pause.unwrap_or(LONGEST_PAUSE);
+            log!(warn, path = &*self.root, shard, ?pause, trouble, "a shard will start again");
+            unless(given_away(), clock.sleep(pause)).await;
         }
         Ok(())
     }

@@ -7,6 +7,7 @@ mod member;
 pub(crate) mod plan;
 mod planner;
 mod report;
+mod tasks;
 
 use std::future::ready;
 use std::panic::AssertUnwindSafe;
@@ -130,7 +131,8 @@ also_blocking!(
         pub fn observe_owners(&self) -> Updates<Result<Vec<Option<Participant>>, Error>> {
             let (group, mut last) = (self.clone(), None);
             let differing = move |tree: Result<crate::Tree, Error>| {
-                let owners = tree.and_then(crate::Tree::whole).and_then(|tree| group.owners_in(&tree));
+                let owners =
+                    tree.and_then(|tree| report::legible(tree, &group.root)).and_then(|tree| group.owners_in(&tree));
                 ready((last.as_ref() != Some(&owners)).then(|| last.insert(owners).clone()))
             };
             Updates::new(observe_tree(&self.locker.queues, self.root.clone()).filter_map(differing))
@@ -160,7 +162,8 @@ impl Shards {
     /// # Errors
     ///
     /// [`Error::InvalidInput`] if the group has another count, [`Error::BadData`] if its plan is unreadable when this member
-    /// joins, and those of [`Lock::lock`](crate::Lock::lock). The member first leaves, as after `shutdown`.
+    /// joins, and those of [`Lock::lock`](crate::Lock::lock). The member first leaves, as after `shutdown`. But if its locker is
+    /// full, it serves the shards that fit, logs a warning, and tries the others again.
     ///
     /// # Cancel safety
     ///

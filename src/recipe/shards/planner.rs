@@ -8,6 +8,7 @@ use futures_util::future::try_join;
 use super::plan::Plan;
 use super::{MEMBERS, PLAN, PLANNER, Shards, next};
 use crate::data::Stat;
+use crate::data::observe::ERROR_PAUSE;
 use crate::error::Error;
 use crate::lock::{Hold, Wait};
 use crate::session::unless;
@@ -23,7 +24,14 @@ pub(super) async fn stand(group: &Shards) -> Result<Infallible, Error> {
     let election = group.locker.election(&group.child(PLANNER))?;
     let election = group.data.get().map_or(Ok(election.clone()), |data| election.with_data(data))?;
     loop {
-        let term = election.win(Wait::Forever).await?;
+        let term = match election.win(Wait::Forever).await {
+            // The member's shards have filled its locker, and others can plan meanwhile.
+            Err(Error::LimitExceeded { .. }) => {
+                election.id().client.clock.sleep(ERROR_PAUSE).await;
+                continue;
+            }
+            outcome => outcome?,
+        };
         match unless(term.lost(), plan(group, &term)).await {
             None | Some(Err(Error::Lost { .. })) => {}
             Some(Err(error)) => return Err(error),

@@ -75,7 +75,13 @@ also_blocking!(
 /// All the nodes of the group at `root`.
 pub(super) async fn read(locker: &Locker, root: &str) -> Result<Tree, Error> {
     let (session, mut trees) = (&locker.queues.session, observe_tree(&locker.queues, root.into()));
-    session.while_answered(next(&mut trees)).await.map_err(|waited| session.unreachable(root, waited))??.whole()
+    legible(session.while_answered(next(&mut trees)).await.map_err(|waited| session.unreachable(root, waited))??, root)
+}
+
+/// Fails if a node of the group at `root` may not be read. Other nodes there do not matter.
+pub(super) fn legible(tree: Tree, root: &str) -> Result<Tree, Error> {
+    let ours = [PLAN, PLANNER, MEMBERS, SHARDS].map(|name| path::join(root, name));
+    tree.needing(|node| ours.iter().any(|own| node == own || path::is_below(node, own)))
 }
 
 pub(super) fn path_of(root: &str, shard: u32) -> String {
