@@ -167,7 +167,7 @@ impl Builder {
         self.forbid_unused("etcd")?;
         let mut endpoints = super::address::Endpoints::parse("etcd", endpoints, 2379, &self.security)?;
         super::environment::for_etcd(&mut endpoints, &mut self.credentials, &mut self.security)?;
-        self.security.forbid_revocation_lists()?;
+        self.security.check_for_pem_client()?;
         let (timing, credentials, security) = (self.timing, self.credentials.take(), self.security.clone());
         self.start(endpoints.addresses.join(","), move || {
             super::etcd::Etcd::new(endpoints, credentials, security, timing)

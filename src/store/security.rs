@@ -26,7 +26,7 @@ impl Security {
         Err(Error::invalid("address", NO_TLS))
     }
 
-    pub(super) fn forbid_revocation_lists(&self) -> Result<(), Error> {
+    pub(super) fn check_for_pem_client(&self) -> Result<(), Error> {
         Ok(())
     }
 }
@@ -53,13 +53,13 @@ impl Security {
         self.0.iter().try_for_each(|tls| tls.read().map(drop))
     }
 
-    /// For a client that would ignore them.
-    pub(super) fn forbid_revocation_lists(&self) -> Result<(), Error> {
+    /// Refuses what a client that takes only PEM would ignore, or fail on at each connection.
+    pub(super) fn check_for_pem_client(&self) -> Result<(), Error> {
         match self.0.as_ref().map(Tls::read).transpose()? {
             Some(Material { ca, .. }) if ca.text.contains("BEGIN X509 CRL") => {
                 Err(ca.invalid("it has a revocation list, which this store's client would ignore"))
             }
-            _ => Ok(()),
+            material => material.iter().try_for_each(Material::require_version_3),
         }
     }
 

@@ -6,6 +6,7 @@ mod support;
 
 mod acl;
 mod inherit;
+mod java;
 #[cfg(all(feature = "cli", feature = "kerberos"))]
 mod kerberos;
 mod rig;

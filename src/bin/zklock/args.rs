@@ -34,7 +34,11 @@ Credentials, as user:password in the variable or in the file that it names:
   ZKLOCK_DIGEST, ZKLOCK_DIGEST_FILE    ZooKeeper's digest scheme
   ZKLOCK_SASL, ZKLOCK_SASL_FILE        SASL DIGEST-MD5
   ZKLOCK_LOGIN, ZKLOCK_LOGIN_FILE      etcd, Redis and PostgreSQL
-The variables of each store's own client apply too, such as PGPASSWORD or CONSUL_HTTP_TOKEN.";
+The variables of each store's own client apply too, such as PGPASSWORD or CONSUL_HTTP_TOKEN.
+
+Passwords of PKCS #12 stores, in the variable or in the file that it names:
+  ZKLOCK_TLS_TRUST_STORE_PASSWORD, ZKLOCK_TLS_TRUST_STORE_PASSWORD_FILE
+  ZKLOCK_TLS_KEY_STORE_PASSWORD, ZKLOCK_TLS_KEY_STORE_PASSWORD_FILE";
 
 const JOB_HELP: &str = "\
 CMD starts without a shell, and gets ZKLOCK_TOKEN, ZKLOCK_PATH, ZKLOCK_HELD and, as a controller, ZKLOCK_EPOCH. \
@@ -83,6 +87,12 @@ pub(crate) struct Connection {
     /// Its key, unless that is in the same file
     #[arg(long, global = true, value_name = "FILE", env = "ZKLOCK_TLS_KEY", hide_env_values = true)]
     pub(crate) tls_key: Option<PathBuf>,
+    /// Use TLS, and trust this PKCS #12 store, in place of --tls-ca
+    #[arg(long, global = true, value_name = "FILE", env = "ZKLOCK_TLS_TRUST_STORE", hide_env_values = true)]
+    pub(crate) tls_trust_store: Option<PathBuf>,
+    /// The client's key and certificate in a PKCS #12 store, in place of --tls-cert
+    #[arg(long, global = true, value_name = "FILE", env = "ZKLOCK_TLS_KEY_STORE", hide_env_values = true)]
+    pub(crate) tls_key_store: Option<PathBuf>,
     /// Use the Kerberos ticket cache, with servers of this service name (usually zookeeper)
     #[arg(long, global = true, value_name = "SERVICE", env = "ZKLOCK_KERBEROS", hide = !cfg!(feature = "kerberos"))]
     pub(crate) kerberos: Option<String>,

@@ -21,7 +21,7 @@ impl Connection {
             Locker::builder().session_timeout(self.session_timeout()).connect_timeout(self.connect_timeout);
         builder = builder.bookkeeping_path(self.bookkeeping()).keep_locker_nodes(self.keep_locker_nodes);
         let (digest, sasl) = (login("ZKLOCK_DIGEST")?, login("ZKLOCK_SASL")?);
-        let known = digest.is_some() || sasl.is_some() || self.kerberos.is_some() || self.tls_cert.is_some();
+        let known = digest.is_some() || sasl.is_some() || self.kerberos.is_some() || self.has_certificate();
         if let Some((user, password)) = digest {
             builder = builder.digest(user, password);
         }
@@ -48,16 +48,29 @@ impl Connection {
         })
     }
 
+    fn has_certificate(&self) -> bool {
+        self.tls_cert.is_some() || self.tls_key_store.is_some()
+    }
+
     pub(crate) fn tls(&self) -> Result<Option<Tls>, Failure> {
-        match (&self.tls_ca, &self.tls_cert, &self.tls_key) {
-            (None, None, None) => Ok(None),
-            (None, ..) => Err(usage("a client certificate or key also needs --tls-ca or ZKLOCK_TLS_CA")),
-            (Some(_), None, Some(_)) => Err(usage("a client key also needs --tls-cert or ZKLOCK_TLS_CERT")),
-            (Some(ca), None, None) => Ok(Some(Tls::from_ca_file(ca))),
-            (Some(ca), Some(cert), key) => {
-                Ok(Some(Tls::from_ca_file(ca).client_files(cert, key.as_ref().unwrap_or(cert))))
+        let tls = match (&self.tls_ca, &self.tls_trust_store) {
+            (Some(ca), None) => Tls::from_ca_file(ca),
+            (None, Some(store)) => Tls::from_trust_store(store, password("ZKLOCK_TLS_TRUST_STORE_PASSWORD")?),
+            (Some(_), Some(_)) => return Err(usage("use either --tls-ca or --tls-trust-store, or their variables")),
+            (None, None) if !self.has_certificate() && self.tls_key.is_none() => return Ok(None),
+            (None, None) => {
+                return Err(usage("a client certificate or key also needs --tls-ca or --tls-trust-store"));
             }
-        }
+        };
+        Ok(Some(match (&self.tls_cert, &self.tls_key, &self.tls_key_store) {
+            (None, None, None) => tls,
+            (Some(cert), key, None) => tls.client_files(cert, key.as_ref().unwrap_or(cert)),
+            (None, None, Some(store)) => tls.key_store(store, password("ZKLOCK_TLS_KEY_STORE_PASSWORD")?),
+            (None, Some(_), None) => return Err(usage("a client key also needs --tls-cert or ZKLOCK_TLS_CERT")),
+            (.., Some(_)) => {
+                return Err(usage("use either --tls-key-store or --tls-cert and --tls-key, or their variables"));
+            }
+        }))
     }
 }
 
@@ -86,12 +99,26 @@ fn secret(name: &str) -> Result<Option<String>, Failure> {
     Ok(Some(text))
 }
 
+/// Those of a [`secret`] that are not blank. Their spaces stay, since they may be part of a password.
+fn lines(secret: &str) -> impl Iterator<Item = &str> {
+    let all = secret.trim_start_matches('\u{feff}').lines();
+    all.filter(|line| !line.trim().is_empty()).map(|line| line.trim_end_matches('\r'))
+}
+
+/// A [`secret`] that is the password of a PKCS #12 store, or empty.
+fn password(name: &str) -> Result<String, Failure> {
+    match Vec::from_iter(lines(&secret(name)?.unwrap_or_default()))[..] {
+        [] => Ok(String::new()),
+        [password] => Ok(password.into()),
+        _ => Err(usage(format!("{name}, or the file that {name}_FILE names, must be one line"))),
+    }
+}
+
 /// A [`secret`] that is a user and a password.
 pub(crate) fn login(name: &str) -> Result<Option<(String, String)>, Failure> {
     let Some(text) = secret(name)? else { return Ok(None) };
-    // Spaces on the login's own line may be part of the password.
-    let mut lines = text.trim_start_matches('\u{feff}').lines().filter(|line| !line.trim().is_empty());
-    match (lines.next().and_then(|line| line.trim_end_matches('\r').split_once(':')), lines.next()) {
+    let mut lines = lines(&text);
+    match (lines.next().and_then(|line| line.split_once(':')), lines.next()) {
         (Some((user, password)), None) => {
             suspect_white_space(name, "user name", user);
             suspect_white_space(name, "password", password);

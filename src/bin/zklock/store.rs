@@ -9,13 +9,15 @@ use crate::connect::{login, usage};
 use crate::failure::Failure;
 
 /// The arguments that every store understands.
-const UNIVERSAL: [&str; 11] = [
+const UNIVERSAL: [&str; 13] = [
     "connect",
     "session_timeout",
     "connect_timeout",
     "tls_ca",
     "tls_cert",
     "tls_key",
+    "tls_trust_store",
+    "tls_key_store",
     "path",
     "at_once",
     "wait",

@@ -84,7 +84,6 @@ impl Tcp {
                 Err(error) if session.is_some() => crate::user_code::log!(warn, %error, "using the last TLS settings"),
                 Err(error) => return Err(error),
             }
-            connector = connector.with_tls(last.options.clone());
         }
         Ok(self.config.digests.iter().fold(connector, |connector, digest| {
             connector.with_auth("digest", format!("{}:{}", digest.user, digest.password).as_bytes())
@@ -100,8 +99,16 @@ impl Tcp {
 
     async fn handshake(&self, address: &Address, session: Option<SessionKey>) -> Result<ClientConnection, Rejection> {
         let connector = self.connector(&address.host, session.as_ref()).map_err(Rejection::Refused)?;
-        let host = address.ip.map_or_else(|| address.host.to_string(), |ip| ip.to_string());
-        let target = format!("{}://[{host}]:{}", if self.uses_tls() { "tcp+tls" } else { "tcp" }, address.port);
+        #[cfg(feature = "tls")]
+        let (connector, bridge) = match &*self.tls.borrow() {
+            Some(tls) => tls.route(connector, address).map_err(|error| Rejection::Unavailable(Cause::of(error)))?,
+            None => (connector, None),
+        };
+        let peer = address;
+        #[cfg(feature = "tls")]
+        let peer = &bridge.as_ref().map_or_else(|| peer.clone(), |bridge| bridge.address());
+        let host = peer.ip.map_or_else(|| peer.host.to_string(), |ip| ip.to_string());
+        let target = format!("{}://[{host}]:{}", if self.uses_tls() { "tcp+tls" } else { "tcp" }, peer.port);
         let sent = Moment::now();
         let handshake = task::capture(connector.connect(&target));
         let handshake = match self.muted.get() {
@@ -109,7 +116,7 @@ impl Tcp {
             false => handshake.boxed_local(),
         };
         #[cfg(target_os = "linux")]
-        let ((outcome, work), sockets) = nagle::note_sockets(self.config.tcp_nodelay, address, handshake).await;
+        let ((outcome, work), sockets) = nagle::note_sockets(self.config.tcp_nodelay, peer, handshake).await;
         #[cfg(not(target_os = "linux"))]
         let (outcome, work) = handshake.await;
 
@@ -133,6 +140,8 @@ impl Tcp {
         // The task has not run yet, so it still has the handshake's socket.
         #[cfg(target_os = "linux")]
         sockets.turn_nagle_off(&work);
+        #[cfg(feature = "tls")]
+        let work = work.map(move |()| drop(bridge));
         let task = match self.muted.get() {
             true => SocketTask::start(work.with_subscriber(Dispatch::none()), client.state_watcher()),
             false => SocketTask::start(work, client.state_watcher()),

@@ -1,9 +1,13 @@
 //! TLS settings in the client's form, and finding out why a handshake fails.
 
+mod bridge;
+
 use std::io;
 use std::sync::Arc;
 
 use async_net::TcpStream;
+use bridge::Bridge;
+use futures_rustls::client::TlsStream;
 use futures_rustls::rustls::CertificateError;
 use futures_rustls::rustls::pki_types::ServerName;
 use futures_rustls::{TlsConnector, rustls};
@@ -12,7 +16,8 @@ use zookeeper_client as zk;
 
 use crate::error::{Cause, Error};
 use crate::session::Servers;
-use crate::tls::{Material, NO_KEY, Tls};
+use crate::session::connection::Address;
+use crate::tls::{Authorities, Material, NO_KEY, Tls, to_pem};
 
 impl Tls {
     pub(super) fn load(&self, servers: &Servers) -> Result<Loaded, Error> {
@@ -20,37 +25,61 @@ impl Tls {
         if let Some((host, _)) = servers.endpoints().find(|(host, _)| ServerName::try_from(*host).is_err()) {
             return Err(Error::invalid("connect string", format!("no certificate can be valid for {host:?}")));
         }
-        let Material { config, ca, client } = self.read()?;
-        let mut options = zk::TlsOptions::new().with_pem_ca(&ca.text).map_err(|_| ca.invalid("it is not PEM"))?;
-        if let Some((certificate, key)) = &client {
-            options = options.with_pem_identity(&certificate.text, &key.text).map_err(|_| key.invalid(NO_KEY))?;
-        }
-        Ok(Loaded { options, probe: Arc::new(config).into(), anonymous: client.is_none() })
+        let material = self.read()?;
+        let options = options(&material)?;
+        let Material { config, authorities, client, .. } = material;
+        Ok(Loaded { options, authorities, connector: Arc::new(config).into(), anonymous: client.is_none() })
     }
+}
+
+/// `None` if the client would refuse them: it needs an authority, and X.509 version 3.
+fn options(material: &Material) -> Result<Option<zk::TlsOptions>, Error> {
+    let Material { authorities, ca, client, .. } = material;
+    if authorities.issuers.is_empty() || material.require_version_3().is_err() {
+        return Ok(None);
+    }
+    let mut text = String::from_iter(authorities.issuers.iter().map(|der| to_pem("CERTIFICATE", der)));
+    text.extend(ca.revocation_lists().iter().map(|der| to_pem("X509 CRL", der)));
+    let options = zk::TlsOptions::new().with_pem_ca(&text).map_err(|_| ca.invalid("it is not PEM"))?;
+    let Some((certificate, key)) = client else { return Ok(Some(options)) };
+    options.with_pem_identity(&certificate.text, &key.text).map(Some).map_err(|_| key.invalid(NO_KEY))
 }
 
 /// The settings for one connection.
 #[derive(Clone)]
 pub(super) struct Loaded {
-    pub(super) options: zk::TlsOptions,
-    /// The same settings, for a handshake whose error we get to see.
-    probe: TlsConnector,
+    options: Option<zk::TlsOptions>,
+    authorities: Arc<Authorities>,
+    /// The same settings, for handshakes of our own.
+    connector: TlsConnector,
     anonymous: bool,
 }
 
 impl Loaded {
+    /// Gives the client its settings for `server`, and a bridge to connect to if it cannot make that handshake.
+    pub(super) fn route(&self, client: zk::Connector, server: &Address) -> io::Result<(zk::Connector, Option<Bridge>)> {
+        let name = ServerName::try_from(server.host.to_string()).map_err(io::Error::other)?;
+        if let Some(options) = self.options.as_ref().filter(|_| !self.authorities.has_certificate_for(&name)) {
+            return Ok((client.with_tls(options.clone()), None));
+        }
+        let (bridge, options) = Bridge::open(connect(self.connector.clone(), server.host.to_string(), server.port))?;
+        Ok((client.with_tls(options), Some(bridge)))
+    }
+
     /// Why the handshake fails. Only an explicit refusal counts. A server that is starting or stopping just hangs up.
     pub(super) async fn probe(&self, host: &str, port: u16) -> Option<Cause> {
-        let handshake = async {
-            let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
-            // Under TLS 1.3 the server judges our certificate after our side of the handshake is over.
-            first_byte(self.probe.connect(name, TcpStream::connect((host, port)).await?).await?).await
-        };
+        // Under TLS 1.3 the server judges our certificate after our side of the handshake is over.
+        let handshake = async { first_byte(connect(self.connector.clone(), host.into(), port).await?).await };
         let error = handshake.await.err()?;
         let refusal = error.get_ref().and_then(|error| error.downcast_ref::<rustls::Error>());
         let text = match refusal {
             Some(rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer)) => {
                 "the server's TLS certificate is not signed by an authority that we were given".into()
+            }
+            Some(rustls::Error::InvalidCertificate(CertificateError::Other(flaw)))
+                if flaw.0.downcast_ref() == Some(&webpki::Error::CaUsedAsEndEntity) =>
+            {
+                "the server's TLS certificate is an authority's; trust a self-signed certificate directly, and without revocation lists".into()
             }
             Some(rustls::Error::InvalidCertificate(flaw)) => format!("the server's TLS certificate is invalid: {flaw}"),
             Some(rustls::Error::AlertReceived(alert)) if self.anonymous => {
@@ -70,6 +99,12 @@ impl Loaded {
             None => Cause::new(text, error),
         })
     }
+}
+
+async fn connect(connector: TlsConnector, host: String, port: u16) -> io::Result<TlsStream<TcpStream>> {
+    let socket = TcpStream::connect((&*host, port)).await?;
+    socket.set_nodelay(true)?;
+    connector.connect(ServerName::try_from(host).map_err(io::Error::other)?, socket).await
 }
 
 /// A server answers `srvr` in words, even if only to say that it will not.

@@ -55,7 +55,7 @@ impl Cluster {
                 "it must have up to 63 lower-case letters, digits and hyphens",
             ));
         }
-        security.check().and(security.forbid_revocation_lists())?;
+        security.check().and(security.check_for_pem_client())?;
         Ok(Self { namespace: namespace.into(), kubeconfig, security, fixed: None, credential: None, plugin_ran: None })
     }
 

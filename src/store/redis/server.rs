@@ -65,7 +65,7 @@ impl Server {
             return Err(malformed());
         }
         if security.is_set() || matches!(url.scheme(), "rediss" | "valkeys") {
-            security.check().and(security.forbid_revocation_lists())?;
+            security.check().and(security.check_for_pem_client())?;
             if unix || url.set_scheme("rediss").is_err() {
                 return Err(invalid("a Unix socket has no TLS"));
             }

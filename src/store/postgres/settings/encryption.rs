@@ -5,14 +5,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use rustls::ClientConfig;
-use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::sign::SingleCertAndKey;
 use rustls::version::{TLS12, TLS13};
 
-use super::authorities::{Authorities, Verifier};
+use super::authorities::roots;
 use super::parameters::{Parameters, invalid};
-use crate::error::{Cause, Error};
+use crate::error::Error;
 use crate::store::security::Security;
-use crate::tls::{Contents, Tls, config_builder, provider, rustls};
+use crate::tls::{self, Authorities, Contents, Tls, Verifier, config_builder, rustls};
 
 /// Reads the files anew.
 pub(super) fn config(all: &Parameters, security: &Security) -> Result<ClientConfig, Error> {
@@ -22,12 +22,12 @@ pub(super) fn config(all: &Parameters, security: &Security) -> Result<ClientConf
         (_, "TLSv1.2") => &[&TLS12],
         _ => &[&TLS13, &TLS12],
     };
-    let verifier = Verifier(authorities(all, own.as_ref().map(|own| &own.ca))?);
+    let verifier = Verifier(authorities(all, own.as_ref().map(|own| &own.ca))?.map(Arc::new));
     let builder = config_builder(versions)?.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
     let mut config = if let Some(own) = own.filter(|own| own.client.is_some()) {
         builder.with_client_cert_resolver(own.config.client_auth_cert_resolver)
     } else if let Some(identity) = identity(all)? {
-        builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(identity)))
+        builder.with_client_cert_resolver(identity)
     } else {
         builder.with_no_client_auth()
     };
@@ -47,12 +47,12 @@ fn authorities(all: &Parameters, own: Option<&Contents>) -> Result<Option<Author
     if let Some(own) = own {
         return Authorities::own(own, revoked()?).map(Some);
     }
-    let system = || Authorities::roots(rustls_native_certs::load_native_certs().certs, None, true).map(Some);
+    let system = || roots(rustls_native_certs::load_native_certs().certs, None, true).map(Some);
     if all.get("sslrootcert") == "system" {
         return system();
     }
     match read("sslrootcert", ".postgresql/root.crt")? {
-        Some(roots) => Authorities::roots(roots.certificates()?, revoked()?, mode == "verify-full").map(Some),
+        Some(file) => roots(file.certificates()?, revoked()?, mode == "verify-full").map(Some),
         None if !mode.starts_with("verify") => Ok(None),
         // `psql` would ask for a root file. The system's authorities vouch for anyone, so the name counts in both modes.
         None if all.given("sslrootcert").is_none_or(str::is_empty) => system(),
@@ -60,12 +60,11 @@ fn authorities(all: &Parameters, own: Option<&Contents>) -> Result<Option<Author
     }
 }
 
-/// The certificate is not parsed, since servers accept X.509 version 1 and rustls would not.
-fn identity(all: &Parameters) -> Result<Option<CertifiedKey>, Error> {
+fn identity(all: &Parameters) -> Result<Option<Arc<SingleCertAndKey>>, Error> {
     let missing = |path: &Path| path.metadata().is_err_and(|error| matches!(error.kind(), NotFound | NotADirectory));
     let path = all.file("sslcert", ".postgresql/postgresql.crt").filter(|path| !missing(path));
     let Some(path) = path.filter(|_| all.get("sslcertmode") != "disable") else { return Ok(None) };
-    let certificates = Contents::of_file("sslcert", path)?.certificates()?;
+    let certificate = Contents::of_file("sslcert", path)?;
     let path = all.file("sslkey", ".postgresql/postgresql.key").unwrap_or_default();
     let key = Contents::of_file("sslkey", path.clone())?;
     #[cfg(unix)]
@@ -75,7 +74,5 @@ fn identity(all: &Parameters) -> Result<Option<CertifiedKey>, Error> {
             return Err(key.invalid("others have access to it; run chmod 600"));
         }
     }
-    let signer =
-        provider().key_provider.load_private_key(key.private_key()?).map_err(|error| key.invalid(Cause::of(error)))?;
-    Ok(Some(CertifiedKey::new(certificates, signer)))
+    tls::identity(&certificate, &key).map(Some)
 }
