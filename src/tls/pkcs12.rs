@@ -9,7 +9,7 @@ use p12_keystore::{KeyStore, KeyStoreEntry, Pkcs12Archive, Pkcs12ImportPolicy, P
 use super::to_pem;
 use crate::error::Cause;
 
-/// Of key derivation for one store, which blocks its thread. `keytool` asks for a hundredth of this.
+/// Of key derivation for one store, which blocks its thread for a third of a second. `keytool` asks for a hundredth.
 const MOST_ITERATIONS: u64 = 3_000_000;
 
 pub(super) enum Purpose {

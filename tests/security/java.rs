@@ -161,6 +161,14 @@ async fn only_a_trusted_authority_can_vouch_for_a_server() {
 }
 
 #[tokio::test]
+async fn a_revoked_certificate_is_refused_although_it_is_trusted_directly() {
+    for client in ["ann.pem", "v1.pem"] {
+        let tls = Tls::from_ca_file(made("revoked.pem")).client_files(file(client), file("ann.key"));
+        refused(patient().tls(tls), &secure(&SERVER), "Revoked").await;
+    }
+}
+
+#[tokio::test]
 async fn a_version_1_client_certificate_counts_as_any_other() {
     let tls = |ca| Tls::from_ca_file(file(ca)).client_files(made("v1.pem"), file("ann.key"));
     is_ann(tls("ca.pem")).await;

@@ -38,6 +38,13 @@ openssl req -x509 -key rsa.key -subj /CN=localhost -addext subjectAltName=IP:127
 openssl req -x509 $EC -keyout twin.key -subj /CN=localhost -addext subjectAltName=IP:127.0.0.1 -out twin.pem
 openssl req -x509 -key ca.key -subj /CN=ca -addext basicConstraints=CA:FALSE -config /dev/null -out no-authority.pem
 
+printf '[ca]\ndatabase = index\ndefault_md = sha256\ncrlnumber = number\n' >revoke.cnf
+touch index
+echo 01 >number
+revoke() { openssl ca -config revoke.cnf -name ca -cert ca.pem -keyfile ca.key "$@"; }
+revoke -revoke server.pem
+revoke -gencrl -crldays 1 | cat ca.pem server.pem - >revoked.pem
+
 # A newer OpenSSL makes version 1 only with this flag, which an older one lacks.
 openssl req -x509v1 -config /dev/null -key ann.key -subj /CN=ann -CA ca.pem -CAkey ca.key -out v1.pem ||
     openssl req -new -key ann.key -subj /CN=ann | openssl x509 -req -CA ca.pem -CAkey ca.key -out v1.pem
