@@ -10,6 +10,7 @@ use tokio::time::timeout;
 
 use crate::error::{Error, Result};
 
+pub(crate) const CONFIG_NODE: &str = "/zookeeper/config";
 const PATIENCE: Duration = Duration::from_secs(10);
 /// Short, because a command sent while the server starts may never be answered.
 const PROBE_PATIENCE: Duration = Duration::from_secs(1);
@@ -21,7 +22,7 @@ pub struct Counts {
     pub nodes: usize,
     /// Ephemeral nodes.
     pub ephemerals: usize,
-    /// Watches of all kinds set by the clients of this server.
+    /// Watches of all kinds set by the clients of this server, except those on an ensemble's configuration.
     pub watches: usize,
 }
 
@@ -72,6 +73,14 @@ pub(crate) async fn counts(addr: SocketAddr) -> Result<Counts> {
         ephemerals: number("zk_ephemerals_count\t")?,
         watches: number("zk_watch_count\t")?,
     })
+}
+
+/// Without the watch that a client keeps on the configuration for as long as it is connected.
+pub(crate) async fn member_counts(addr: SocketAddr) -> Result<Counts> {
+    let (counts, reply) = (counts(addr).await?, ask(addr, "wchp", PATIENCE).await?);
+    let sessions = reply.lines().skip_while(|line| *line != CONFIG_NODE).skip(1);
+    let watches = counts.watches.saturating_sub(sessions.take_while(|line| line.starts_with('\t')).count());
+    Ok(Counts { watches, ..counts })
 }
 
 pub(crate) async fn watched_paths(addr: SocketAddr) -> Result<Vec<String>> {

@@ -188,6 +188,10 @@ impl Builder {
         self.counters.keys().try_for_each(|p| snapshot::check_path(p))
     }
 
+    pub(crate) fn allows_reconfig(&self) -> bool {
+        self.config.get("reconfigEnabled").is_some_and(|value| value.eq_ignore_ascii_case("true"))
+    }
+
     fn tick(&self) -> Option<u32> {
         let millis = self.config.get("tickTime")?.parse().ok()?;
         (1..=3_600_000).contains(&millis).then_some(millis)

@@ -246,9 +246,9 @@ pub async fn until_event(events: &mut (impl Stream<Item = SessionEvent> + Unpin)
     while soon(events.next()).await.expect("the events ended") != wanted {}
 }
 
-/// What has passed a proxy, without pings.
+/// What has passed a proxy, without pings and each connection's read of the configuration.
 pub fn ops(proxy: &zklock_testcontainers::Proxy) -> Vec<Op> {
-    proxy.requests().iter().map(|request| request.op).filter(|op| *op != Op::Ping).collect()
+    proxy.requests().iter().map(|request| request.op).filter(|op| !matches!(op, Op::Ping | Op::GetConfig)).collect()
 }
 
 #[allow(unused_macros, reason = "each test binary uses a part of this")]

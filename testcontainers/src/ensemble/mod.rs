@@ -24,6 +24,9 @@ use crate::{Backup, Builder, Counts, Proxy, admin};
 ///
 /// Members are numbered from 0; ZooKeeper's id for member `i` is `i + 1`. A member is *healthy*
 /// unless it has been killed, paused or isolated through this handle.
+///
+/// With `reconfigEnabled=true`, local members share one configuration that has their client addresses, so
+/// that `reconfig` works. They then cannot be isolated or stalled.
 pub struct Ensemble {
     // Dropped before the links: a network in use cannot be removed.
     members: Vec<Member>,
@@ -73,7 +76,7 @@ impl Ensemble {
             let hosts = join_all((0..size).map(|_| platform.host(builder))).await;
             let hosts: Vec<_> = hosts.into_iter().collect::<Result<_>>()?;
             let mut ensemble =
-                Self { members: Vec::new(), links: Links::start(&hosts).await?, link_changes: Mutex::new(()) };
+                Self { members: Vec::new(), links: Links::start(&hosts, builder).await?, link_changes: Mutex::new(()) };
             for (i, host) in hosts.into_iter().enumerate() {
                 let builder = ensemble.links.configure(builder.clone(), i);
                 ensemble
@@ -223,7 +226,7 @@ impl Ensemble {
 
     /// Asks member `i` how many nodes it has, and how many watches its own clients hold.
     pub fn counts(&self, i: usize) -> Result<Counts> {
-        block_on(admin::counts(self.addr(i)?))
+        block_on(admin::member_counts(self.addr(i)?))
     }
 
     /// Starts a new fault proxy for clients of member `i`.
@@ -261,6 +264,7 @@ impl Ensemble {
         match self.links.relays() {
             _ if from == to => return Err(Error::Invalid(format!("member {from} has no link to itself"))),
             Some(relays) => relays.set_stalled([from, to], stalled),
+            None if matches!(self.links, Links::Direct(_)) => return Err(links::no_relays()),
             None => return Err(Error::Invalid("only the local backend can stall one direction".into())),
         }
         Ok(())

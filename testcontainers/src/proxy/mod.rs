@@ -218,8 +218,8 @@ impl Proxy {
     /// The longest chain of answered requests in which each was sent after a reply to the last.
     ///
     /// A request's round is one more than the highest round that its session had a reply for when
-    /// it arrived. Pings, handshakes, authentication and restored watches do not count. Set a
-    /// [`Self::delay`] when counting, or a fast reply can overtake a pipelined request.
+    /// it arrived. Pings, handshakes, authentication, restored watches and [`Op::GetConfig`] do not
+    /// count. Set a [`Self::delay`] when counting, or a fast reply can overtake a pipelined request.
     pub fn round_trips(&self) -> u32 {
         self.shared.state.lock().records.round_trips()
     }

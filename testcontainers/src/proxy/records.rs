@@ -27,7 +27,7 @@ impl Records {
     }
 
     pub(super) fn request_arrived(&mut self, session: i64, frame: &[u8]) {
-        let upkeep = matches!(wire::op(frame), Some(Op::Ping | Op::Auth | Op::SetWatches));
+        let upkeep = matches!(wire::op(frame), Some(Op::Ping | Op::Auth | Op::SetWatches | Op::GetConfig));
         if let Some(xid) = wire::xid(frame).filter(|_| !self.off && !upkeep) {
             let depth = self.depth.get(&session).copied().unwrap_or(0);
             self.pending.insert((session, xid), depth.saturating_add(1));

@@ -4,6 +4,8 @@ use bytes::{Buf, BufMut};
 use tokio::io::AsyncRead;
 use tokio_util::codec::{FramedRead, LengthDelimitedCodec};
 
+use crate::admin::CONFIG_NODE;
+
 pub(super) const NOTIFICATION_XID: i32 = -1;
 /// Marks a [`stand_in`] and its reply. A client's own xid would not do, as some of those repeat.
 pub(super) const STAND_IN_XID: i32 = i32::MIN;
@@ -25,6 +27,9 @@ pub enum Op {
     Exists,
     /// `getData`.
     GetData,
+    /// `getData` of `/zookeeper/config`, by which a client follows the ensemble's members on each connection.
+    /// Its request shows no path and no watch.
+    GetConfig,
     /// `setData`.
     SetData,
     /// `getACL`.
@@ -109,12 +114,14 @@ pub(super) fn xid(frame: &[u8]) -> Option<i32> {
 }
 
 pub(super) fn op(frame: &[u8]) -> Option<Op> {
-    frame.get(8..)?.try_get_i32().ok().map(Op::from_code)
+    let mut rest = frame.get(8..)?;
+    let op = Op::from_code(rest.try_get_i32().ok()?);
+    Some(if op == Op::GetData && buffer(&mut rest) == Some(CONFIG_NODE.as_bytes()) { Op::GetConfig } else { op })
 }
 
 pub(super) fn request(op: Op, frame: &[u8]) -> Request {
     let path_at = match op {
-        Op::Ping | Op::Auth | Op::SetWatches | Op::CloseSession => frame.len(),
+        Op::Ping | Op::Auth | Op::SetWatches | Op::GetConfig | Op::CloseSession => frame.len(),
         Op::Multi | Op::MultiRead => 12 + 9,
         _ => 12,
     };
