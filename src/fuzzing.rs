@@ -4,7 +4,7 @@
 
 use crate::queue::node::Node;
 use crate::recipe::shards::plan::Plan;
-use crate::session::{Servers, path};
+use crate::session::{Member, Servers, path};
 
 pub fn connect_string(text: &str) {
     if let Ok(servers) = Servers::parse(text) {
@@ -18,6 +18,14 @@ pub fn connect_string(text: &str) {
     }
     if path::validate("", text).is_ok() && text != "/" {
         assert_eq!(path::join(path::parent(text).unwrap_or("/"), path::name(text)), text);
+    }
+}
+
+pub fn configuration(text: &[u8]) {
+    let members = [false, true].into_iter().flat_map(|tls| Member::parse_all(text, tls));
+    for (host, port) in members.filter_map(|member| member.address()) {
+        let servers = Servers::parse(&format!("{host}:{port}")).unwrap();
+        assert_eq!(Vec::from_iter(servers.endpoints()), [(&*host, port)]);
     }
 }
 

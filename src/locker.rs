@@ -13,7 +13,7 @@ use crate::recipe::{
     Cluster, Controller, Election, MultiLock, MultiLockRecipe, Mutex, MutexRecipe, ReentrantMultiLock, RwLock,
     Semaphore, SemaphoreRecipe, SharedCount,
 };
-use crate::session::{LockerState, SessionEvent};
+use crate::session::{LockerState, Servers, SessionEvent};
 
 /// A connection to ZooKeeper that hands out locks. Make one per process, and clone it.
 ///
@@ -136,6 +136,18 @@ also_blocking!(
         /// The session timeout that the server granted, or `None` between sessions.
         pub fn session_timeout(&self) -> Option<Duration> {
             self.queues.session.status().session.map(|(_, timeout)| timeout)
+        }
+
+        /// Replaces the servers of this locker and its clones. `servers` is a connect string with the same chroot.
+        ///
+        /// The session and its holds stay, and so does the present connection until it ends. If the list has
+        /// changed, the servers that the ensemble has announced so far are no longer tried. No I/O.
+        ///
+        /// # Errors
+        ///
+        /// [`Error::InvalidInput`] for a bad connect string or another chroot, and [`Error::Closed`].
+        pub fn set_servers(&self, servers: &str) -> Result<(), Error> {
+            self.queues.session.set_servers(Servers::parse(servers)?)
         }
 
         /// Ends every hold and wait of this locker and its clones, then its session, which frees its

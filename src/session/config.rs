@@ -98,6 +98,22 @@ impl Config {
         acl.iter().map(|entry| entry.size(creator)).sum()
     }
 
+    pub(super) fn uses_tls(&self) -> bool {
+        #[cfg(feature = "tls")]
+        return self.tls.is_some();
+        #[cfg(not(feature = "tls"))]
+        false
+    }
+
+    /// Whether a handshake carries a password, or something that is made from a secret. A certificate is public.
+    pub(super) fn has_logins(&self) -> bool {
+        #[cfg(feature = "sasl")]
+        if self.sasl.is_some() {
+            return true;
+        }
+        !self.digests.is_empty()
+    }
+
     pub(crate) fn has_credentials(&self) -> bool {
         self.identities_size() > 0
     }

@@ -24,11 +24,17 @@ pub(crate) const STEP_BYTES: usize = 32;
 /// One server.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Address {
-    /// As in the connect string.
+    /// As in the connect string, or in the ensemble's configuration.
     pub(crate) host: Rc<str>,
     pub(crate) port: u16,
     /// `None` if the name is looked up only when connecting.
     pub(crate) ip: Option<IpAddr>,
+}
+
+impl Address {
+    pub(super) fn endpoint(&self) -> (&str, u16) {
+        (&self.host, self.port)
+    }
 }
 
 impl fmt::Display for Address {
@@ -75,6 +81,12 @@ pub(crate) trait Network {
         address: Address,
         session: Option<SessionKey>,
     ) -> LocalBoxFuture<'_, Result<Box<dyn Connection>, Rejection>>;
+
+    /// Fails if [`connect`](Self::connect) would send logins to a server that does not know `session`.
+    /// The session must have no connection, since this can take it from one.
+    fn vet<'a>(&'a self, _address: &'a Address, _session: &'a SessionKey) -> LocalBoxFuture<'a, Result<(), Rejection>> {
+        Box::pin(async { Ok(()) })
+    }
 }
 
 /// The answer to a request, which is sent when this is first polled.

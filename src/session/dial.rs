@@ -9,8 +9,9 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt, stream};
 
 use super::connection::{Address, Connection, Network, Rejection, SILENT, SessionKey};
+use super::roster::{Host, Trust};
 use super::rotation::Rotation;
-use super::{Health, Servers};
+use super::{Health, Roster, unless};
 use crate::error::{Cause, Error};
 use crate::time::{Moment, back_off, local_sleep, local_timeout};
 use crate::user_code::log;
@@ -19,6 +20,9 @@ use crate::user_code::log;
 const QUICK_HANDSHAKE: Duration = Duration::from_millis(1250);
 /// The round trips of TCP, TLS 1.2, ZooKeeper and SASL, and one to spare.
 const HANDSHAKE_TRIPS: u32 = 7;
+
+const UNPROVED: &str =
+    "no session of ours has attached there, so it gets no new one unless it is in the connect string";
 
 /// A connection, and when we began to ask for it.
 pub(super) struct Handshake {
@@ -47,19 +51,21 @@ pub(super) struct Hurry {
     pub(super) after_silence: bool,
 }
 
-/// A name and a port from the connect string.
-type Host<'a> = (&'a str, u16);
-type Lookup<'a> = LocalBoxFuture<'a, (Host<'a>, Result<Vec<Address>, Cause>)>;
+type Lookup<'a> = LocalBoxFuture<'a, (Host, Result<Vec<Address>, Cause>)>;
 
 pub(super) struct Dialer<'a> {
     network: &'a dyn Network,
-    servers: &'a Servers,
+    servers: &'a Roster,
     health: &'a Health,
     /// The session timeout that was last granted, or else asked for.
     timeout: Duration,
+    /// What the roster had for this round. The rotation has the addresses of no others.
+    hosts: Vec<(Host, Trust)>,
+    /// How many more tries of this round go to given servers. The announced ones have theirs after that.
+    given_left: usize,
     rotation: Rotation,
     lookups: FuturesUnordered<Lookup<'a>>,
-    looking_up: BTreeSet<Host<'a>>,
+    looking_up: BTreeSet<Host>,
     /// Between rounds over the servers.
     pauses: ExponentialBackoff,
     /// Where the last connection went, and when it was made.
@@ -69,9 +75,23 @@ pub(super) struct Dialer<'a> {
 }
 
 impl<'a> Dialer<'a> {
-    pub(super) fn new(network: &'a dyn Network, servers: &'a Servers, health: &'a Health, timeout: Duration) -> Self {
-        let ((rotation, lookups, looking_up, last, last_handshake), pauses) = (Default::default(), pauses(timeout));
-        Self { network, servers, health, timeout, rotation, lookups, looking_up, pauses, last, last_handshake }
+    pub(super) fn new(network: &'a dyn Network, servers: &'a Roster, health: &'a Health, timeout: Duration) -> Self {
+        let (hosts, given_left, rotation, lookups, looking_up, last, last_handshake) = Default::default();
+        let pauses = pauses(timeout);
+        Self {
+            network,
+            servers,
+            health,
+            timeout,
+            hosts,
+            given_left,
+            rotation,
+            lookups,
+            looking_up,
+            pauses,
+            last,
+            last_handshake,
+        }
     }
 
     /// Opens a new session. Fails only if some server refuses, and no other will do.
@@ -107,9 +127,19 @@ impl<'a> Dialer<'a> {
                 local_sleep(timeout).await;
             }
         };
+        let tries = async {
+            loop {
+                if let Some(outcome) = unless(servers.replaced(), self.try_each(resume.as_ref())).await {
+                    return outcome;
+                }
+                // The new servers are tried at once, and what the old ones met is no longer the reason.
+                self.last = None;
+                health.forget_attempts();
+            }
+        };
         tokio::select! {
             biased;
-            outcome = self.try_each(resume) => outcome,
+            outcome = tries => outcome,
             never = warn => never,
         }
     }
@@ -131,12 +161,12 @@ impl<'a> Dialer<'a> {
         QUICK_HANDSHAKE.min(self.timeout / 8)
     }
 
-    async fn try_each(&mut self, resume: Option<Resume>) -> Result<Option<Handshake>, Error> {
-        let session = resume.as_ref().map(|resume| &resume.session);
-        let latency = resume.as_ref().map_or(Duration::ZERO, |resume| resume.latency);
+    async fn try_each(&mut self, resume: Option<&Resume>) -> Result<Option<Handshake>, Error> {
+        let session = resume.map(|resume| &resume.session);
+        let latency = resume.map_or(Duration::ZERO, |resume| resume.latency);
         // How long one server is waited for, before the next is tried.
         let mut patience = self.quick().max(latency * HANDSHAKE_TRIPS);
-        let hurry = resume.as_ref().and_then(|resume| resume.hurry);
+        let hurry = resume.and_then(|resume| resume.hurry);
         // Whether every server has had one try, and whether one of several has answered one.
         let (mut all_tried, mut others_answer) = (false, false);
         let mut attempts = FuturesUnordered::new();
@@ -147,24 +177,29 @@ impl<'a> Dialer<'a> {
             self.pauses = pauses(self.timeout);
             // A lookup that is left from the last time may be days old.
             (self.lookups, self.looking_up) = Default::default();
-            left_in_round = self.start_round().await;
+            left_in_round = self.start_round(session.is_none()).await;
         }
         loop {
             self.finish_lookups(Moment::default()).await;
-            let next = if left_in_round > 0 { self.rotation.next(Moment::now()) } else { None };
+            let next = if left_in_round > 0 { self.next_server() } else { None };
             let wait = if let Some(address) = next.clone() {
                 if give_up_at.is_some_and(|until| Moment::now() > until) {
                     mark!("a session is given up unheard");
                     return Ok(None);
                 }
-                give_up_at = resume.as_ref().map(|resume| resume.until);
+                give_up_at = resume.map(|resume| resume.until);
                 // Of two handshakes for one session, the slower would take it from the other. Those
                 // for a new session may overlap, so that a slow server gets all the time it needs.
                 if session.is_some() {
                     attempts.clear();
                 }
                 self.health.note_start(address.to_string(), SILENT);
-                let (sent, attempt) = (Moment::now(), self.network.connect(address.clone(), session.cloned()));
+                let sent = Moment::now();
+                let attempt =
+                    match session.filter(|_| trust_in(&self.hosts, address.endpoint()) == Some(Trust::Unproved)) {
+                        Some(session) => attach_to_unproved(self.network, address.clone(), session).boxed_local(),
+                        None => self.network.connect(address.clone(), session.cloned()),
+                    };
                 attempts.push(attempt.map(move |outcome| (address, sent, outcome)));
                 all_tried |= left_in_round == 1;
                 let most = hurry.and_then(|hurry| self.hurried(hurry, all_tried, others_answer));
@@ -186,6 +221,7 @@ impl<'a> Dialer<'a> {
                     return Ok(None);
                 }
                 Some((address, sent, Ok(connection))) => {
+                    self.servers.note_connection(address.endpoint(), session.is_none());
                     self.connected(address, connection.session().timeout, sent);
                     return Ok(Some(Handshake { connection, sent }));
                 }
@@ -211,6 +247,10 @@ impl<'a> Dialer<'a> {
                             // A short try proves nothing, unless all the servers are silent.
                             Some(_) if wait < patience => all_tried && !others_answer && patience < self.timeout / 2,
                             Some(_) => all_tried,
+                            // The given servers may all be gone, and the session has to outlast their turns.
+                            None if session.is_some() && self.hosts.iter().any(|host| host.1 != Trust::Given) => {
+                                all_tried
+                            }
                             // Handshakes that overlap lose nothing by haste, so every server is first tried once.
                             None => session.is_some() || left_in_round <= 2,
                         };
@@ -224,21 +264,35 @@ impl<'a> Dialer<'a> {
                     }
                 }
             }
-            left_in_round = if next.is_some() { left_in_round - 1 } else { self.start_round().await };
+            left_in_round = if next.is_some() { left_in_round - 1 } else { self.start_round(session.is_none()).await };
         }
     }
 
+    fn next_server(&mut self) -> Option<Address> {
+        let wants_given = self.given_left > 0;
+        self.given_left = self.given_left.saturating_sub(1);
+        self.rotation.next(Moment::now(), |address| is_given(&self.hosts, address) == wants_given)
+    }
+
     /// Looks the names up again, and returns the number of servers. If it knows of any, it waits only briefly.
-    async fn start_round(&mut self) -> usize {
-        let mut hosts = Vec::from_iter(self.servers.endpoints().filter(|host| self.looking_up.insert(*host)));
+    async fn start_round(&mut self, for_new_session: bool) -> usize {
+        self.hosts = self.servers.hosts();
+        // Any ZooKeeper would give us a new session.
+        for ((host, port), _) in self.hosts.extract_if(.., |(_, trust)| for_new_session && *trust == Trust::Unproved) {
+            self.health.note_start(format!("the announced port {port} of {host}"), UNPROVED);
+        }
+        self.rotation.retain(|address| trust_in(&self.hosts, address.endpoint()).is_some());
+        let hosts = self.hosts.iter().map(|(host, _)| host.clone());
+        let mut hosts = Vec::from_iter(hosts.filter(|host| self.looking_up.insert(host.clone())));
         fastrand::shuffle(&mut hosts);
         // An address that a name no longer has is often silent, and would cost far more than this.
         let wait = if hosts.is_empty() { Duration::ZERO } else { longest_pause(self.timeout) / 2 };
         for host in hosts {
             self.health.note_start(format!("the name {}", host.0), "its lookup has not ended");
-            self.lookups.push(self.network.resolve(host.0, host.1).map(move |found| (host, found)).boxed_local());
+            self.lookups.push(self.network.resolve(&host.0, host.1).map(move |found| (host, found)).boxed_local());
         }
         self.finish_lookups(Moment::now() + wait).await;
+        self.given_left = self.rotation.addresses().filter(|address| is_given(&self.hosts, address)).count();
         self.rotation.len()
     }
 
@@ -253,7 +307,9 @@ impl<'a> Dialer<'a> {
             let Some((host, found)) = lookup else { return };
             self.looking_up.remove(&host);
             self.health.note_end(&format!("the name {}", host.0), found.as_ref().err().cloned());
+            let host = (&*host.0, host.1);
             match found {
+                Ok(_) if trust_in(&self.hosts, host).is_none() => {}
                 Ok(found) => self.rotation.learn(host, found),
                 Err(cause) => log!(debug, host = host.0, cause = cause.text, "a name has no address"),
             }
@@ -265,8 +321,34 @@ impl<'a> Dialer<'a> {
         self.rotation.shun(&address, Moment::default());
         (self.timeout, self.last) = (granted, Some((address, Moment::now())));
         self.last_handshake = Moment::now().since(sent);
-        self.health.note_connection();
+        self.health.forget_attempts();
     }
+}
+
+fn trust_in(hosts: &[(Host, Trust)], endpoint: (&str, u16)) -> Option<Trust> {
+    hosts.iter().find(|((host, port), _)| (&**host, *port) == endpoint).map(|(_, trust)| *trust)
+}
+
+fn is_given(hosts: &[(Host, Trust)], address: &Address) -> bool {
+    trust_in(hosts, address.endpoint()) == Some(Trust::Given)
+}
+
+/// The server may be another ZooKeeper's. Until it takes our session, it gets no logins, and nothing it says is believed.
+async fn attach_to_unproved(
+    network: &dyn Network,
+    address: Address,
+    session: &SessionKey,
+) -> Result<Box<dyn Connection>, Rejection> {
+    let attached = async {
+        network.vet(&address, session).await?;
+        network.connect(address.clone(), Some(session.clone())).await
+    };
+    Err(Rejection::Unavailable(match attached.await {
+        Ok(connection) if connection.session().id == session.id => return Ok(connection),
+        Ok(_) | Err(Rejection::SessionGone) => "it does not know our session, and may be another ZooKeeper".into(),
+        Err(Rejection::Refused(error)) => Cause::of(error),
+        Err(Rejection::Unavailable(cause)) => cause,
+    }))
 }
 
 /// Short enough that a holder finds a server that is back before its lease runs out.

@@ -67,7 +67,7 @@ impl Health {
         }
     }
 
-    pub(super) fn note_connection(&self) {
+    pub(super) fn forget_attempts(&self) {
         self.set_refusal(None);
         self.attempts.lock().clear();
     }

@@ -17,7 +17,7 @@ use tokio::sync::{Notify, broadcast, mpsc};
 use super::connection::Network;
 use super::dial::Dialer;
 use super::link::Parting;
-use super::{Config, Health, Link, Mode, Room, Servers, SessionEvent, Sharing, unless};
+use super::{Config, Health, Link, Mode, Room, Roster, SessionEvent, Sharing, unless};
 use crate::error::{Error, LossReason};
 use crate::time::{Moment, local_sleep, local_timeout};
 use crate::user_code::log;
@@ -131,7 +131,7 @@ pub(crate) struct Status {
 
 pub(super) struct Keeper {
     pub(super) config: Arc<Config>,
-    pub(super) servers: Servers,
+    pub(super) servers: Arc<Roster>,
     pub(super) health: Arc<Health>,
     pub(super) room: Arc<Room>,
     pub(super) status: Arc<Mutex<Status>>,

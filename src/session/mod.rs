@@ -14,6 +14,7 @@ mod keeper;
 mod link;
 pub(crate) mod path;
 mod room;
+mod roster;
 mod rotation;
 mod servers;
 mod sharing;
@@ -48,6 +49,7 @@ pub(crate) use link::{
 use parking_lot::Mutex;
 use room::Room;
 pub(crate) use room::Share;
+pub(crate) use roster::{Member, Roster};
 pub(crate) use servers::Servers;
 pub(crate) use sharing::{Common, Sharing, digest};
 use tokio::sync::{broadcast, mpsc, oneshot};
@@ -100,7 +102,7 @@ pub enum SessionEvent {
 #[derive(Debug)]
 pub(crate) struct Session {
     pub(crate) config: Arc<Config>,
-    pub(crate) servers: Servers,
+    pub(crate) servers: Arc<Roster>,
     pub(crate) client: ClientId,
     pub(crate) clock: Clock,
     tasks: mpsc::UnboundedSender<Option<NewTask>>,
@@ -120,7 +122,7 @@ impl Session {
     /// Starts the session thread, and returns without waiting for a server.
     pub(crate) fn start(config: Config, servers: Servers) -> Result<Self, Error> {
         config.validate()?;
-        let config = Arc::new(config);
+        let (config, servers) = (Arc::new(config), Arc::new(Roster::new(servers)));
         let (network, client @ ClientId { clock, .. }) = network_for(&config, &servers)?;
         let (health, status) = (Arc::<Health>::default(), Arc::<Mutex<Status>>::default());
         let ((tasks, inbox), (running, finished)) = (mpsc::unbounded_channel(), mpsc::channel(1));
@@ -142,6 +144,25 @@ impl Session {
         })?;
         let lingers = AtomicBool::new(false);
         Ok(Self { config, servers, client, clock, tasks, health, room, status, events, running, lingers, unfinished })
+    }
+
+    /// Replaces the given servers, from the next attempt to connect on.
+    pub(crate) fn set_servers(&self, servers: Servers) -> Result<(), Error> {
+        // In a forked child, the roster's mutex may be locked for ever.
+        if self.state() == LockerState::Closed {
+            return Err(Error::Closed);
+        } else if servers.chroot != self.servers.chroot {
+            let [theirs, ours] =
+                [&servers.chroot, &self.servers.chroot].map(|root| if root.is_empty() { "/" } else { root });
+            let cause = format!("its chroot is {theirs:?}, and a locker cannot leave its own, which is {ours:?}");
+            return Err(Error::invalid("connect string", cause));
+        }
+        #[cfg(feature = "sim")]
+        crate::sim::address::check_same_machine(&self.servers.given(), &servers)?;
+        let check = |(host, _)| client::check_name(&self.config, host);
+        servers.endpoints().try_for_each(check).map_err(|cause| Error::invalid("connect string", cause))?;
+        self.servers.replace(servers);
+        Ok(())
     }
 
     /// Refuses a caller that would wait in vain for the session thread. `path` is for the error.
@@ -297,9 +318,9 @@ impl Session {
 }
 
 /// The network that leads to `servers`, and an id that has the clock by which they run.
-fn network_for(config: &Arc<Config>, servers: &Servers) -> Result<(Box<dyn Network + Send>, ClientId), Error> {
+fn network_for(config: &Arc<Config>, servers: &Arc<Roster>) -> Result<(Box<dyn Network + Send>, ClientId), Error> {
     #[cfg(feature = "sim")]
-    if let Some((wires, client)) = crate::sim::address::wires_to(servers, config)? {
+    if let Some((wires, client)) = crate::sim::address::wires_to(&servers.given(), config)? {
         return Ok((Box::new(wires), client));
     }
     Ok((Box::new(Tcp::new(config.clone(), servers.clone())?), ClientId::unique(Clock::Real)))

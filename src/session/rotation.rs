@@ -16,7 +16,7 @@ impl Rotation {
 
     /// Takes in the addresses that a host now has. New ones go anywhere, so that clients spread out.
     pub(super) fn learn(&mut self, host: (&str, u16), found: Vec<Address>) {
-        self.0.retain(|(known, _)| (&*known.host, known.port) != host || found.contains(known));
+        self.0.retain(|(known, _)| known.endpoint() != host || found.contains(known));
         for address in found {
             if self.0.iter().all(|(known, _)| *known != address) {
                 self.0.insert(fastrand::usize(..=self.0.len()), (address, Moment::default()));
@@ -24,10 +24,19 @@ impl Rotation {
         }
     }
 
-    /// The next that is not shunned, or else simply the next.
-    pub(super) fn next(&mut self, now: Moment) -> Option<Address> {
-        let index = self.0.iter().position(|(_, shunned_until)| *shunned_until <= now);
-        let server = self.0.remove(index.unwrap_or(0))?;
+    pub(super) fn addresses(&self) -> impl Iterator<Item = &Address> {
+        self.0.iter().map(|(address, _)| address)
+    }
+
+    pub(super) fn retain(&mut self, keep: impl Fn(&Address) -> bool) {
+        self.0.retain(|(address, _)| keep(address));
+    }
+
+    /// Of those whose turn it is, the next that is not shunned, or else simply the next.
+    pub(super) fn next(&mut self, now: Moment, has_turn: impl Fn(&Address) -> bool) -> Option<Address> {
+        let rank = |(address, shunned_until): &(Address, Moment)| (!has_turn(address), now < *shunned_until);
+        let index = (0..self.0.len()).min_by_key(|index| rank(&self.0[*index]))?;
+        let server = self.0.remove(index)?;
         self.0.push_back(server.clone());
         Some(server.0)
     }
@@ -48,7 +57,7 @@ mod tests {
     }
 
     fn picks(rotation: &mut Rotation, now: u64, count: usize) -> Vec<Address> {
-        let mut picks = Vec::from_iter((0..count).filter_map(|_| rotation.next(Moment(now))));
+        let mut picks = Vec::from_iter((0..count).filter_map(|_| rotation.next(Moment(now), |_| true)));
         picks.sort_by_key(|address| address.ip);
         picks
     }

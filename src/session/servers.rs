@@ -55,9 +55,18 @@ impl Servers {
 
     /// Each host, without brackets, and its port.
     pub(crate) fn endpoints(&self) -> impl Iterator<Item = (&str, u16)> {
-        let split = self.hosts.iter().filter_map(|host| host.rsplit_once(':'));
-        split.filter_map(|(host, port)| Some((host.trim_matches(['[', ']']), port.parse().ok()?)))
+        self.hosts.iter().filter_map(|address| split(address))
     }
+}
+
+/// The host, without brackets, and the port of what could be one server of a connect string.
+pub(super) fn endpoint(text: &str) -> Option<(String, u16)> {
+    split(&address(text).ok()?).map(|(host, port)| (host.into(), port))
+}
+
+fn split(address: &str) -> Option<(&str, u16)> {
+    let (host, port) = address.rsplit_once(':')?;
+    Some((host.trim_matches(['[', ']']), port.parse().ok()?))
 }
 
 impl fmt::Display for Servers {

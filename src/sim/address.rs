@@ -4,7 +4,7 @@
 //! have such a name. A port is a member's index, plus one. A run in virtual time is `sim0` on its own thread, so that a seed
 //! also repeats the text of its errors.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::machine::{Machine, VirtualClock, machine_of_this_thread};
 use super::model::{Uplink, Wires, rights};
@@ -14,6 +14,7 @@ use crate::lock::ClientId;
 use crate::session::{Config, Servers};
 
 const DOMAIN: &str = ".zklock.invalid";
+const MIXED: &str = "it mixes one `sim::ZooKeeper` with other servers";
 
 /// Without an `uplink`, each locker gets one of its own.
 pub(super) fn host(machine: &Machine, uplink: Option<usize>) -> String {
@@ -26,7 +27,7 @@ pub(super) fn connect_string(host: &str, members: usize) -> String {
 }
 
 /// The number of the machine, and that of the uplink.
-fn parse(host: &str) -> Option<(u32, Option<usize>)> {
+pub(super) fn parse(host: &str) -> Option<(u32, Option<usize>)> {
     let host = host.to_ascii_lowercase();
     let (uplink, machine) = host.strip_suffix(DOMAIN)?.split_once("sim")?;
     let uplink = match uplink {
@@ -36,13 +37,19 @@ fn parse(host: &str) -> Option<(u32, Option<usize>)> {
     Some((machine.parse().ok()?, uplink))
 }
 
+/// A locker cannot change between real servers and a model, or between two models.
+pub(crate) fn check_same_machine(old: &Servers, new: &Servers) -> Result<(), Error> {
+    let machines = old.endpoints().chain(new.endpoints()).map(|(host, _)| parse(host).map(|(number, _)| number));
+    if BTreeSet::from_iter(machines).len() > 1 { Err(Error::invalid("connect string", MIXED)) } else { Ok(()) }
+}
+
 /// The network and the id of a new locker, or `None` if its `servers` are real ones.
 pub(crate) fn wires_to(servers: &Servers, config: &Config) -> Result<Option<(Wires, ClientId)>, Error> {
     let hosts = BTreeMap::from_iter(servers.endpoints().map(|(host, _)| (host, parse(host))));
     let Some((number, _)) = hosts.values().find_map(|place| *place) else { return Ok(None) };
     let invalid = |cause| Error::invalid("connect string", cause);
     if hosts.values().any(|place| place.is_none_or(|(other, _)| other != number)) {
-        return Err(invalid("it mixes one `sim::ZooKeeper` with other servers"));
+        return Err(invalid(MIXED));
     }
     let gone = || invalid("its `sim::ZooKeeper` has been dropped, or is another process's; keep it in a variable");
     let elsewhere =

@@ -6,6 +6,7 @@ mod support;
 
 mod failover;
 mod lease;
+mod members;
 
 use std::time::Duration;
 

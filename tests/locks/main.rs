@@ -36,6 +36,7 @@ mod refusals;
 mod round_trips;
 mod rwlock;
 mod semaphore;
+mod servers;
 mod sessions;
 mod shards;
 mod sizes;

@@ -31,7 +31,7 @@ use tracing::instrument::WithSubscriber;
 use zookeeper_client as zk;
 
 use super::connection::{Address, Connection, Network, Rejection, SessionKey};
-use super::{Config, Servers};
+use super::{Config, Roster};
 use crate::error::{Cause, Error, Source};
 use crate::time::Moment;
 
@@ -39,9 +39,16 @@ use crate::time::Moment;
 #[cfg(feature = "sasl")]
 const SASL_ROUNDS: u32 = 8;
 
+/// Whether a handshake carries the locker's digests and its SASL login.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Logins {
+    Sent,
+    Withheld,
+}
+
 pub(crate) struct Tcp {
     config: Arc<Config>,
-    servers: Servers,
+    servers: Arc<Roster>,
     /// The TLS settings as they were last read without an error.
     #[cfg(feature = "tls")]
     tls: std::cell::RefCell<Option<tls::Loaded>>,
@@ -52,10 +59,10 @@ pub(crate) struct Tcp {
 
 impl Tcp {
     /// Fails if the settings cannot work.
-    pub(crate) fn new(config: Arc<Config>, servers: Servers) -> Result<Self, Error> {
+    pub(crate) fn new(config: Arc<Config>, servers: Arc<Roster>) -> Result<Self, Error> {
         Ok(Self {
             #[cfg(feature = "tls")]
-            tls: config.tls.as_ref().map(|tls| tls.load(&servers)).transpose()?.into(),
+            tls: config.tls.as_ref().map(|tls| tls.load(&servers.given())).transpose()?.into(),
             muted: Cell::new(false),
             causes: Causes::default(),
             config,
@@ -64,7 +71,7 @@ impl Tcp {
     }
 
     #[allow(unused_variables, reason = "only some features use the host")]
-    fn connector(&self, host: &str, session: Option<&SessionKey>) -> Result<zk::Connector, Error> {
+    fn connector(&self, host: &str, session: Option<&SessionKey>, logins: Logins) -> Result<zk::Connector, Error> {
         let timeout = session.map_or(self.config.session_timeout, |session| session.timeout);
         // The client allows no longer silence than this. The session decides sooner when to leave.
         let connector = zk::Client::connector().with_session_timeout(timeout).with_connection_timeout(timeout * 3 / 5);
@@ -73,32 +80,46 @@ impl Tcp {
             connector = connector.with_session(secret.clone());
         }
         #[cfg(feature = "sasl")]
-        if let Some(sasl) = &self.config.sasl {
+        if let (Some(sasl), Logins::Sent) = (&self.config.sasl, logins) {
             connector = connector.with_sasl(sasl.options(host));
         }
         #[cfg(feature = "tls")]
         if let (Some(tls), Some(last)) = (&self.config.tls, &mut *self.tls.borrow_mut()) {
-            match tls.load(&self.servers) {
+            match tls.load(&self.servers.given()) {
                 Ok(loaded) => *last = loaded,
                 // Files that are half way through their renewal must not cost a session.
                 Err(error) if session.is_some() => crate::user_code::log!(warn, %error, "using the last TLS settings"),
                 Err(error) => return Err(error),
             }
         }
-        Ok(self.config.digests.iter().fold(connector, |connector, digest| {
+        Ok(self.config.digests.iter().filter(|_| logins == Logins::Sent).fold(connector, |connector, digest| {
             connector.with_auth("digest", format!("{}:{}", digest.user, digest.password).as_bytes())
         }))
     }
 
     fn uses_tls(&self) -> bool {
-        #[cfg(feature = "tls")]
-        return self.config.tls.is_some();
-        #[cfg(not(feature = "tls"))]
-        false
+        self.config.uses_tls()
     }
 
-    async fn handshake(&self, address: &Address, session: Option<SessionKey>) -> Result<ClientConnection, Rejection> {
-        let connector = self.connector(&address.host, session.as_ref()).map_err(Rejection::Refused)?;
+    /// A [`handshake`](Self::handshake) whose panic goes no further.
+    async fn attempt(
+        &self,
+        address: &Address,
+        session: Option<SessionKey>,
+        logins: Logins,
+    ) -> Result<ClientConnection, Rejection> {
+        let outcome = AssertUnwindSafe(self.handshake(address, session, logins)).catch_unwind().await;
+        self.muted.set(self.muted.get() || outcome.is_err());
+        outcome.unwrap_or(Err(Rejection::Unavailable("the client panicked".into())))
+    }
+
+    async fn handshake(
+        &self,
+        address: &Address,
+        session: Option<SessionKey>,
+        logins: Logins,
+    ) -> Result<ClientConnection, Rejection> {
+        let connector = self.connector(&address.host, session.as_ref(), logins).map_err(Rejection::Refused)?;
         #[cfg(feature = "tls")]
         let (connector, bridge) = match &*self.tls.borrow() {
             Some(tls) => tls.route(connector, address).map_err(|error| Rejection::Unavailable(Cause::of(error)))?,
@@ -176,6 +197,7 @@ impl Network for Tcp {
         let (name, literal) = (host.to_owned(), host.parse::<IpAddr>().ok());
         let address = Address { host: host.into(), port, ip: literal };
         Box::pin(async move {
+            check_name(&self.config, &name)?;
             // The client checks a certificate against what it connects to, so TLS has to go by name.
             if literal.is_some() || self.uses_tls() {
                 return Ok(vec![address]);
@@ -194,11 +216,37 @@ impl Network for Tcp {
         address: Address,
         session: Option<SessionKey>,
     ) -> LocalBoxFuture<'_, Result<Box<dyn Connection>, Rejection>> {
+        Box::pin(
+            async move { Ok(Box::new(self.attempt(&address, session, Logins::Sent).await?) as Box<dyn Connection>) },
+        )
+    }
+
+    /// The client sends logins right behind its first message. So this attaches the session without them, and hangs up.
+    fn vet<'a>(&'a self, address: &'a Address, session: &'a SessionKey) -> LocalBoxFuture<'a, Result<(), Rejection>> {
         Box::pin(async move {
-            let outcome = AssertUnwindSafe(self.handshake(&address, session)).catch_unwind().await;
-            self.muted.set(self.muted.get() || outcome.is_err());
-            Ok(Box::new(outcome.unwrap_or(Err(Rejection::Unavailable("the client panicked".into())))?)
-                as Box<dyn Connection>)
+            if !self.config.has_logins() {
+                return Ok(());
+            }
+            match self.attempt(address, Some(session.clone()), Logins::Withheld).await {
+                Ok(connection) if connection.session().id != session.id => Err(Rejection::SessionGone),
+                // A server insists on a login only after it has taken the session.
+                Err(Rejection::Refused(error)) if wants_login(&error) => Ok(()),
+                outcome => outcome.map(drop),
+            }
         })
     }
+}
+
+fn wants_login(refusal: &Error) -> bool {
+    std::error::Error::source(refusal).and_then(|source| source.downcast_ref()) == Some(&zk::Error::AuthFailed)
+}
+
+/// With TLS, the client would panic on a host that no certificate can name.
+#[allow(unused_variables, reason = "only TLS checks names")]
+pub(super) fn check_name(config: &Config, host: &str) -> Result<(), String> {
+    #[cfg(feature = "tls")]
+    if config.uses_tls() && futures_rustls::rustls::pki_types::ServerName::try_from(host).is_err() {
+        return Err(format!("no certificate can be valid for {host:?}"));
+    }
+    Ok(())
 }

@@ -11,6 +11,7 @@ mod inherit;
 mod jams;
 mod leases;
 mod ledger;
+mod members;
 mod outbox;
 mod parents;
 mod patience;
@@ -48,7 +49,7 @@ pub(crate) use watch::{ChildrenVersion, Until, WatchState};
 use super::dial::Handshake;
 use super::keeper::Keeper;
 use super::room::Room;
-use super::{Config, Sharing};
+use super::{Config, Roster, Sharing};
 use crate::error::LossReason;
 
 /// Once its session has ended, no new request on a link ever returns. Whoever uses one also listens to
@@ -61,6 +62,7 @@ pub(crate) struct Link {
     pub(crate) chroot: String,
     pub(crate) room: Arc<Room>,
     pub(crate) sharing: Rc<Sharing>,
+    roster: Arc<Roster>,
 
     connections: Connections,
     leases: Leases,
@@ -83,6 +85,7 @@ impl Link {
             chroot: keeper.servers.chroot.clone(),
             room: keeper.room.clone(),
             sharing: Rc::default(),
+            roster: keeper.servers.clone(),
             leases: Leases::new(handshake.connection.session().timeout),
             connections: Connections::new(handshake, number, keeper.health.clone()),
             throttle: Throttle::new(),
@@ -111,6 +114,7 @@ impl Link {
             self.audit_after_losses(),
             self.audit_when_unsure(),
             self.remove_strays(),
+            self.follow_members(),
             self.background.run()
         );
     }

@@ -1,5 +1,6 @@
 //! A locker's side of the model: zklock's [`Network`] and [`Connection`], which run on that locker's own thread.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::rc::Rc;
@@ -11,7 +12,7 @@ use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 use tokio::sync::{Notify, mpsc, oneshot};
 
-use super::client::Pending;
+use super::client::{Pending, Uplink};
 use super::messages::{Answer, Request, Scope, Watched, Write};
 use super::{Member, Model, SocketId};
 use crate::error::Error;
@@ -19,6 +20,7 @@ use crate::session::connection::{
     Address, Connection, Depth, Event, Events, Network, Rejection, Reply, SILENT, SessionKey, Watch,
 };
 use crate::session::{Acl, Change, Contents, Fault, Mode, Op, Stat, Written};
+use crate::sim::address;
 use crate::sim::machine::Machine;
 use crate::time::{local_sleep, local_timeout};
 
@@ -27,8 +29,8 @@ use crate::time::{local_sleep, local_timeout};
 pub(crate) struct Wires {
     machine: Arc<Machine>,
     name: String,
-    /// The uplink behind each host of its connect string.
-    uplinks: BTreeMap<String, usize>,
+    /// The uplink behind each host that it has been given.
+    uplinks: RefCell<BTreeMap<String, usize>>,
     /// What the servers grant it.
     timeout: Duration,
 }
@@ -40,7 +42,23 @@ impl Wires {
             uplinks.values().for_each(|uplink| model.uplinks[*uplink].lockers.push((name.clone(), timeout)));
             timeout
         });
-        Self { machine, name, uplinks, timeout }
+        Self { machine, name, uplinks: uplinks.into(), timeout }
+    }
+
+    /// A host that `set_servers` has brought gets its uplink on first use.
+    fn uplink(&self, host: &str) -> usize {
+        let add = |model: &mut Model| {
+            let named = address::parse(host).and_then(|(_, uplink)| uplink);
+            let uplink = named.filter(|uplink| *uplink < model.uplinks.len()).unwrap_or_else(|| {
+                model.uplinks.push(Uplink::default());
+                let uplink = model.uplinks.len() - 1;
+                model.uplinks[uplink].is_dropped = named.is_some();
+                uplink
+            });
+            model.uplinks[uplink].lockers.push((self.name.clone(), self.timeout));
+            uplink
+        };
+        *self.uplinks.borrow_mut().entry(host.into()).or_insert_with(|| self.machine.with_model(add))
     }
 
     async fn handshake(
@@ -82,6 +100,7 @@ impl Drop for Wires {
     fn drop(&mut self) {
         self.machine.with_model(|model| {
             self.uplinks
+                .get_mut()
                 .values()
                 .for_each(|uplink| model.uplinks[*uplink].lockers.retain(|(name, _)| *name != self.name))
         });
@@ -111,7 +130,7 @@ impl Network for Wires {
         let members = self.machine.with_model(|model| model.servers.len());
         let member = Some(usize::from(address.port) - 1).filter(|member| *member < members);
         let handshake = self.handshake(
-            self.uplinks[&*address.host],
+            self.uplink(&address.host),
             member.unwrap_or_else(|| fastrand::usize(..members)),
             session.map(|session| session.id),
         );

@@ -9,7 +9,7 @@ use fastrand::Rng;
 use futures_util::FutureExt;
 
 use crate::session::connection::{Address, Connection, Depth, Events, Network, Rejection, Watch};
-use crate::session::{Acl, Config, Mode, Op, Permissions, Servers, Stat, Tcp, Written};
+use crate::session::{Acl, Config, Mode, Op, Permissions, Roster, Servers, Stat, Tcp, Written};
 use crate::sim::machine::{self, Machine, VirtualClock};
 use crate::sim::model::{self, Settings, Wires};
 
@@ -34,7 +34,8 @@ pub fn script_on_model(seed: u64, [guarded_events, guarded_exists]: [bool; 2]) -
 
 /// What it sees on the real `servers`, which must not reap containers meanwhile. It needs a tokio runtime with one thread.
 pub async fn script_on_server(seed: u64, servers: &[std::net::SocketAddr]) -> Vec<String> {
-    let network = Tcp::new(Arc::new(Config::default()), Servers::parse("localhost").expect("valid")).expect("valid");
+    let roster = Roster::new(Servers::parse("localhost").expect("valid"));
+    let network = Tcp::new(Arc::new(Config::default()), Arc::new(roster)).expect("valid");
     let address = |server: &std::net::SocketAddr| Address {
         host: "localhost".into(),
         port: server.port(),
