@@ -61,8 +61,6 @@ pub(super) struct Dialer<'a> {
     timeout: Duration,
     /// What the roster had for this round. The rotation has the addresses of no others.
     hosts: Vec<(Host, Trust)>,
-    /// How many more tries of this round go to given servers. The announced ones have theirs after that.
-    given_left: usize,
     rotation: Rotation,
     lookups: FuturesUnordered<Lookup<'a>>,
     looking_up: BTreeSet<Host>,
@@ -76,22 +74,9 @@ pub(super) struct Dialer<'a> {
 
 impl<'a> Dialer<'a> {
     pub(super) fn new(network: &'a dyn Network, servers: &'a Roster, health: &'a Health, timeout: Duration) -> Self {
-        let (hosts, given_left, rotation, lookups, looking_up, last, last_handshake) = Default::default();
+        let (hosts, rotation, lookups, looking_up, last, last_handshake) = Default::default();
         let pauses = pauses(timeout);
-        Self {
-            network,
-            servers,
-            health,
-            timeout,
-            hosts,
-            given_left,
-            rotation,
-            lookups,
-            looking_up,
-            pauses,
-            last,
-            last_handshake,
-        }
+        Self { network, servers, health, timeout, hosts, rotation, lookups, looking_up, pauses, last, last_handshake }
     }
 
     /// Opens a new session. Fails only if some server refuses, and no other will do.
@@ -166,9 +151,12 @@ impl<'a> Dialer<'a> {
         let latency = resume.map_or(Duration::ZERO, |resume| resume.latency);
         // How long one server is waited for, before the next is tried.
         let mut patience = self.quick().max(latency * HANDSHAKE_TRIPS);
+        // The same for an announced server once all have had a try. It does not grow, or it would hold up the given ones.
+        let patience_if_announced = patience.max(self.timeout / 5);
         let hurry = resume.and_then(|resume| resume.hurry);
         // Whether every server has had one try, and whether one of several has answered one.
         let (mut all_tried, mut others_answer) = (false, false);
+        let mut tries = 0;
         let mut attempts = FuturesUnordered::new();
         let (mut refusal, mut disowned, mut give_up_at) = (None::<Error>, false, None);
         // While connections end as soon as they are made, the pauses go on growing.
@@ -181,7 +169,7 @@ impl<'a> Dialer<'a> {
         }
         loop {
             self.finish_lookups(Moment::default()).await;
-            let next = if left_in_round > 0 { self.next_server() } else { None };
+            let next = if left_in_round > 0 { self.next_server(tries) } else { None };
             let wait = if let Some(address) = next.clone() {
                 if give_up_at.is_some_and(|until| Moment::now() > until) {
                     mark!("a session is given up unheard");
@@ -200,8 +188,11 @@ impl<'a> Dialer<'a> {
                         Some(session) => attach_to_unproved(self.network, address.clone(), session).boxed_local(),
                         None => self.network.connect(address.clone(), session.cloned()),
                     };
+                let is_given = is_given(&self.hosts, &address);
+                let patience = if all_tried && !is_given { patience_if_announced } else { patience };
                 attempts.push(attempt.map(move |outcome| (address, sent, outcome)));
                 all_tried |= left_in_round == 1;
+                tries += 1;
                 let most = hurry.and_then(|hurry| self.hurried(hurry, all_tried, others_answer));
                 most.map_or(patience, |most| most.min(patience))
             } else if let Some(error) = refusal.take_if(|_| session.is_none() && attempts.is_empty()) {
@@ -244,6 +235,7 @@ impl<'a> Dialer<'a> {
                         self.rotation.shun(silent, Moment::now() + patience.min(self.timeout / 5));
                         self.health.note_end(&silent.to_string(), Some(SILENT.into()));
                         let may_be_slow = match hurry {
+                            _ if !is_given(&self.hosts, silent) => false,
                             // A short try proves nothing, unless all the servers are silent.
                             Some(_) if wait < patience => all_tried && !others_answer && patience < self.timeout / 2,
                             Some(_) => all_tried,
@@ -268,9 +260,11 @@ impl<'a> Dialer<'a> {
         }
     }
 
-    fn next_server(&mut self) -> Option<Address> {
-        let wants_given = self.given_left > 0;
-        self.given_left = self.given_left.saturating_sub(1);
+    /// First come all the given servers, and then all the announced ones. Either kind may be silent for good, so after
+    /// that the two take turns. `tries` is how many have been made.
+    fn next_server(&mut self, tries: usize) -> Option<Address> {
+        let given = self.rotation.addresses().filter(|address| is_given(&self.hosts, address)).count();
+        let wants_given = tries.checked_sub(self.rotation.len()).map_or(tries < given, |later| later % 2 == 0);
         self.rotation.next(Moment::now(), |address| is_given(&self.hosts, address) == wants_given)
     }
 
@@ -292,7 +286,6 @@ impl<'a> Dialer<'a> {
             self.lookups.push(self.network.resolve(&host.0, host.1).map(move |found| (host, found)).boxed_local());
         }
         self.finish_lookups(Moment::now() + wait).await;
-        self.given_left = self.rotation.addresses().filter(|address| is_given(&self.hosts, address)).count();
         self.rotation.len()
     }
 

@@ -108,6 +108,8 @@ async fn a_hold_outlasts_every_server_of_the_connect_string() {
     let line = |id: usize| configuration.lines().find(|line| line.starts_with(&format!("server.{id}="))).unwrap();
     reconfig(address(0), &[], &["3", "4", "5"]).await;
     let locker = connect(&format!("{},{}/shop", address(0), address(1)), NORMAL * 2).await;
+    catch_up(&locker).await;
+    assert_eq!([0, 1].map(|member| ensemble.counts(member).unwrap().watches), [0; 2]);
     let (guard, session) = (lock(&locker, "/a").await, locker.session_id());
     for (old, new) in [(1, [line(3)].as_slice()), (2, &[line(4), line(5)])] {
         reconfig(address(1), new, &[]).await;
@@ -221,13 +223,20 @@ async fn logins_follow_to_a_server_that_knows_the_session_even_if_it_insists_on_
 async fn an_idle_session_gets_past_silent_given_servers_and_its_successor_opens_where_it_has_attached() {
     let mut solo = Solo::start(reconfigurable());
     let (given, silent, joiner) = (solo.proxy(), [(); 4].map(|()| solo.proxy()), solo.proxy());
+    // Another locker makes the chroot. That write would give this one a lease, and with a lease each try is short anyway.
+    locker_through(&given, Locker::builder()).await.close().await;
     let locker = locker_through(&given, Locker::builder()).await;
     silent.iter().for_each(|proxy| proxy.cut(Cut::Silence));
     let servers = Vec::from_iter(silent.iter().chain([&given]).map(Proxy::connect_string));
     locker.set_servers(&(servers.join(",") + "/shop")).unwrap();
     solo.announce(joiner.addr()).await;
     catch_up(&locker).await;
-    move_from(&given, &locker).await;
+    // As during an election, it misses its first turn.
+    joiner.cut(Cut::Reset);
+    tokio::join!(move_from(&given, &locker), async {
+        until("a try at the joiner", async || joiner.connections() > 0).await;
+        joiner.heal();
+    });
 
     silent.iter().for_each(|proxy| proxy.cut(Cut::Reset));
     let mut events = locker.events();
@@ -235,6 +244,21 @@ async fn an_idle_session_gets_past_silent_given_servers_and_its_successor_opens_
     until_event(&mut events, SessionEvent::Expired).await;
     drop(lock(&locker, "/a").await);
     assert_eq!(joiner.sessions().last().copied(), locker.session_id());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn announced_servers_that_are_out_of_reach_do_not_keep_a_session_from_the_given_one() {
+    let mut solo = Solo::start(reconfigurable());
+    let (given, silent) = (solo.proxy(), [(); 4].map(|()| solo.proxy()));
+    locker_through(&given, Locker::builder()).await.close().await;
+    let locker = locker_through(&given, Locker::builder()).await;
+    for proxy in &silent {
+        proxy.cut(Cut::Silence);
+        solo.announce(proxy.addr()).await;
+    }
+    catch_up(&locker).await;
+    let tries = || silent.iter().map(Proxy::connections).sum::<usize>();
+    while_cut_off_at(&given, &locker, until("a second round", async || tries() > silent.len())).await;
 }
 
 #[cfg(feature = "tls")]
