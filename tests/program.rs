@@ -405,6 +405,8 @@ async fn threads_that_start_and_abandon_calls_without_pause_cost_no_lock() {
 async fn a_heartbeat_does_not_queue_behind_a_sync_for_each_of_very_many_reads() {
     let world = World::new().await;
     let (locker, proxy) = world.proxied(QUIET).await;
+    // The read of the ensemble's configuration is answered before this one, and then takes none of the places.
+    locker.exists("/").await.unwrap();
     proxy.hold_replies();
     proxy.clear();
     let read = |locker: Locker, key| tokio::spawn(async move { locker.exists(&format!("/{key}")).await });
