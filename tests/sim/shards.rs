@@ -74,8 +74,8 @@ fn members_that_start_together_get_one_plan_and_an_idle_group_sends_only_heartbe
         let record = Record::default();
         let groups = join_all((0..4).map(|_| linked(&zk, 120))).await;
         let mut members = Vec::new();
-        for member in 0..2 {
-            members.push(record.join(&groups[member].0, member));
+        for (member, (group, _)) in groups[..2].iter().enumerate() {
+            members.push(record.join(group, member));
             sleep(Duration::from_millis(100)).await;
         }
         record.until_even(120, &[0, 1]).await;
@@ -188,7 +188,10 @@ impl Stallable {
                 match if healed.load(SeqCst) { 0 } else { fastrand::u8(..8) } {
                     1 => pending().await,
                     2 => a_while.await,
-                    3 => std::panic::resume_unwind(Box::new(a_while.await)),
+                    3 => {
+                        a_while.await;
+                        std::panic::resume_unwind(Box::new(()))
+                    }
                     _ => hold.revoked().await,
                 }
             }
