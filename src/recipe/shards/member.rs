@@ -182,7 +182,9 @@ impl Shards {
                     let (hold, _owning) = (guard.hold(), Owning::start());
                     std::mem::take(&mut is_new).then(count_move);
                     unless(self.revoke_when_due(shard, board, &hold), pin!(run(shard, guard))).await;
-                    if hold.is_revoked() || hold.lost().await != LossReason::Released {
+                    let is_lost =
+                        matches!(hold.check(), Err(Error::Lost { reason, .. }) if reason != LossReason::Released);
+                    if hold.is_revoked() || is_lost {
                         pauses = None;
                         continue;
                     }

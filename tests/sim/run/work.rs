@@ -153,6 +153,8 @@ impl Task {
         limit: Option<Duration>,
         call: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Error> {
+        // On a slow link, a handshake with TLS and SASL may take a new locker longer than its connect timeout.
+        let is_new = self.locker.session_id().is_none();
         let (plan, began, start, outcome) = (&self.run.plan, now(), local_now(), call.await);
         let (took, limit) = (local_now() - start, limit.unwrap_or(Duration::MAX));
         let margin = plan.lag * 2 + Duration::from_micros(10);
@@ -163,7 +165,7 @@ impl Task {
             self.run.judge.flaw(format!("{:?} ended after {took:?}, with a limit of {limit:?}", self.work));
         }
         match &outcome {
-            Err(error @ Error::Unreachable { .. }) if limit.is_zero() && plan.is_only_slow() => {
+            Err(error @ Error::Unreachable { .. }) if limit.is_zero() && plan.is_only_slow() && !is_new => {
                 self.run.judge.flaw(format!("a try gave up on servers that answer: {error}"));
             }
             // A try that has stalled may go by what its locker last knew.
