@@ -138,7 +138,8 @@ also_blocking!(
             self.queues.session.status().session.map(|(_, timeout)| timeout)
         }
 
-        /// Replaces the servers of this locker and its clones. `servers` is a connect string with the same chroot.
+        /// Replaces the servers of this locker and its clones. `servers` is a connect string for the same ensemble, with the same
+        /// chroot. Another ZooKeeper knows neither this locker's session nor the other holders of its locks.
         ///
         /// The session and its holds stay, and so does the present connection until it ends. If the list has
         /// changed, the servers that the ensemble has announced so far are no longer tried. No I/O.

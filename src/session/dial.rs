@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use backon::ExponentialBackoff;
-use futures_util::future::LocalBoxFuture;
+use futures_util::future::{LocalBoxFuture, OptionFuture};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt, stream};
 
@@ -113,8 +113,14 @@ impl<'a> Dialer<'a> {
             }
         };
         let tries = async {
+            // A list that keeps changing must not cut every handshake short. Each round takes in the latest anyway.
+            let mut undisturbed = None;
             loop {
-                if let Some(outcome) = unless(servers.replaced(), self.try_each(resume.as_ref())).await {
+                let replaced = async {
+                    OptionFuture::from(undisturbed.replace(timeout / 2).map(local_sleep)).await;
+                    servers.replaced().await;
+                };
+                if let Some(outcome) = unless(replaced, self.try_each(resume.as_ref())).await {
                     return outcome;
                 }
                 // The new servers are tried at once, and what the old ones met is no longer the reason.

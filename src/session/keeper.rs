@@ -19,7 +19,7 @@ use super::dial::Dialer;
 use super::link::Parting;
 use super::{Config, Health, Link, Mode, Room, Roster, SessionEvent, Sharing, unless};
 use crate::error::{Error, LossReason};
-use crate::time::{Moment, local_sleep, local_timeout};
+use crate::time::{Moment, local_timeout};
 use crate::user_code::log;
 
 /// Between attempts to open a session that a server has refused.
@@ -199,7 +199,9 @@ impl Keeper {
                 if let Some(link) = board.open.take() {
                     link.close(dialer).await;
                 }
-                local_sleep(REFUSAL_PAUSE).await;
+                if local_timeout(REFUSAL_PAUSE, self.servers.replaced()).await.is_some() {
+                    self.health.forget_attempts();
+                }
                 // Callers wait for the next answer, which may be another one, or none.
                 board.post(Ok(None));
             }

@@ -35,6 +35,11 @@ impl Pkcs12 {
         Arc::new(Self { purpose, password, last: Mutex::new(None) })
     }
 
+    /// Whether the password names a file, and `path` does not.
+    pub(super) fn is_swapped_with(&self, path: &Path) -> bool {
+        !path.exists() && Path::new(&self.password).is_file()
+    }
+
     /// `bytes` are from the file at `path`.
     pub(super) fn to_pem(&self, path: &Path, bytes: Vec<u8>) -> Result<String, Cause> {
         let mut last = self.last.lock().unwrap_or_else(PoisonError::into_inner);
@@ -90,7 +95,11 @@ impl Pkcs12 {
 fn trusted(store: &Pkcs12Archive) -> Result<String, Cause> {
     let bags = store.certs.iter().filter(|bag| bag.trusted || store.keys.is_empty());
     let pem = String::from_iter(bags.map(|bag| to_pem("CERTIFICATE", bag.cert.as_der())));
-    if pem.is_empty() { Err("it has no trusted certificate; `keytool -importcert` adds one".into()) } else { Ok(pem) }
+    if pem.is_empty() {
+        Err("it has no trusted certificate; it may be the key store, or else `keytool -importcert` adds one".into())
+    } else {
+        Ok(pem)
+    }
 }
 
 /// The key decides what ACLs allow, so among several none is chosen.

@@ -30,13 +30,21 @@ pub(super) enum Source {
 impl fmt::Debug for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::File(path) | Self::Store(path, _) if !path.to_string_lossy().contains("-----BEGIN") => {
-                write!(f, "file {path:?}")
+            Self::Text(_) => f.write_str("text"),
+            Self::File(path) if may_be_a_key(path) => f.write_str("text"),
+            Self::Store(path, store) if may_be_a_key(path) || store.is_swapped_with(path) => {
+                f.write_str("whose name may be a secret")
             }
-            // Or a key that was given in place of its file's name.
-            _ => f.write_str("text"),
+            Self::File(path) | Self::Store(path, _) => write!(f, "file {path:?}"),
         }
     }
+}
+
+/// Whether this is PEM or Base64 that was given in place of its file's name.
+fn may_be_a_key(path: &Path) -> bool {
+    let text = path.to_string_lossy();
+    let is_base64 = |byte: u8| byte.is_ascii_alphanumeric() || b"+/=\r\n".contains(&byte);
+    text.contains("-----BEGIN") || text.len() >= 64 && text.starts_with(['M', 'L']) && text.bytes().all(is_base64)
 }
 
 impl Source {
@@ -51,6 +59,9 @@ impl Source {
     fn text(&self) -> Result<String, Cause> {
         match self {
             Self::Text(text) => Ok(text.clone()),
+            Self::Store(path, store) if store.is_swapped_with(path) => {
+                Err("give the file first, and then the password".into())
+            }
             Self::Store(path, store) => store.to_pem(path, read_file(path)?),
             Self::File(path) => {
                 let bytes = read_file(path)?;
@@ -62,6 +73,11 @@ impl Source {
 }
 
 fn read_file(path: &Path) -> Result<Vec<u8>, Cause> {
+    // To open a pipe can block for ever.
+    #[cfg(unix)]
+    if path.metadata().is_ok_and(|about| std::os::unix::fs::FileTypeExt::is_fifo(&about.file_type())) {
+        return Err("it is a pipe, and has to be read again for each connection; give a file".into());
+    }
     let mut bytes = Vec::new();
     match File::open(path).and_then(|file| file.take(LONGEST_FILE + 1).read_to_end(&mut bytes)) {
         Ok(size) if size as u64 > LONGEST_FILE => Err("it is larger than 4 MiB".into()),

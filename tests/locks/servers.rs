@@ -39,6 +39,22 @@ async fn new_servers_are_tried_before_the_round_over_the_old_ones_has_ended() {
 }
 
 #[tokio::test]
+async fn a_list_that_keeps_changing_still_lets_a_slow_handshake_finish() {
+    let world = World::new().await;
+    let links = [(); 3].map(|()| world.server.proxy());
+    links.iter().for_each(|link| link.delay(SHORT / 25));
+    let list =
+        |round: usize| format!("{},{}{}", links[0].connect_string(), links[1 + round % 2].connect_string(), world.root);
+    let (locker, mut round) = (Locker::builder().connect_lazy(&list(0)).unwrap(), 0);
+    until("a session", async || {
+        round += 1;
+        locker.set_servers(&list(round)).unwrap();
+        locker.session_id().is_some()
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn junk_and_another_chroot_are_refused_and_change_nothing() {
     let world = World::new().await;
     let ((locker, proxy), other) = (world.proxied(NORMAL).await, world.server.proxy());

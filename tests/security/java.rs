@@ -94,7 +94,11 @@ fn each_wrong_store_is_named_with_its_remedy() {
     let whole = std::fs::read(made("modern.p12")).unwrap();
     std::fs::write(file("half.p12"), &whole[..whole.len() / 2]).unwrap();
     std::fs::copy(made("old.jceks"), file("line\nbreak")).unwrap();
+    shell("mkfifo pipe.p12");
     for (tls, cause) in [
+        (trusting("pipe.p12"), "it is a pipe"),
+        (Tls::from_trust_store("hunter2", made("trust.p12").to_str().unwrap()), "the file first"),
+        (Tls::from_trust_store(format!("MII{}", "hunter2/".repeat(99)), ""), "may be a secret"),
         (Tls::from_trust_store(made("trust.p12"), "hunter3"), "the password is wrong"),
         (Tls::from_trust_store(made("trust.p12"), "hunter2\n"), "white space"),
         (Tls::from_trust_store(made("trust.p12"), "hunter🔒"), "emoji"),

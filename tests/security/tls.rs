@@ -54,6 +54,14 @@ async fn one_bad_server_does_not_keep_us_from_a_good_one() {
 }
 
 #[tokio::test]
+async fn a_refusal_is_forgotten_with_its_server() {
+    let locker = patient().tls(tls_as("ann")).connect_lazy(&SERVER.connect_string()).unwrap();
+    assert_err!(soon(locker.children("/")).await, Error::AuthFailed { .. });
+    locker.set_servers(&secure(&SERVER)).unwrap();
+    soon(locker.children("/")).await.unwrap();
+}
+
+#[tokio::test]
 async fn a_refused_renewal_recovers_once_the_file_is_replaced() {
     let (relay, me) = (Relay::to(&[SERVER.secure_addr().unwrap()]), file("rotating.pem"));
     bundle("ann", &me);

@@ -81,6 +81,11 @@ impl Loaded {
             {
                 "the server's TLS certificate is an authority's; trust a self-signed certificate directly, and without revocation lists".into()
             }
+            Some(rustls::Error::InvalidCertificate(CertificateError::Other(flaw)))
+                if flaw.0.downcast_ref() == Some(&webpki::Error::UnsupportedCertVersion) =>
+            {
+                "the server's TLS certificate is X.509 version 1; trust it directly, or issue it anew as version 3".into()
+            }
             Some(rustls::Error::InvalidCertificate(flaw)) => format!("the server's TLS certificate is invalid: {flaw}"),
             Some(rustls::Error::AlertReceived(alert)) if self.anonymous => {
                 format!("the server refused the TLS handshake ({alert:?}); it may require a client certificate")
