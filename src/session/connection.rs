@@ -62,6 +62,7 @@ pub(crate) struct SessionKey {
 pub(crate) const SILENT: &str = "it does not answer";
 
 /// Why a server gave us no connection.
+#[derive(Debug)]
 pub(crate) enum Rejection {
     /// It is down, out of the quorum, or out of reach. The cause says which, as far as that is known.
     Unavailable(Cause),

@@ -76,7 +76,7 @@ impl<'a> Script<'a> {
             lines,
         };
         for _ in 0..3 {
-            let connection = script.connect(None).await.ok().expect("a session");
+            let connection = script.connect(None).await.expect("a session");
             script.connections.push(connection);
         }
         script.connections[0]
@@ -104,7 +104,7 @@ impl<'a> Script<'a> {
     /// Waits until every server has what has been committed.
     async fn catch_up(&self) {
         for address in &self.addresses {
-            let connection = self.network.connect(address.clone(), None).await.ok().expect("a session");
+            let connection = self.network.connect(address.clone(), None).await.expect("a session");
             connection.close_session().await;
         }
     }
@@ -271,7 +271,7 @@ impl<'a> Script<'a> {
                 // A follower that commits the close during the handshake would hang up without an answer.
                 self.catch_up().await;
                 let gone = matches!(self.connect(Some(who)).await, Err(Rejection::SessionGone));
-                self.connections[who] = self.connect(None).await.ok().expect("a session");
+                self.connections[who] = self.connect(None).await.expect("a session");
                 format!("closed, gone: {gone}")
             }
         };
