@@ -260,7 +260,7 @@ impl<'a> Script<'a> {
             }
             22 => {
                 connection.hang_up();
-                self.connections[who] = self.connect(Some(who)).await.ok().expect("the session");
+                self.connections[who] = self.connect(Some(who)).await.expect("the session");
                 "moved".into()
             }
             _ => {
