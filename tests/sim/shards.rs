@@ -144,6 +144,20 @@ fn a_member_that_leaves_waits_two_seconds_for_a_server_a_planner_or_a_successor(
 }
 
 #[test]
+fn a_large_group_is_read_for_as_long_as_its_slow_servers_answer() {
+    sim::explore(1, |zk: ZooKeeper| async move {
+        let (record, locker) = (Record::default(), Locker::connect(&zk.connect_string()).await.unwrap());
+        let _member = record.join(&locker.shards("/g", 2000).unwrap(), 0);
+        record.until_even(2000, &[0]).await;
+        let (group, link) = linked(&zk, 2000).await;
+        link.delay(T / 9);
+        assert_eq!(group.owners().await.unwrap().into_iter().flatten().count(), 2000);
+        link.cut(Cut::Silence);
+        assert!(matches!(timeout(T, group.owners()).await, Ok(Err(zklock::Error::Unreachable { .. }))));
+    });
+}
+
+#[test]
 fn a_body_that_keeps_failing_starts_ever_more_rarely_and_one_that_an_operator_revokes_at_once() {
     sim::explore(2, |zk: ZooKeeper| async move {
         let (record, locker) = (Record::default(), Locker::connect(&zk.connect_string()).await.unwrap());

@@ -75,7 +75,9 @@ also_blocking!(
 /// All the nodes of the group at `root`.
 pub(super) async fn read(locker: &Locker, root: &str) -> Result<Tree, Error> {
     let (session, mut trees) = (&locker.queues.session, observe_tree(&locker.queues, root.into()));
-    legible(session.while_answered(next(&mut trees)).await.map_err(|waited| session.unreachable(root, waited))??, root)
+    // A large group takes dozens of round trips, and each answer gets it further.
+    let tree = session.while_advancing(next(&mut trees), || Some(session.clock.now())).await;
+    legible(tree.map_err(|waited| session.unreachable(root, waited))??, root)
 }
 
 /// Fails if a node of the group at `root` may not be read. Other nodes there do not matter.
