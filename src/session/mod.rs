@@ -159,8 +159,7 @@ impl Session {
         }
         #[cfg(feature = "sim")]
         crate::sim::address::check_same_machine(&self.servers.given(), &servers)?;
-        let check = |(host, _)| client::check_name(&self.config, host);
-        servers.endpoints().try_for_each(check).map_err(|cause| Error::invalid("connect string", cause))?;
+        client::check_names(&self.config, &servers)?;
         self.servers.replace(servers);
         Ok(())
     }

@@ -31,7 +31,7 @@ use tracing::instrument::WithSubscriber;
 use zookeeper_client as zk;
 
 use super::connection::{Address, Connection, Network, Rejection, SessionKey};
-use super::{Config, Roster};
+use super::{Config, Roster, Servers};
 use crate::error::{Cause, Error, Source};
 use crate::time::Moment;
 
@@ -60,9 +60,10 @@ pub(crate) struct Tcp {
 impl Tcp {
     /// Fails if the settings cannot work.
     pub(crate) fn new(config: Arc<Config>, servers: Arc<Roster>) -> Result<Self, Error> {
+        check_names(&config, &servers.given())?;
         Ok(Self {
             #[cfg(feature = "tls")]
-            tls: config.tls.as_ref().map(|tls| tls.load(&servers.given())).transpose()?.into(),
+            tls: config.tls.as_ref().map(|tls| tls.load()).transpose()?.into(),
             muted: Cell::new(false),
             causes: Causes::default(),
             config,
@@ -85,7 +86,7 @@ impl Tcp {
         }
         #[cfg(feature = "tls")]
         if let (Some(tls), Some(last)) = (&self.config.tls, &mut *self.tls.borrow_mut()) {
-            match tls.load(&self.servers.given()) {
+            match tls.load() {
                 Ok(loaded) => *last = loaded,
                 // Files that are half way through their renewal must not cost a session.
                 Err(error) if session.is_some() => crate::user_code::log!(warn, %error, "using the last TLS settings"),
@@ -241,9 +242,15 @@ fn wants_login(refusal: &Error) -> bool {
     std::error::Error::source(refusal).and_then(|source| source.downcast_ref()) == Some(&zk::Error::AuthFailed)
 }
 
+/// As [`check_name`], for each host of a connect string.
+pub(super) fn check_names(config: &Config, servers: &Servers) -> Result<(), Error> {
+    let check = |(host, _)| check_name(config, host);
+    servers.endpoints().try_for_each(check).map_err(|cause| Error::invalid("connect string", cause))
+}
+
 /// With TLS, the client would panic on a host that no certificate can name.
 #[allow(unused_variables, reason = "only TLS checks names")]
-pub(super) fn check_name(config: &Config, host: &str) -> Result<(), String> {
+fn check_name(config: &Config, host: &str) -> Result<(), String> {
     #[cfg(feature = "tls")]
     if config.uses_tls() && futures_rustls::rustls::pki_types::ServerName::try_from(host).is_err() {
         return Err(format!("no certificate can be valid for {host:?}"));

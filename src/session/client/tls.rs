@@ -15,16 +15,11 @@ use futures_util::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use zookeeper_client as zk;
 
 use crate::error::{Cause, Error};
-use crate::session::Servers;
 use crate::session::connection::Address;
 use crate::tls::{Authorities, Material, NO_KEY, Tls, to_pem};
 
 impl Tls {
-    pub(super) fn load(&self, servers: &Servers) -> Result<Loaded, Error> {
-        // The client would panic on these.
-        if let Some((host, _)) = servers.endpoints().find(|(host, _)| ServerName::try_from(*host).is_err()) {
-            return Err(Error::invalid("connect string", format!("no certificate can be valid for {host:?}")));
-        }
+    pub(super) fn load(&self) -> Result<Loaded, Error> {
         let material = self.read()?;
         let options = options(&material)?;
         let Material { config, authorities, client, .. } = material;
