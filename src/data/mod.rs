@@ -13,6 +13,6 @@ mod updates;
 
 pub use presence::Presence;
 pub use stat::Stat;
-pub(crate) use tree::observe_tree;
 pub use tree::{Tree, TreeChange};
+pub(crate) use tree::{observe_in_tree, observe_tree};
 pub use updates::Updates;

@@ -7,6 +7,7 @@ mod audience;
 mod mirror;
 mod snapshot;
 
+use std::future::ready;
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -50,6 +51,20 @@ pub(crate) fn observe_tree(queues: &Arc<Queues>, root: Arc<str>) -> Updates<Resu
         stream::unfold((queues, unseen, rung), next).boxed()
     };
     Updates::new(stream::once(start).flatten())
+}
+
+/// What `describe` makes of the tree at `root`, now and whenever that differs.
+pub(crate) fn observe_in_tree<T: Clone + PartialEq + Send + 'static>(
+    queues: &Arc<Queues>,
+    root: Arc<str>,
+    describe: impl Fn(Tree) -> Result<T, Error> + Send + 'static,
+) -> Updates<Result<T, Error>> {
+    let mut last = None;
+    let differing = move |tree: Result<Tree, Error>| {
+        let value = tree.and_then(&describe);
+        ready((last.as_ref() != Some(&value)).then(|| last.insert(value).clone()))
+    };
+    Updates::new(observe_tree(queues, root).filter_map(differing))
 }
 
 /// Keeps one reader in the audience, until that has gone or the tree is no longer followed.

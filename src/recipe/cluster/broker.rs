@@ -4,13 +4,12 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::{join_all, ready};
-use futures_util::stream::StreamExt;
+use futures_util::future::join_all;
 use parking_lot::Mutex;
 
 use super::{Cluster, seat};
 use crate::blocking::also_blocking;
-use crate::data::{Tree, Updates, observe_tree};
+use crate::data::{Updates, observe_in_tree};
 use crate::error::Error;
 use crate::fence::transaction::Transaction;
 use crate::lock::reentry::{Access, Scope, forbid_nested_wait};
@@ -218,17 +217,11 @@ impl Roster {
     }
 
     pub(super) fn observe(self, queues: &Arc<Queues>) -> Updates<Result<Vec<BrokerInfo>, Error>> {
-        let mut last = None;
-        let trees = observe_tree(queues, self.0.clone());
-        let differing = move |tree: Result<Tree, Error>| {
-            let brokers = tree.and_then(|tree| tree.needing(|_| true)).and_then(|tree| {
-                let nodes =
-                    tree.children(&self.0).filter_map(|name| Some((name, tree.node(&path::join(&self.0, name))?)));
-                by_id(nodes.map(|(name, (data, stat))| self.describe(name, data.into(), stat.czxid)))
-            });
-            ready((last.replace(brokers.clone()).as_ref() != Some(&brokers)).then_some(brokers))
-        };
-        Updates::new(trees.filter_map(differing))
+        observe_in_tree(queues, self.0.clone(), move |tree| {
+            let tree = tree.needing(|_| true)?;
+            let nodes = tree.children(&self.0).filter_map(|name| Some((name, tree.node(&path::join(&self.0, name))?)));
+            by_id(nodes.map(|(name, (data, stat))| self.describe(name, data.into(), stat.czxid)))
+        })
     }
 
     fn describe(&self, name: &str, data: Vec<u8>, czxid: i64) -> Result<BrokerInfo, Error> {

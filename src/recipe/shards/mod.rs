@@ -9,7 +9,6 @@ mod planner;
 mod report;
 mod tasks;
 
-use std::future::ready;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,7 +19,7 @@ use plan::Plan;
 pub use report::{ShardMember, ShardReport};
 
 use crate::blocking::also_blocking;
-use crate::data::{Updates, observe_tree};
+use crate::data::{Updates, observe_in_tree};
 use crate::error::Error;
 use crate::lock::reentry::{Access, Scope};
 use crate::lock::{Guard, Hold, Participant, Wait};
@@ -129,13 +128,9 @@ also_blocking!(
         /// The [`owners`](Self::owners) now, and after each change. It reads only the nodes that change, and otherwise
         /// behaves as the stream of [`Locker::observe_data`].
         pub fn observe_owners(&self) -> Updates<Result<Vec<Option<Participant>>, Error>> {
-            let (group, mut last) = (self.clone(), None);
-            let differing = move |tree: Result<crate::Tree, Error>| {
-                let owners =
-                    tree.and_then(|tree| report::legible(tree, &group.root)).and_then(|tree| group.owners_in(&tree));
-                ready((last.as_ref() != Some(&owners)).then(|| last.insert(owners).clone()))
-            };
-            Updates::new(observe_tree(&self.locker.queues, self.root.clone()).filter_map(differing))
+            let group = self.clone();
+            let owners = move |tree| group.owners_in(&report::legible(tree, &group.root)?);
+            observe_in_tree(&self.locker.queues, self.root.clone(), owners)
         }
     }
 );
