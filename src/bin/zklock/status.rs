@@ -18,10 +18,10 @@ use crate::vacancy::Vacancy;
 pub(crate) async fn one(locker: &Locker, path: &str, json: bool) -> Result<(), Failure> {
     let participants = locker.participants(path).await?;
     if participants.is_empty() {
-        if let Some(report) = locker.shard_report(path).await? {
-            return print(&group::render(path, &report, json)?);
-        }
         let vacancy = Vacancy::at(locker, path).await?;
+        if let Vacancy::Group(report) = &vacancy {
+            return print(&group::render(path, report, json)?);
+        }
         let line = || json_text(&json!({ "path": path, "participants": [], "vacancy": vacancy.json() }));
         return print(&if json { line() } else { format!("{}: {vacancy}\n", escape(path)) });
     }

@@ -3,14 +3,14 @@
 use std::fmt;
 
 use serde_json::{Value, json};
-use zklock::{Error, Locker};
+use zklock::{Error, Locker, ShardReport};
 
 use crate::text::excerpt;
 
 pub(crate) enum Vacancy {
     Free,
     Missing,
-    Group,
+    Group(ShardReport),
     /// Such as a broker's registration.
     Ephemeral {
         session: i64,
@@ -32,8 +32,8 @@ impl Vacancy {
             return Ok(Self::Ephemeral { session, data: String::from_utf8_lossy(&data).into() });
         } else if children.is_empty() {
             return Ok(Self::Free);
-        } else if locker.shard_report(path).await?.is_some() {
-            return Ok(Self::Group);
+        } else if let Some(report) = locker.shard_report(path).await? {
+            return Ok(Self::Group(report));
         }
         let locks = locker.survey(path).await?.locks;
         let idle_semaphore = locks.is_empty() && children.iter().all(|name| name == "leases" || name == "locks");
@@ -47,7 +47,7 @@ impl Vacancy {
     pub(crate) fn json(&self) -> Value {
         match self {
             Self::Free => json!({ "state": "free" }),
-            Self::Group => json!({ "state": "group" }),
+            Self::Group(_) => json!({ "state": "group" }),
             Self::Missing => json!({ "state": "missing" }),
             Self::Ephemeral { session, data } => {
                 json!({ "state": "ephemeral", "session": format!("{session:#x}"), "data": data })
@@ -63,7 +63,7 @@ impl fmt::Display for Vacancy {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Free => write!(f, "free"),
-            Self::Group => {
+            Self::Group(_) => {
                 write!(f, "a group of shards, which `status` shows; the lock of shard 0 is `shards/0` below it")
             }
             Self::Missing => write!(f, "no such node"),
