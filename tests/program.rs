@@ -1,6 +1,6 @@
 //! The program around a locker: its subscribers, wakers and forks, and its limits.
 //!
-//! These change the whole process, so each test runs itself in a process of its own.
+//! These change the whole process, so such a test runs itself in a process of its own.
 
 #[macro_use]
 mod support;
@@ -31,13 +31,9 @@ async fn alone(name: &str, test: impl AsyncFnOnce(World<'static>)) {
     if rerun_input().is_some() {
         return test(World::new().await).await;
     }
-    passes(&mut rerun(name, ""));
-}
-
-fn passes(test: &mut std::process::Command) {
-    let output = test.output().unwrap();
+    let output = rerun(name, "").output().unwrap();
     let said = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.success() && said.contains("1 passed"), "{said}");
+    assert!(output.status.success() && said.contains("1 passed"), "{}: {said}", output.status);
 }
 
 /// Calls a function for each event of zklock and of its ZooKeeper client.
@@ -333,32 +329,55 @@ async fn a_thread_that_ends_releases_its_hold_on_zookeeper_and_on_a_store() {
     .await;
 }
 
+/// A DNS in which `zk1.invalid` to `zk3.invalid` have the addresses `127.0.SUBNET.1` to `127.0.SUBNET.3`.
+///
+/// nss_wrapper cannot stand in for it, since that crashes if several threads look up names after its file has changed.
+#[cfg(target_os = "linux")]
+mod dns {
+    use std::ffi::{CStr, CString, c_char, c_int};
+    use std::sync::atomic::{AtomicU8, Ordering};
+
+    use nix::libc::{RTLD_NEXT, addrinfo, dlsym};
+
+    pub(super) static SUBNET: AtomicU8 = AtomicU8::new(0);
+
+    type Lookup = unsafe extern "C" fn(*const c_char, *const c_char, *const addrinfo, *mut *mut addrinfo) -> c_int;
+
+    /// Takes the place of the C library's function in this program.
+    #[unsafe(no_mangle)]
+    unsafe extern "C" fn getaddrinfo(
+        name: *const c_char,
+        service: *const c_char,
+        hints: *const addrinfo,
+        found: *mut *mut addrinfo,
+    ) -> c_int {
+        // SAFETY: A name is null or a C string.
+        let text = (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) }.to_string_lossy());
+        let number = text.as_deref().and_then(|text| text.strip_prefix("zk")?.strip_suffix(".invalid"));
+        let address =
+            number.and_then(|last| CString::new(format!("127.0.{}.{last}", SUBNET.load(Ordering::SeqCst))).ok());
+        // SAFETY: The next function of this name is the C library's, and has this type.
+        let lookup: Lookup = unsafe { std::mem::transmute(dlsym(RTLD_NEXT, c"getaddrinfo".as_ptr())) };
+        // SAFETY: These are the caller's arguments, or a C string that outlives the call.
+        unsafe { lookup(address.as_ref().map_or(name, |address| address.as_ptr()), service, hints, found) }
+    }
+}
+
 /// As in Kubernetes, where a server that restarts gets a new address and nothing answers at the old one.
 #[cfg(target_os = "linux")]
 #[tokio::test]
 async fn a_holder_follows_names_to_their_new_addresses() {
-    let Some(hosts) = rerun_input() else {
-        let dir = tempfile::tempdir().unwrap();
-        let hosts = dir.path().join("hosts");
-        std::fs::write(&hosts, "127.0.0.1 localhost\n").unwrap();
-        let mut command = rerun("a_holder_follows_names_to_their_new_addresses", hosts.to_str().unwrap());
-        return passes(command.env("LD_PRELOAD", "libnss_wrapper.so").env("NSS_WRAPPER_HOSTS", &hosts));
-    };
     let world = World::new().await;
     let port = world.server.proxy().addr().port();
     let serve = |step: u8| {
-        let lines = [1, 2, 3].map(|name| format!("127.0.{step}.{name} zk{name}.invalid\n"));
-        // The library reads the file again only if its time has changed by a second.
-        std::fs::write(&hosts, lines.concat() + "127.0.0.1 localhost\n").unwrap();
-        let time = std::time::UNIX_EPOCH + Duration::from_secs(step.into());
-        std::fs::File::open(&hosts).unwrap().set_modified(time).unwrap();
+        dns::SUBNET.store(step, Ordering::SeqCst);
         let start =
             |name| zklock_testcontainers::Proxy::start_on(([127, 0, step, name], port).into(), world.server.addr());
         [1, 2, 3].map(|name| start(name).unwrap())
     };
     let mut proxies = vec![serve(1)];
     let servers = [1, 2, 3].map(|name| format!("zk{name}.invalid:{port}")).join(",") + &world.root;
-    let locker = Locker::connect(&servers).await.expect("`make test` installs libnss-wrapper");
+    let locker = Locker::connect(&servers).await.unwrap();
     let (guard, mut events) = (lock(&locker, "/a").await, locker.events());
     for step in 2..4 {
         let new = serve(step);
