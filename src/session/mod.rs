@@ -297,6 +297,11 @@ impl Session {
         Err(Duration::from_millis(waited.as_millis() as u64).max(limit))
     }
 
+    /// How long the slowest recent write or `sync` took.
+    pub(crate) fn latency(&self) -> Duration {
+        self.health.latency()
+    }
+
     /// The error of a call whose time has run out while it waited for the servers.
     pub(crate) fn unreachable(&self, path: &str, waited: Duration) -> Error {
         let lately = (waited / 2).min(self.config.session_timeout / 4);

@@ -69,6 +69,36 @@ fn a_join_or_a_leave_costs_a_shard_under_two_round_trips_and_a_crash_a_few_after
 }
 
 #[test]
+fn a_leave_costs_no_more_round_trips_when_each_answer_takes_two_seconds() {
+    const SLOW: Duration = Duration::from_secs(2);
+    for slow in ["link", "disk"] {
+        sim::explore(20, |zk: ZooKeeper| async move {
+            let (record, mut members, mut links) = (Record::default(), Vec::new(), Vec::new());
+            for member in 0..3 {
+                let (group, link) = linked(&zk, 6).await;
+                members.push(record.join(&group, member));
+                links.push(link);
+                record.until_even(6, &Vec::from_iter(0..=member)).await;
+            }
+            match slow {
+                "link" => links.iter().for_each(|link| link.delay(SLOW)),
+                // A write can find the disk busy with another, and then takes two syncs.
+                _ => zk.slow_disk((SLOW - ROUND_TRIP) / 2).unwrap(),
+            }
+            sleep(T.mul_f64(1.0 + fastrand::f64())).await;
+            // Another member leaves, and then the planner.
+            let start = Instant::now();
+            members.remove(1).leave().await;
+            record.until_even(6, &[0, 2]).await;
+            members.remove(0).leave().await;
+            record.until_even(6, &[2]).await;
+            let (gaps, most) = (gaps(&record, start), (SLOW * 2).div_duration_f64(ROUND_TRIP));
+            assert!(gaps.len() == 2 + 3 && gaps.iter().all(|gap| *gap <= most), "{slow}: {gaps:?}");
+        });
+    }
+}
+
+#[test]
 fn members_that_start_together_get_one_plan_and_an_idle_group_sends_only_heartbeats() {
     sim::explore(2, |zk: ZooKeeper| async move {
         let record = Record::default();

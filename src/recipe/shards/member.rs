@@ -23,8 +23,10 @@ use crate::telemetry::{Owning, count_move};
 use crate::time::back_off;
 use crate::user_code::log;
 
-/// How long a member that leaves waits for each step towards its successors.
+/// How long a member that leaves waits for each step towards its successors, unless the servers are slow.
 const PATIENCE: Duration = Duration::from_secs(2);
+/// The longest of those steps is a new plan, which is seen within this many answers.
+const ANSWERS_PER_STEP: u32 = 6;
 /// Before a shard starts again after trouble. A body that has run for the longest pause gets the first again.
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(20);
@@ -109,7 +111,8 @@ impl Shards {
         // To leave is to remove the presence. The member stays a candidate, since it may be the one to plan for that.
         // If the group has another count now, no body may work beside its members for a moment longer.
         board.post(Orders { quit: matches!(outcome, Err(Error::InvalidInput { .. })), ..Orders::default() });
-        let removal = session.clock.timeout(PATIENCE, presence.remove()).map(|removed| removed.is_some()).shared();
+        let removal =
+            session.clock.timeout(self.patience(), presence.remove()).map(|removed| removed.is_some()).shared();
         let (successors, mut ended) = (self.await_successors(removal.clone(), &name, plans), pin!(tasks.count()));
         let hand_over = async {
             if unless(successors, &mut ended).await.is_none() {
@@ -142,16 +145,22 @@ impl Shards {
     /// so that slow servers do not cut a hand-over short: the `removal` of its presence, a plan without it, and their queueing.
     async fn await_successors(&self, removal: impl Future<Output = bool>, name: &str, mut plans: Plans) {
         let clock = self.locker.queues.session.clock;
-        let (mut deadline, mut is_planned) = (removal.await.then(|| clock.now() + PATIENCE), false);
+        let (mut deadline, mut is_planned) = (removal.await.then(|| clock.now() + self.patience()), false);
         while let Some(until) = deadline
             && let Some(Ok(plan)) = clock.timeout(until.since(clock.now()), self.next_plan(&mut plans)).await
         {
             if plan.shares.is_empty() {
                 deadline = None;
             } else if !plan.shares.contains_key(name) && !std::mem::replace(&mut is_planned, true) {
-                deadline = Some(clock.now() + PATIENCE);
+                deadline = Some(clock.now() + self.patience());
             }
         }
+    }
+
+    /// How long one step of a leave may take, at the speed that the servers have shown lately.
+    fn patience(&self) -> Duration {
+        let session = &self.locker.queues.session;
+        (session.latency() * ANSWERS_PER_STEP).min(session.config.session_timeout).max(PATIENCE)
     }
 
     /// While the plan is missing or unreadable, the last one stands. Cancel safe.
