@@ -9,17 +9,13 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt, stream};
 
 use super::connection::{Address, Connection, Network, Rejection, SILENT, SessionKey};
+use super::pace::{Hurry, Pace, Turn};
 use super::roster::{Host, Trust};
 use super::rotation::Rotation;
 use super::{Health, Roster, unless};
 use crate::error::{Cause, Error};
 use crate::time::{Moment, back_off, local_sleep, local_timeout};
 use crate::user_code::log;
-
-/// A handshake with a quick server takes less, also with TLS.
-const QUICK_HANDSHAKE: Duration = Duration::from_millis(1250);
-/// The round trips of TCP, TLS 1.2, ZooKeeper and SASL, and one to spare.
-const HANDSHAKE_TRIPS: u32 = 7;
 
 const UNPROVED: &str =
     "no session of ours has attached there, so it gets no new one unless it is in the connect string";
@@ -38,17 +34,6 @@ pub(super) struct Resume {
     pub(super) hurry: Option<Hurry>,
     /// No handshake starts after this, unless it is the first.
     pub(super) until: Moment,
-}
-
-/// There is a lease to save. Any server may be dead, so no try may use up much of what is left.
-#[derive(Clone, Copy)]
-pub(super) struct Hurry {
-    /// When the lease ends.
-    pub(super) until: Moment,
-    /// The network's.
-    pub(super) round_trip: Duration,
-    /// Whether the last server was left for its silence.
-    pub(super) after_silence: bool,
 }
 
 type Lookup<'a> = LocalBoxFuture<'a, (Host, Result<Vec<Address>, Cause>)>;
@@ -135,33 +120,9 @@ impl<'a> Dialer<'a> {
         }
     }
 
-    /// The longest that a try may take while there is a lease to save.
-    fn hurried(&self, hurry: Hurry, all_tried: bool, others_answer: bool) -> Option<Duration> {
-        let left = Some(hurry.until.since(Moment::now())).filter(|left| !left.is_zero())?;
-        let usual = (self.last_handshake * 2).clamp(self.quick() / 5, self.quick());
-        let affordable = match all_tried {
-            false => self.quick().min(left / 3),
-            true if others_answer || hurry.after_silence => left / 3,
-            // Nothing speaks against a slow network. A longer handshake would leave no time for the write after it.
-            true => left * 2 / 3,
-        };
-        Some(affordable.max(usual).max(hurry.round_trip * HANDSHAKE_TRIPS))
-    }
-
-    fn quick(&self) -> Duration {
-        QUICK_HANDSHAKE.min(self.timeout / 8)
-    }
-
     async fn try_each(&mut self, resume: Option<&Resume>) -> Result<Option<Handshake>, Error> {
         let session = resume.map(|resume| &resume.session);
-        let latency = resume.map_or(Duration::ZERO, |resume| resume.latency);
-        // How long one server is waited for, before the next is tried.
-        let mut patience = self.quick().max(latency * HANDSHAKE_TRIPS);
-        // The same for an announced server once all have had a try. It does not grow, or it would hold up the given ones.
-        let patience_if_announced = patience.max(self.timeout / 5);
-        let hurry = resume.and_then(|resume| resume.hurry);
-        // Whether every server has had one try, and whether one of several has answered one.
-        let (mut all_tried, mut others_answer) = (false, false);
+        let mut pace = Pace::new(self.timeout, self.last_handshake, resume);
         let mut tries = 0;
         let mut attempts = FuturesUnordered::new();
         let (mut refusal, mut disowned, mut give_up_at) = (None::<Error>, false, None);
@@ -194,13 +155,10 @@ impl<'a> Dialer<'a> {
                         Some(session) => attach_to_unproved(self.network, address.clone(), session).boxed_local(),
                         None => self.network.connect(address.clone(), session.cloned()),
                     };
-                let is_given = is_given(&self.hosts, &address);
-                let patience = if all_tried && !is_given { patience_if_announced } else { patience };
+                let wait = pace.begin(self.turn(&address, left_in_round));
                 attempts.push(attempt.map(move |outcome| (address, sent, outcome)));
-                all_tried |= left_in_round == 1;
                 tries += 1;
-                let most = hurry.and_then(|hurry| self.hurried(hurry, all_tried, others_answer));
-                most.map_or(patience, |most| most.min(patience))
+                wait
             } else if let Some(error) = refusal.take_if(|_| session.is_none() && attempts.is_empty()) {
                 return Err(error);
             } else {
@@ -234,27 +192,12 @@ impl<'a> Dialer<'a> {
                 Some((address, _, Err(Rejection::Unavailable(cause)))) => {
                     log!(debug, %address, cause = cause.text, "a server is unavailable");
                     self.health.note_end(&address.to_string(), Some(cause));
-                    others_answer = self.rotation.len() > 1;
+                    pace.note_unavailable(self.rotation.len());
                 }
                 None => {
                     if let Some(silent) = &next {
-                        self.rotation.shun(silent, Moment::now() + patience.min(self.timeout / 5));
+                        self.rotation.shun(silent, Moment::now() + pace.note_silence(self.turn(silent, left_in_round)));
                         self.health.note_end(&silent.to_string(), Some(SILENT.into()));
-                        let may_be_slow = match hurry {
-                            _ if !is_given(&self.hosts, silent) => false,
-                            // A short try proves nothing, unless all the servers are silent.
-                            Some(_) if wait < patience => all_tried && !others_answer && patience < self.timeout / 2,
-                            Some(_) => all_tried,
-                            // The given servers may all be gone, and the session has to outlast their turns.
-                            None if session.is_some() && self.hosts.iter().any(|host| host.1 != Trust::Given) => {
-                                all_tried
-                            }
-                            // Handshakes that overlap lose nothing by haste, so every server is first tried once.
-                            None => session.is_some() || left_in_round <= 2,
-                        };
-                        if may_be_slow {
-                            patience = (patience * 3).min(self.timeout * 2);
-                        }
                         // The wait has been pause enough.
                         if left_in_round == 1 && session.is_some() {
                             self.pauses = pauses(self.timeout);
@@ -264,6 +207,11 @@ impl<'a> Dialer<'a> {
             }
             left_in_round = if next.is_some() { left_in_round - 1 } else { self.start_round(session.is_none()).await };
         }
+    }
+
+    fn turn(&self, address: &Address, left_in_round: usize) -> Turn {
+        let beside_announced = self.hosts.iter().any(|(_, trust)| *trust != Trust::Given);
+        Turn { is_given: is_given(&self.hosts, address), beside_announced, left_in_round }
     }
 
     /// First come all the given servers, and then all the announced ones. Either kind may be silent for good, so after

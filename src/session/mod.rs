@@ -12,6 +12,7 @@ mod dial;
 mod health;
 mod keeper;
 mod link;
+mod pace;
 pub(crate) mod path;
 mod room;
 mod roster;
