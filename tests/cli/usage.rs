@@ -45,6 +45,16 @@ async fn bad_input_is_2_and_names_the_cause() {
 }
 
 #[tokio::test]
+async fn an_empty_variable_is_named_and_turns_no_protection_off() {
+    let site = Site::new().await;
+    for name in ["TLS_CA", "TLS_CERT", "TLS_KEY", "TLS_TRUST_STORE", "TLS_KEY_STORE", "ACL"] {
+        let name = format!("ZKLOCK_{name}");
+        start(site.job("run /a", "touch ran").env(&name, "")).end().await.is(2, &format!("{name} is set but empty"));
+    }
+    assert!(!site.has("ran"));
+}
+
+#[tokio::test]
 async fn a_session_that_the_server_cuts_short_is_warned_of_unless_nothing_runs() {
     let site = Site::new().await;
     let warning = "warning: the servers' maxSessionTimeout has cut --session-timeout from 3600s to 600s";

@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::FalseyValueParser;
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::error::{ContextKind, ContextValue};
+use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 
 pub(crate) const DETECT_VARIABLE: &str = "ZKLOCK_DETECT_DEADLOCKS";
 const BOOKKEEPING: &str = "/zklock";
@@ -63,6 +64,20 @@ pub(crate) struct Cli {
     pub(crate) action: Action,
     #[command(flatten)]
     pub(crate) connection: Connection,
+}
+
+/// Clap blames a flag that nobody typed if that flag's variable is empty, as a template can leave it. To take it
+/// for unset would drop TLS or an ACL without a word.
+pub(crate) fn naming_empty_variable(mut error: clap::Error) -> clap::Error {
+    let mut cli = Cli::command();
+    cli.build();
+    let blamed = error.get(ContextKind::InvalidArg).map(ToString::to_string);
+    let variable = cli.get_arguments().find(|flag| Some(flag.to_string()) == blamed).and_then(|flag| flag.get_env());
+    if let Some(name) = variable.filter(|name| std::env::var_os(name).is_some_and(|value| value.is_empty())) {
+        let tip = format!("{} is set but empty; unset it, or give it a value", name.display());
+        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+    }
+    error
 }
 
 #[derive(Debug, Args)]

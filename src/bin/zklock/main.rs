@@ -25,7 +25,7 @@ use clap::{CommandFactory, FromArgMatches};
 use failure::Failure;
 
 fn main() -> ExitCode {
-    let matches = Cli::command().get_matches();
+    let matches = Cli::command().try_get_matches().unwrap_or_else(|error| args::naming_empty_variable(error).exit());
     let Cli { connection, action } = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     if let Err(failure) = connection.check_support(&matches) {
         return failure.report().into();
