@@ -102,7 +102,9 @@ impl Tls {
 /// As `with_client_auth_cert` of rustls, which refuses X.509 version 1 although servers accept it.
 pub(crate) fn identity(certificate: &Contents, key: &Contents) -> Result<Arc<SingleCertAndKey>, Error> {
     let signer = provider().key_provider.load_private_key(key.private_key()?);
-    let (signer, chain) = (signer.map_err(|error| key.invalid(Cause::of(error)))?, certificate.certificates()?);
+    let kinds = "it is damaged, or of a kind that rustls cannot sign with; use RSA of 2,048 to 8,192 bits and not \
+                 RSA-PSS, EC on P-256, P-384 or P-521, or Ed25519";
+    let (signer, chain) = (signer.map_err(|error| key.invalid(Cause::new(kinds, error)))?, certificate.certificates()?);
     let certified = verifier::public_key(&chain[0]).map_err(|error| certificate.invalid(Cause::of(error)))?;
     if signer.public_key().is_some_and(|public| public != certified) {
         let error = rustls::Error::from(InconsistentKeys::KeyMismatch);

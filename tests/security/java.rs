@@ -110,6 +110,8 @@ fn each_wrong_store_is_named_with_its_remedy() {
         (trusting("line\nbreak"), "-srckeystore './STORE'"),
         (trusting("modern.p12"), "no trusted certificate"),
         (with_key("trust.p12"), "no private key"),
+        (with_key("rsa:1024.p12"), "RSA of 2,048"),
+        (with_key("rsa-pss.p12"), "not RSA-PSS"),
         (Tls::from_ca_file(made("trust.p12")), "give it as a trust store"),
         (Tls::from_ca_file(made("old.jceks")), "keytool -importkeystore"),
         (trusting("trust.p12").client_files(made("v1.pem"), made("eve.key")), "does not belong"),

@@ -16,6 +16,11 @@ openssl pkcs12 -export -nokeys -in ca.pem -out openssl-trust.p12 -passout pass:
 export_ann umlaut.p12 -passout pass:hünter2
 export_ann slow.p12 -iter 1000001 -nomac -certpbe NONE
 
+for kind in rsa:1024 rsa-pss; do
+    openssl req -x509 -newkey $kind -nodes -subj /CN=ann -keyout odd.key -out odd.pem
+    openssl pkcs12 -export -in odd.pem -inkey odd.key -out $kind.p12 -passout pass:hunter2
+done
+
 copy openssl.p12 modern.p12
 copy openssl.p12 legacy.p12 -J-Dkeystore.pkcs12.legacy
 copy openssl.p12 "it's \$(old).jks" -deststoretype jks
