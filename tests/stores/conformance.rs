@@ -354,8 +354,11 @@ pub(crate) async fn insists_on_tls(
     let builder = |limit| zklock::store::Store::builder().connect_timeout(limit);
     let saved = |name| format!("\u{feff}{}", crate::support::pki::pem(name).replace('\n', "\r\n"));
     let from_windows = Tls::from_ca_pem(saved("ca.pem")).client_pem(saved("ann.pem"), saved("ann.key"));
-    let mutex = secure(builder(DEADLINE).tls(from_windows)).unwrap().mutex("secure").unwrap();
-    soon(mutex.lock()).await.unwrap().unlock().await.unwrap();
+    let from_java = Tls::from_trust_store(file("ca.p12"), "hunter2").key_store(file("ann.p12"), "hunter2");
+    for tls in [from_windows, from_java] {
+        let mutex = secure(builder(DEADLINE).tls(tls)).unwrap().mutex("secure").unwrap();
+        soon(mutex.lock()).await.unwrap().unlock().await.unwrap();
+    }
 
     let misled = Tls::from_ca_file(file("rogue.pem")).client_files(file("ann.pem"), file("ann.key"));
     for builder in [builder(DEADLINE).tls(misled), builder(DEADLINE)] {

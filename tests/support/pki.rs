@@ -12,7 +12,8 @@ pub fn tool(command: &mut Command, package: &str) {
     assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
 }
 
-/// `name.pem` and `name.key` for the authorities `ca` and `rogue`, and for those that they signed.
+/// `name.pem` and `name.key` for the authorities `ca` and `rogue`, and for those that they signed. `ca.p12` and `ann.p12`
+/// are PKCS #12 stores with the password `hunter2`.
 /// A static is never dropped, so the directory lies where `cargo clean` finds it.
 static PKI: LazyLock<TempDir> = LazyLock::new(|| {
     let dir = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
@@ -25,6 +26,10 @@ static PKI: LazyLock<TempDir> = LazyLock::new(|| {
             line += &format!(" -CA {issuer}.pem -CAkey {issuer}.key");
             line += " -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1";
         }
+        tool(Command::new("openssl").args(line.split(' ')).current_dir(&dir), "openssl");
+    }
+    for line in ["-nokeys -in ca.pem -out ca.p12", "-in ann.pem -inkey ann.key -out ann.p12"] {
+        let line = format!("pkcs12 -export -passout pass:hunter2 {line}");
         tool(Command::new("openssl").args(line.split(' ')).current_dir(&dir), "openssl");
     }
     dir
