@@ -1,9 +1,8 @@
-//! What the session thread has seen of the servers, so that a caller's error can name the right cause, and its waits fit their speed.
+//! What the session thread has seen of the servers, so that a caller's error can name the right cause.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -17,8 +16,6 @@ const MOST_NAMED: usize = 9;
 pub(crate) struct Health {
     answered: AtomicU64,
     throttled: AtomicU64,
-    /// In microseconds.
-    latency: AtomicU64,
     refusal: Mutex<Option<Error>>,
     /// What the last attempt at each server or name has met, since the last connection. A higher number is later.
     attempts: Mutex<BTreeMap<String, (u64, Cause)>>,
@@ -37,15 +34,6 @@ impl Health {
 
     pub(super) fn note_answer(&self, now: Moment) {
         self.answered.store(now.0, Relaxed);
-    }
-
-    /// How long the slowest recent answer took.
-    pub(super) fn latency(&self) -> Duration {
-        Duration::from_micros(self.latency.load(Relaxed))
-    }
-
-    pub(super) fn set_latency(&self, latency: Duration) {
-        self.latency.store(latency.as_micros() as u64, Relaxed);
     }
 
     pub(super) fn note_throttling(&self, now: Moment) {

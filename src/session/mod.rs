@@ -275,17 +275,35 @@ impl Session {
 
     /// Waits for `work` until no server has answered for the connect timeout. The error is the time waited.
     pub(crate) async fn while_answered<T>(&self, work: impl Future<Output = T>) -> Result<T, Duration> {
-        self.while_advancing(work, || Some(Moment::default())).await
+        self.until_silent_for(self.config.connect_timeout, work).await
     }
 
-    /// The same for work in several steps. `last_step` says when it last got further, or is `None` if
+    /// The same with another `limit` than the connect timeout.
+    pub(crate) async fn until_silent_for<T>(
+        &self,
+        limit: Duration,
+        work: impl Future<Output = T>,
+    ) -> Result<T, Duration> {
+        self.wait_for(work, limit, || Some(Moment::default())).await
+    }
+
+    /// As [`while_answered`](Self::while_answered), for work in several steps. `last_step` says when it last got further, or is `None` if
     /// answers would not help it.
     pub(crate) async fn while_advancing<T>(
         &self,
         work: impl Future<Output = T>,
         last_step: impl Fn() -> Option<Moment>,
     ) -> Result<T, Duration> {
-        let (mut work, start, limit) = (pin!(work), self.clock.now(), self.config.connect_timeout);
+        self.wait_for(work, self.config.connect_timeout, last_step).await
+    }
+
+    async fn wait_for<T>(
+        &self,
+        work: impl Future<Output = T>,
+        limit: Duration,
+        last_step: impl Fn() -> Option<Moment>,
+    ) -> Result<T, Duration> {
+        let (mut work, start) = (pin!(work), self.clock.now());
         let (mut waited, mut more) = (Duration::ZERO, limit);
         while !more.is_zero() {
             if let Some(output) = self.clock.timeout(more, &mut work).await {
@@ -296,11 +314,6 @@ impl Session {
             more = stalled.unwrap_or_default().min(self.health.answered() + limit).since(self.clock.now());
         }
         Err(Duration::from_millis(waited.as_millis() as u64).max(limit))
-    }
-
-    /// How long the slowest recent write or `sync` took.
-    pub(crate) fn latency(&self) -> Duration {
-        self.health.latency()
     }
 
     /// The error of a call whose time has run out while it waited for the servers.

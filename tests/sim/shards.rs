@@ -85,7 +85,8 @@ fn a_leave_costs_no_more_round_trips_when_each_answer_takes_two_seconds() {
                 // A write can find the disk busy with another, and then takes two syncs.
                 _ => zk.slow_disk((SLOW - ROUND_TRIP) / 2).unwrap(),
             }
-            sleep(T.mul_f64(1.0 + fastrand::f64())).await;
+            // In half the runs, no answer has been slow yet.
+            sleep(T.mul_f64(2.0 * fastrand::f64()) * fastrand::u32(..2)).await;
             // Another member leaves, and then the planner.
             let start = Instant::now();
             members.remove(1).leave().await;
@@ -151,9 +152,9 @@ fn a_body_that_ignores_the_request_is_dropped_after_its_grace_and_the_last_membe
 }
 
 #[test]
-fn a_member_that_leaves_waits_two_seconds_for_a_server_a_planner_or_a_successor() {
+fn a_member_that_leaves_waits_three_seconds_for_a_server_and_two_for_a_planner_or_a_successor() {
     sim::explore(3, |zk: ZooKeeper| async move {
-        for lacks in ["a server", "a planner", "a successor"] {
+        for (lacks, wait) in [("a server", 3.0), ("a planner", 2.0), ("a successor", 2.0)] {
             let (record, links, path) = (Record::default(), [zk.proxy(), zk.proxy()], format!("/{lacks}"));
             let mut members = Vec::new();
             for (member, link) in links.iter().enumerate() {
@@ -161,15 +162,50 @@ fn a_member_that_leaves_waits_two_seconds_for_a_server_a_planner_or_a_successor(
                 members.push(record.join(&locker.shards(&path, 2).unwrap(), member));
                 record.until_even(2, &Vec::from_iter(0..=member)).await;
             }
+            // Answers that were slow a moment ago change nothing.
+            links.iter().for_each(|link| link.delay(T / 9));
+            sleep(T / 4).await;
+            links.iter().for_each(|link| link.delay(Duration::ZERO));
+            sleep(T / 4).await;
             // The first member is the planner.
             let (leaver, cut) = (usize::from(lacks == "a planner"), usize::from(lacks == "a successor"));
             links[cut].cut(Cut::Silence);
             let (start, leaving) = (Instant::now(), tokio::spawn(members.remove(leaver).leave()));
             record.until(|turns| !turns.running.contains_key(&leaver)).await;
-            assert!((2.0..2.2).contains(&start.elapsed().as_secs_f64()), "{lacks}: {:?}", start.elapsed());
+            assert!((wait..wait + 0.2).contains(&start.elapsed().as_secs_f64()), "{lacks}: {:?}", start.elapsed());
             leaving.await.unwrap();
-            assert!(start.elapsed() < Duration::from_millis(3200), "{lacks}: {:?}", start.elapsed());
+            assert!(start.elapsed().as_secs_f64() < wait + 1.2, "{lacks}: {:?}", start.elapsed());
         }
+    });
+}
+
+#[test]
+fn a_leaver_whose_slow_servers_fall_silent_still_flushes_under_its_hold() {
+    sim::explore(10, |zk: ZooKeeper| async move {
+        let (record, (group, link), (other, other_link)) =
+            (Record::default(), linked(&zk, 2).await, linked(&zk, 2).await);
+        let _planner = record.join(&other, 0);
+        record.until_even(2, &[0]).await;
+        let flushed = Arc::new(AtomicBool::new(false));
+        let flag = flushed.clone();
+        let leaver = record.join_with(&group, 1, move |_, hold| {
+            let flushed = flag.clone();
+            async move {
+                hold.revoked().await;
+                sleep(T / 11).await;
+                flushed.store(hold.check().is_ok(), SeqCst);
+            }
+        });
+        record.until_even(2, &[0, 1]).await;
+        link.delay(T / 10);
+        sleep(T.mul_f64(fastrand::f64())).await;
+        other_link.cut(Cut::Silence);
+        let leaving = tokio::spawn(leaver.leave());
+        // The removal of its presence is answered, and then nothing more.
+        sleep(T * 2 / 9).await;
+        link.cut(Cut::Silence);
+        leaving.await.unwrap();
+        assert!(flushed.load(SeqCst));
     });
 }
 

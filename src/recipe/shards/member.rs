@@ -23,10 +23,13 @@ use crate::telemetry::{Owning, count_move};
 use crate::time::back_off;
 use crate::user_code::log;
 
-/// How long a member that leaves waits for each step towards its successors, unless the servers are slow.
+/// A member that leaves waits for the removal of its presence until no server has answered for this long. At the default
+/// session timeout, servers that are so slow grant no locks.
+const LONGEST_SILENCE: Duration = Duration::from_secs(3);
+/// How long it then waits for each step towards its successors, unless that removal was slow.
 const PATIENCE: Duration = Duration::from_secs(2);
-/// The longest of those steps is a new plan, which is seen within this many answers.
-const ANSWERS_PER_STEP: u32 = 6;
+/// The longer of those steps is a new plan, which takes no longer than this many removals.
+const REMOVALS_PER_STEP: u32 = 3;
 /// Before a shard starts again after trouble. A body that has run for the longest pause gets the first again.
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(20);
@@ -112,7 +115,7 @@ impl Shards {
         // If the group has another count now, no body may work beside its members for a moment longer.
         board.post(Orders { quit: matches!(outcome, Err(Error::InvalidInput { .. })), ..Orders::default() });
         let removal =
-            session.clock.timeout(self.patience(), presence.remove()).map(|removed| removed.is_some()).shared();
+            session.until_silent_for(LONGEST_SILENCE, presence.remove()).map(|removed| removed.is_ok()).shared();
         let (successors, mut ended) = (self.await_successors(removal.clone(), &name, plans), pin!(tasks.count()));
         let hand_over = async {
             if unless(successors, &mut ended).await.is_none() {
@@ -141,26 +144,22 @@ impl Shards {
         self.locker.presence(&self.path_of_member(name), data).await
     }
 
-    /// Returns once the member with this `name` can expect no more successors. Each step towards them has its own time,
-    /// so that slow servers do not cut a hand-over short: the `removal` of its presence, a plan without it, and their queueing.
+    /// Returns once the member with this `name` can expect no more successors. The `removal` of its presence shows how slow
+    /// the servers are now, and so how long to wait for a plan without this member, and then for its successors to queue.
     async fn await_successors(&self, removal: impl Future<Output = bool>, name: &str, mut plans: Plans) {
         let clock = self.locker.queues.session.clock;
-        let (mut deadline, mut is_planned) = (removal.await.then(|| clock.now() + self.patience()), false);
+        let (start, is_removed) = (clock.now(), removal.await);
+        let patience = PATIENCE.max(clock.now().since(start) * REMOVALS_PER_STEP);
+        let (mut deadline, mut is_planned) = (is_removed.then(|| clock.now() + patience), false);
         while let Some(until) = deadline
             && let Some(Ok(plan)) = clock.timeout(until.since(clock.now()), self.next_plan(&mut plans)).await
         {
             if plan.shares.is_empty() {
                 deadline = None;
             } else if !plan.shares.contains_key(name) && !std::mem::replace(&mut is_planned, true) {
-                deadline = Some(clock.now() + self.patience());
+                deadline = Some(clock.now() + patience);
             }
         }
-    }
-
-    /// How long one step of a leave may take, at the speed that the servers have shown lately.
-    fn patience(&self) -> Duration {
-        let session = &self.locker.queues.session;
-        (session.latency() * ANSWERS_PER_STEP).min(session.config.session_timeout).max(PATIENCE)
     }
 
     /// While the plan is missing or unreadable, the last one stands. Cancel safe.
@@ -213,16 +212,27 @@ impl Shards {
     }
 
     /// Asks a body to end once the shard is another's, and that member has queued. A successor that is slow or
-    /// stalled thus interrupts nothing.
+    /// stalled thus interrupts nothing. But the wait for it must not use up the lease that the body needs for its flush.
     async fn revoke_when_due(&self, shard: u32, board: &Board, hold: &Hold) -> Infallible {
         while !board.orders.lock().quit {
             board.until(|orders| !orders.share.contains(&shard)).await;
             let other_orders = board.until(|orders| orders.quit || orders.share.contains(&shard));
-            if unless(other_orders, Box::pin(self.locker.queues.rival_of(hold))).await.is_some() {
+            let due = unless(running_out(hold), self.locker.queues.rival_of(hold));
+            if unless(other_orders, Box::pin(due)).await.is_some() {
                 break;
             }
         }
         hold.revoke();
         pending().await
+    }
+}
+
+/// Returns once only a tenth of the session timeout is left of the lease of `hold`.
+async fn running_out(hold: &Hold) {
+    let least = hold.lease().grace() / 10;
+    while let Some(spare) = hold.lease().remaining().ok().and_then(|left| left.checked_sub(least))
+        && !spare.is_zero()
+    {
+        hold.clock().sleep(spare).await;
     }
 }

@@ -149,7 +149,7 @@ impl Shards {
     /// again with a new hold, after a pause that grows from 0.2 to 20 s.
     ///
     /// After `shutdown` the member leaves, and asks each body to end once its successor has queued. It waits at most 2 s for a planner, and
-    /// as long for successors, or longer if the servers are slow. The call returns when all bodies have ended. It waits through outages and session expiry.
+    /// as long for successors, or longer if the servers are slow, but not until its lease runs out. The call returns when all bodies have ended. It waits through outages and session expiry.
     ///
     /// The bodies run side by side within this future, so none may block. Work that a body spawns is not dropped with it, and has to
     /// watch the hold itself.

@@ -124,7 +124,6 @@ impl Connections {
 
     pub(super) fn note_latency(&self, exchange: Exchange, write: bool) {
         self.patience.borrow_mut().answered(exchange.latency(), write, exchange.answered);
-        self.health.set_latency(self.patience().latency());
     }
 
     pub(super) fn note_opening(&self) {
