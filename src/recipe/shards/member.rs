@@ -230,9 +230,7 @@ impl Shards {
 /// Returns once only a tenth of the session timeout is left of the lease of `hold`.
 async fn running_out(hold: &Hold) {
     let least = hold.lease().grace() / 10;
-    while let Some(spare) = hold.lease().remaining().ok().and_then(|left| left.checked_sub(least))
-        && !spare.is_zero()
-    {
+    while let Some(spare) = hold.valid_for().checked_sub(least).filter(|spare| !spare.is_zero()) {
         hold.clock().sleep(spare).await;
     }
 }

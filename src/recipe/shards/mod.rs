@@ -144,12 +144,13 @@ impl Shards {
 
     /// Joins the group, and runs `body` for each shard that this member gets, until `shutdown` is done. Every call is a member of its own.
     ///
-    /// A body works until [`Hold::revoked`], which comes when the next owner has queued. It then flushes and returns. It is
+    /// A body works until [`Hold::revoked`], which comes when the next owner has queued, or sooner if the lease runs low. It then flushes and returns. It is
     /// dropped if it takes longer than the [grace](Self::with_grace), or if its hold is lost. One that panics or returns unasked starts
     /// again with a new hold, after a pause that grows from 0.2 to 20 s.
     ///
     /// After `shutdown` the member leaves, and asks each body to end once its successor has queued. It waits at most 2 s for a planner, and
-    /// as long for successors, or longer if the servers are slow, but not until its lease runs out. The call returns when all bodies have ended. It waits through outages and session expiry.
+    /// as long for successors, or longer if the servers are slow. The call returns when all bodies have ended. It waits through outages
+    /// and session expiry.
     ///
     /// The bodies run side by side within this future, so none may block. Work that a body spawns is not dropped with it, and has to
     /// watch the hold itself.
