@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 #[cfg(feature = "sim")]
 use crate::sim::machine::VirtualClock;
-use crate::time::{Moment, ahead_of};
+use crate::time::{Moment, ahead_of, real_sleep};
 use crate::{platform, thread};
 
 /// It belongs to a locker or a store, and to their locks and leases, on whichever thread those are used.
@@ -52,7 +52,7 @@ impl Clock {
             _ if thread::is_forked() => {}
             // Tokio's timer is large, and the futures of every lock would otherwise keep room for it.
             Self::Tokio if tokio_keeps_its_own_time() => Box::pin(tokio::time::sleep(span)).await,
-            Self::Real | Self::Tokio => _ = platform::sleep(span).await,
+            Self::Real | Self::Tokio => real_sleep(span).await,
             #[cfg(feature = "sim")]
             Self::Virtual(clock) => clock.sleep(span).await,
         }

@@ -3,8 +3,8 @@
 use std::cell::Cell;
 use std::ops::Add;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::task::{Context, Wake};
 use std::time::Duration;
 
@@ -12,12 +12,12 @@ use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Fuse};
 use parking_lot::Mutex;
-use tokio::sync::mpsc;
+use tokio::sync::{Notify, mpsc};
 
 use crate::clock::Clock;
 pub(crate) use crate::clock::local_sleep;
-use crate::thread;
-use crate::user_code::contain;
+use crate::user_code::{contain, contain_waker};
+use crate::{platform, thread};
 
 /// A reading of the clock that keeps counting while the system is suspended, in nanoseconds.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -48,6 +48,29 @@ pub(crate) fn back_off(first: Duration, longest: Duration) -> ExponentialBackoff
     // The jitter adds up to as much again.
     let pauses = ExponentialBuilder::new().with_min_delay(first.min(longest) / 2).with_max_delay(longest / 2);
     pauses.with_jitter().without_max_times().build()
+}
+
+/// A timer on the system's clock.
+///
+/// Setting a timer wakes the timers' thread, and most are deadlines that are dropped within a round trip. So a long
+/// one first waits for a tick that it shares with all the others, and is set only if it outlasts that.
+pub(crate) async fn real_sleep(span: Duration) {
+    const TICK: Duration = Duration::from_millis(200);
+    static TICKS: Notify = Notify::const_new();
+    static IS_TICKING: AtomicBool = AtomicBool::new(false);
+
+    let timer = platform::sleep(span);
+    if span > TICK {
+        let tick = contain_waker(Box::pin(TICKS.notified()));
+        if !IS_TICKING.swap(true, SeqCst) {
+            run_on_timers(platform::sleep(TICK).map(|_| {
+                IS_TICKING.store(false, SeqCst);
+                TICKS.notify_waiters();
+            }));
+        }
+        tick.await;
+    }
+    timer.await;
 }
 
 /// Runs `work` on whichever thread wakes it, which after a [`Clock::sleep`] is the timers' own. It must never block.
