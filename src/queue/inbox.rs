@@ -116,6 +116,11 @@ impl Inboxes {
         self.0.lock().get(path).cloned()
     }
 
+    /// At how many paths the locker has contenders.
+    pub(super) fn len(&self) -> usize {
+        self.0.lock().len()
+    }
+
     pub(super) fn leave(&self, path: &str, id: Id, failure: oneshot::Sender<Error>) {
         self.tell(path, Command::Leave(id, (failure, Unfinished::new())));
     }

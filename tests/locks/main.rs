@@ -26,6 +26,7 @@ mod loss;
 mod moves;
 mod multi;
 mod mutex;
+mod new_keys;
 mod observers;
 mod own_store;
 mod participants;

@@ -13,6 +13,7 @@ mod group;
 mod history;
 mod lease;
 mod locker_nodes;
+mod new_keys;
 mod paused_store;
 mod reconnects;
 mod run;

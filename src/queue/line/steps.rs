@@ -29,7 +29,8 @@ impl Line {
     /// The server picks the number, unless the member is a downgrade and has its writer's.
     pub(super) fn create(&mut self, link: &Rc<Link>, id: Id, number: Option<i32>, (space, acl): (Space, Rc<[Acl]>)) {
         let Some(member) = self.members.get_mut(id) else { return };
-        member.owes_child |= number.is_none() && link.guess_missing(&self.lock.path);
+        let makes_locker_node = number.is_none() && link.guess_missing(&self.lock.path, self.sweeper.marks());
+        member.owes_child |= makes_locker_node && link.config.container_parents;
         let (kind, data) = (member.request.kind, member.request.data.clone());
         // A permit's node has to come after the one in the turnstile.
         let alone = member.request.guess.is_some() || kind == Kind::Permit;

@@ -31,6 +31,8 @@ use crate::user_code::log;
 const MOST_SPARED: usize = 32_768;
 /// A parent with at most this many children, among more than this many siblings, is taken to be that of one key.
 const FEW: i32 = 8;
+/// How many nodes are worked on at a time, so that a burst of removals holds up no lock for long.
+const ROUND: usize = 2048;
 
 /// What becomes of a locker's idle locker nodes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -167,7 +169,9 @@ impl Sweeper {
             join_all(spared.iter().map(|path| link.unmark(path))).await;
             self.to_spare.lock().retain(|path| !spared.contains(path));
 
-            let due = self.register.lock().deepest_due();
+            // A round takes two round trips, and so does a new key. Rounds grow with the callers, or those would win.
+            let count = ROUND.max(4 * self.inboxes.len());
+            let due = self.register.lock().deepest_due(count);
             join_all(rules::batches(&link.chroot, &due, |path| path).map(|batch| self.remove(&link, batch))).await;
         }
     }
@@ -252,7 +256,7 @@ impl Sweeper {
 
     /// The node at `path` has gone, so its parent may go too. If we removed it, `parent` is that parent's `Stat`.
     fn gone(&self, link: &Link, register: &mut Register, path: &str, parent: Option<&Stat>) {
-        link.forget_acl(path);
+        link.note_gone(path);
         register.finish(path);
         // A lock's own node comes due when that lock is idle.
         if let Some(above) = path::parent(path).filter(|above| !self.is_in_use(above)) {

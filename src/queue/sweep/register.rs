@@ -12,8 +12,9 @@ use crate::time::Moment;
 const KEPT: usize = 16;
 /// Any other is due once it has been idle for this long.
 const IDLE: Duration = Duration::from_secs(60);
-/// With more locks than this, the oldest are due at once.
-const MOST: usize = 10_000;
+/// With more locks than this, the oldest are due at once. New keys keep coming while those go, so this leaves room
+/// below the 10,000 that users are promised.
+const MOST: usize = 8000;
 /// So that nodes go in batches, the limit is undercut by this many, and a timer is late by [`SLACK`].
 const HEADROOM: usize = 256;
 const SLACK: Duration = Duration::from_secs(1);
@@ -21,8 +22,6 @@ const SLACK: Duration = Duration::from_secs(1);
 const MOST_LOOKS: u8 = 8;
 /// How long a parent waits for a child that the locker is still using.
 const PATIENCE: Duration = Duration::from_secs(24 * 3600);
-/// How many nodes are worked on at a time.
-const ROUND: usize = 2048;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(in crate::queue) enum Role {
@@ -177,11 +176,11 @@ impl Register {
         !self.due.is_empty()
     }
 
-    /// Some of the due paths that have the most names. They stay due.
-    pub(super) fn deepest_due(&self) -> Vec<Arc<str>> {
+    /// At most `count` of the due paths that have the most names. They stay due.
+    pub(super) fn deepest_due(&self, count: usize) -> Vec<Arc<str>> {
         let deepest = self.due.last_key_value().map(|((depth, _), _)| *depth);
         let level = self.due.keys().rev().take_while(|(depth, _)| Some(*depth) == deepest);
-        level.take(ROUND).map(|(_, path)| path.clone()).collect()
+        level.take(count).map(|(_, path)| path.clone()).collect()
     }
 
     /// `None` if the lock has been used again.
@@ -216,8 +215,9 @@ mod tests {
     fn drain(register: &mut Register) -> Vec<String> {
         let mut paths = Vec::new();
         while register.has_due() {
-            paths
-                .extend(register.deepest_due().iter().inspect(|path| _ = register.finish(path)).map(|p| p.to_string()));
+            paths.extend(
+                register.deepest_due(9).iter().inspect(|path| _ = register.finish(path)).map(|p| p.to_string()),
+            );
         }
         paths
     }
@@ -242,7 +242,7 @@ mod tests {
             register.remember(format!("/{key}").into(), Role::Lock, Moment(key as u64));
             while register.excess() > 0 {
                 register.take_due(Moment(key as u64));
-                for path in register.deepest_due() {
+                for path in register.deepest_due(MOST) {
                     looks += 1;
                     register.postpone(&path, Moment(key as u64));
                 }

@@ -1,7 +1,7 @@
 //! Turning the [outbox](super::outbox) into as few requests as any server takes.
 //!
 //! One failing step fails a whole multi. So after a refusal, each member of a batch is sent again by
-//! itself, and gets the answer that is its own.
+//! itself, and gets the answer that is its own. It may then take its place behind a caller that came a moment later.
 
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -13,6 +13,7 @@ use tokio::sync::oneshot::Sender;
 
 use super::Link;
 use super::books::Voucher;
+use super::directories::Guessed;
 use super::outbox::Unsent;
 use super::requests::{LONGEST_BATCH, lengths};
 use crate::session::connection::STEP_BYTES;
@@ -62,7 +63,9 @@ impl Link {
 
         let deletes = split(deletes, LONGEST_BATCH, |delete| step + delete.path.len());
         flights.extend(deletes.map(|batch| link().delete_all(batch).boxed_local()));
-        flights.extend(parents.into_iter().map(|path| link().make_container(path).boxed_local()));
+        let limit = if parents.len() > 1 && self.parents.may_batch_guesses() { LONGEST_BATCH } else { 0 };
+        let size = |node: &Guessed| 2 * (step + node.path.len()) + self.config.stored_size(&self.config.parent_acl);
+        flights.extend(split(parents, limit, size).map(|batch| link().make_guessed(batch).boxed_local()));
 
         let (together, alone) = self.sort_out(creates);
         let size = |Create { stem, data, acl, .. }: &Create| {
@@ -108,6 +111,7 @@ impl Link {
                             // The next connection's listing shows what was made.
                             self.connections.latest().connection.hang_up();
                         }
+                        self.parents.note_use(create.parent());
                         let _ = create.reply.send(created.ok_or(Fault::Unknown));
                     }
                     return;
@@ -118,7 +122,7 @@ impl Link {
                     return batch.into_iter().for_each(|create| _ = create.reply.send(Err(Fault::Unknown)));
                 }
                 Err(MultiFault { fault: Fault::Unwanted, .. }) => {}
-                Err(_) => self.outbox.parents.note_refusal(),
+                Err(_) => self.parents.note_refused_creates(),
             }
         }
         mark!("a batch of creates is taken apart", batch.len() >= FEWEST_CREATES);
@@ -129,14 +133,9 @@ impl Link {
         let outcome =
             self.create(&create.stem, &create.data, Mode::EphemeralSequential, &create.acl, &create.voucher).await;
         if outcome.is_ok() {
-            self.outbox.parents.note_success(create.parent());
+            self.parents.note_use(create.parent());
         }
         let _ = create.reply.send(outcome);
-    }
-
-    /// Whatever goes wrong with it, the create that follows finds out.
-    async fn make_container(self: Rc<Self>, path: String) {
-        let _ = self.create_parent(&self.absolute(&path), Mode::Container, false).await;
     }
 
     async fn delete_all(self: Rc<Self>, batch: Vec<Delete>) {

@@ -4,6 +4,7 @@
 //! raises its version, and a node that someone makes in its place starts at 0. So a delete at version 1 hits neither.
 
 use std::iter::repeat_n;
+use std::rc::Rc;
 
 use futures_util::future::join_all;
 
@@ -17,6 +18,12 @@ pub(crate) const MARK: i32 = 1;
 
 pub(crate) fn is_marked(stat: &Stat) -> bool {
     (stat.version, stat.mzxid, stat.data_length, stat.ephemeral_owner) == (MARK, stat.czxid, 0, 0)
+}
+
+/// A locker node, or a parent of one, that is [probably missing](super::parents).
+pub(super) struct Guessed {
+    pub(super) path: String,
+    pub(super) marked: bool,
 }
 
 impl Link {
@@ -52,12 +59,41 @@ impl Link {
         Ok(())
     }
 
+    /// Makes all of `nodes` or none. It is not repeated: a contender whose locker node is still missing makes that itself.
+    pub(super) async fn make_guessed(self: Rc<Self>, nodes: Vec<Guessed>) {
+        let steps = |Guessed { path, marked }: &Guessed| {
+            let (mode, acl) = (self.parent_mode(), self.config.parent_acl.clone());
+            let mark = marked.then(|| Op::SetData { path: path.clone(), data: Vec::new(), version: None });
+            [Op::Create { path: path.clone(), data: Vec::new(), mode, acl }].into_iter().chain(mark)
+        };
+        let paths = nodes.iter().map(|node| &*node.path);
+        match self.try_multi(&Vec::from_iter(nodes.iter().flat_map(steps)), || true).await {
+            Ok(_) => paths.for_each(|path| self.parents.note_made(path)),
+            // A server checks the parent's ACL before it looks whether the node is there.
+            Err(MultiFault { fault, .. }) => {
+                self.parents.note_wrong_guess(paths, matches!(fault, Fault::NodeExists | Fault::NoAuth));
+            }
+        }
+    }
+
+    /// Forgets what the session knows of the locker node or parent at `path`, which has been removed.
+    pub(crate) fn note_gone(&self, path: &str) {
+        self.parents.note_gone(path);
+        self.forget_acl(path);
+    }
+
     /// Creates a locker node or a parent, at an absolute `path`.
-    pub(super) async fn create_parent(&self, path: &str, mode: Mode, marked: bool) -> Result<(), Fault> {
+    async fn create_parent(&self, path: &str, mode: Mode, marked: bool) -> Result<(), Fault> {
         let acl = self.acl_for(path, &self.config.parent_acl).await?;
-        if !marked || self.create_at_version(self.relative(path), &[], mode, &acl, MARK as usize).await?.is_none() {
+        let has_mark =
+            marked && self.create_at_version(self.relative(path), &[], mode, &acl, MARK as usize).await?.is_some();
+        if !has_mark {
             let shape = Shape::new(true, path.len());
             self.write(shape, || true, |connection| connection.create(path, &[], mode, &acl)).await?;
+        }
+        // A guess would fail under an ACL that forbids the mark.
+        if has_mark == marked && path.len() > self.chroot.len() {
+            self.parents.note_made(self.relative(path));
         }
         // The contender that comes next need not read it back.
         let inherits = self.config.node_acl.is_empty() && (marked || mode == Mode::Container);

@@ -39,6 +39,7 @@ pub(crate) use inherit::{AclOf, Acls};
 pub(crate) use leases::Demand;
 use leases::Leases;
 use outbox::Outbox;
+use parents::Parents;
 pub(crate) use requests::{MultiFault, batches};
 use standing::StandingWatches;
 pub(crate) use standing::{Interest, News, Subscription};
@@ -68,6 +69,7 @@ pub(crate) struct Link {
     leases: Leases,
     throttle: Throttle,
     outbox: Outbox,
+    parents: Parents,
     contender_acls: ContenderAcls,
     /// A path has its waiters in only one of these two at a time.
     watches: Watches,
@@ -90,6 +92,7 @@ impl Link {
             connections: Connections::new(handshake, number, keeper.health.clone()),
             throttle: Throttle::new(),
             outbox: Outbox::default(),
+            parents: Parents::new(keeper.config.container_parents),
             contender_acls: ContenderAcls::new(&keeper.config.node_acl),
             watches: Watches::default(),
             standing: StandingWatches::default(),

@@ -18,7 +18,7 @@ use tokio::sync::oneshot;
 use super::Link;
 use super::batch::{Create, Delete, List, Listed};
 use super::books::Voucher;
-use super::parents::Parents;
+use super::directories::Guessed;
 use crate::session::{Acl, Fault, path};
 use crate::time::local_sleep;
 
@@ -35,15 +35,13 @@ pub(super) struct Outbox {
     /// Sent, and not yet in `flights`, which may be in use at that moment.
     departed: RefCell<Vec<LocalBoxFuture<'static, ()>>>,
     flights: RefCell<FuturesUnordered<LocalBoxFuture<'static, ()>>>,
-    pub(super) parents: Parents,
 }
 
 /// In the order in which they go out, so that a listing shows what the writes beside it have done.
 #[derive(Default)]
 pub(super) struct Unsent {
     pub(super) deletes: Vec<Delete>,
-    /// Locker nodes that are probably missing.
-    pub(super) parents: Vec<String>,
+    pub(super) parents: Vec<Guessed>,
     pub(super) creates: Vec<Create>,
     pub(super) lists: Vec<List>,
 }
@@ -72,7 +70,7 @@ impl Link {
         voucher: Voucher,
         alone: bool,
     ) -> Result<(i64, i64), Fault> {
-        let alone = alone || self.outbox.parents.is_doubtful(path::parent_or_root(&stem));
+        let alone = alone || self.parents.is_doubtful(path::parent_or_root(&stem));
         self.post(|unsent, reply| unsent.creates.push(Create { stem, data, acl, voucher, alone, reply })).await
     }
 
@@ -86,13 +84,13 @@ impl Link {
         self.post(|unsent, reply| unsent.lists.push(List { path: path.into(), alone, reply })).await
     }
 
-    /// Has the locker node at `path` made ahead of the next creates, if it is a container that the server
-    /// has probably reaped or never had. Returns whether it does. A locker that inherits has just read the node.
-    pub(crate) fn guess_missing(&self, path: &str) -> bool {
-        let may_guess = self.config.container_parents && !self.config.node_acl.is_empty();
-        let missing = may_guess && self.outbox.parents.remember(path);
-        self.outbox.unsent.borrow_mut().parents.extend(missing.then(|| path.to_owned()));
-        missing
+    /// Has the locker node at `path` and its parents made ahead of the next creates, if they are probably missing, so
+    /// that a new key takes one round trip. Returns whether it does. A locker that inherits has just read the node.
+    pub(crate) fn guess_missing(&self, path: &str, marked: bool) -> bool {
+        let missing = if self.config.node_acl.is_empty() { Vec::new() } else { self.parents.guess(path) };
+        let guessed = missing.iter().map(|path| Guessed { path: path.to_string(), marked });
+        self.outbox.unsent.borrow_mut().parents.extend(guessed);
+        !missing.is_empty()
     }
 
     fn post<T>(&self, add: impl FnOnce(&mut Unsent, oneshot::Sender<T>)) -> impl Future<Output = T> {

@@ -1,58 +1,162 @@
-//! Which locker nodes have lately been in use. No I/O.
+//! What a session has learnt of which locker nodes exist. No I/O.
 //!
-//! It only guides two guesses: whether to make a container ahead of a create, and whether a create is
-//! likely to fail the others in its batch. A wrong guess costs a request, and nothing else.
+//! It only guides guesses: whether to make a locker node ahead of a contender's create, and whether a request is
+//! likely to fail the others in its batch. A wrong guess costs requests, and nothing else.
+//!
+//! Keys come in two kinds: under one node they are new each time, and under another they have long been there. So each
+//! node that we know of has a credit, which says how far to trust that its unknown children are missing.
 
 use std::cell::{RefCell, RefMut};
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::time::Duration;
 
-use crate::session::digest;
+use crate::session::{digest, path};
 use crate::time::Moment;
 
-/// Servers reap empty containers once a minute by default.
+/// How long a container is taken to stay, and a refused batch is remembered. Servers reap containers once a minute by default.
 const MEMORY: Duration = Duration::from_secs(10);
 const MOST_PATHS: usize = 32_768;
+/// A child that we make gives its parent this credit, and each wrong guess takes one. A wrong guess costs a refused
+/// write, and a missed one costs that and two round trips.
+const FULL_CREDIT: u8 = 4;
+
+pub(super) struct Parents {
+    are_containers: bool,
+    learnt: RefCell<Learnt>,
+}
 
 #[derive(Default)]
-pub(super) struct Parents(RefCell<Lately>);
-
-#[derive(Default)]
-struct Lately {
-    until: Moment,
-    /// The hashes of their paths.
-    used: HashSet<u64>,
-    /// Whether a batch of creates was refused, most likely for a missing locker node.
-    refused: bool,
+struct Learnt {
+    since: Moment,
+    /// The credit of each node that probably exists, by the hash of its path.
+    known: HashMap<u64, u8>,
+    /// Until then, a create under an unknown node goes alone, since a batch of creates was refused.
+    creates_apart: Moment,
+    /// Until then, each guessed node is made by itself, since a batch had one that existed.
+    guesses_apart: Moment,
 }
 
 impl Parents {
-    fn lately(&self) -> RefMut<'_, Lately> {
-        let (mut lately, now) = (self.0.borrow_mut(), Moment::now());
-        if lately.until <= now || lately.used.len() >= MOST_PATHS {
-            *lately = Lately { until: now + MEMORY, ..Lately::default() };
+    pub(super) fn new(are_containers: bool) -> Self {
+        Self { are_containers, learnt: RefCell::default() }
+    }
+
+    fn learnt(&self) -> RefMut<'_, Learnt> {
+        let mut learnt = self.learnt.borrow_mut();
+        if learnt.known.len() >= MOST_PATHS || self.are_containers && learnt.since + MEMORY <= Moment::now() {
+            (learnt.known, learnt.since) = (HashMap::new(), Moment::now());
         }
-        lately
+        learnt
     }
 
-    /// Returns whether `path` is new.
-    pub(super) fn remember(&self, path: &str) -> bool {
-        self.lately().used.insert(digest(path))
+    /// The nodes to make, from the top down, so that the one at `path` exists. They count as known from now on.
+    pub(super) fn guess<'a>(&self, path: &'a str) -> Vec<&'a str> {
+        let known = &mut self.learnt().known;
+        let (mut missing, mut credit) = (Vec::new(), None);
+        for node in std::iter::once(path).chain(path::ancestors(path)).chain(["/"]) {
+            credit = known.get(&digest(node)).copied();
+            match credit {
+                None => missing.push(node),
+                Some(_) => break,
+            }
+        }
+        match credit {
+            Some(1..) => {}
+            Some(0) if !self.are_containers => missing.clear(),
+            _ => missing.truncate(1),
+        }
+        missing.reverse();
+        known.extend(missing.iter().map(|node| (digest(node), FULL_CREDIT)));
+        missing
     }
 
-    pub(super) fn note_refusal(&self) {
-        self.lately().refused = true;
+    pub(super) fn note_made(&self, path: &str) {
+        self.learnt().known.extend([path, path::parent_or_root(path)].map(|node| (digest(node), FULL_CREDIT)));
     }
 
-    pub(super) fn note_success(&self, path: &str) {
-        if self.0.borrow().refused {
-            self.remember(path);
+    /// The guessed nodes at `paths` were not made. `existed` says that one of them was there already.
+    pub(super) fn note_wrong_guess<'a>(&self, paths: impl ExactSizeIterator<Item = &'a str> + Clone, existed: bool) {
+        let mut learnt = self.learnt();
+        if existed && paths.len() > 1 {
+            learnt.guesses_apart = Moment::now() + MEMORY;
+        }
+        paths.clone().for_each(|path| _ = learnt.known.remove(&digest(path)));
+        for path in paths {
+            // Each node up to the one whose credit led to the guess.
+            for above in path::ancestors(path).chain(["/"]) {
+                match learnt.known.get_mut(&digest(above)) {
+                    Some(credit) => {
+                        *credit = credit.saturating_sub(1);
+                        break;
+                    }
+                    None if existed => _ = learnt.known.insert(digest(above), 0),
+                    None => {}
+                }
+            }
         }
     }
 
-    /// After a refusal, only the paths that were used lately are batched.
+    /// A contender was made under `path`.
+    pub(super) fn note_use(&self, path: &str) {
+        self.learnt().known.entry(digest(path)).or_default();
+    }
+
+    pub(super) fn note_gone(&self, path: &str) {
+        let known = &mut self.learnt().known;
+        known.remove(&digest(path));
+        if known.capacity() > 64.max(8 * known.len()) {
+            known.shrink_to_fit();
+        }
+    }
+
+    pub(super) fn note_refused_creates(&self) {
+        self.learnt().creates_apart = Moment::now() + MEMORY;
+    }
+
+    /// Whether a create under `path` has to go alone.
     pub(super) fn is_doubtful(&self, path: &str) -> bool {
-        let lately = self.lately();
-        lately.refused && !lately.used.contains(&digest(path))
+        let learnt = self.learnt();
+        Moment::now() < learnt.creates_apart && !learnt.known.contains_key(&digest(path))
+    }
+
+    pub(super) fn may_batch_guesses(&self) -> bool {
+        self.learnt().guesses_apart <= Moment::now()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn all_nodes_below_one_that_has_had_a_new_child_are_guessed_missing_once() {
+        let parents = Parents::new(false);
+        assert_eq!(parents.guess("/orders/1/pay"), ["/orders/1/pay"]);
+        parents.note_wrong_guess(["/orders/1/pay"].into_iter(), false);
+        ["/orders/1", "/orders/1/pay"].into_iter().for_each(|path| parents.note_made(path));
+        assert_eq!(parents.guess("/orders/2/pay"), ["/orders/2", "/orders/2/pay"]);
+        assert_eq!(parents.guess("/orders/2/ship"), ["/orders/2/ship"]);
+        assert_eq!(parents.guess("/orders/2/pay"), [""; 0]);
+        parents.note_gone("/orders/2/pay");
+        assert_eq!(parents.guess("/orders/2/pay"), ["/orders/2/pay"]);
+    }
+
+    #[test]
+    fn keys_that_exist_soon_end_the_guessing_beside_them_and_nowhere_else() {
+        let parents = Parents::new(false);
+        let wrong_guesses = |prefix: &str| {
+            let paths = (0..100).map(|key| format!("{prefix}/{key}/lock"));
+            let guessed = paths.filter(|path| {
+                let guess = parents.guess(path);
+                parents.note_wrong_guess(guess.iter().copied(), true);
+                parents.note_use(path);
+                !guess.is_empty()
+            });
+            guessed.count()
+        };
+        assert_eq!(wrong_guesses("/users"), 1);
+        ["/jobs/new", "/accounts/new"].into_iter().for_each(|path| parents.note_made(path));
+        assert!((1..=FULL_CREDIT.into()).contains(&wrong_guesses("/accounts")));
+        assert_eq!(parents.guess("/jobs/next"), ["/jobs/next"]);
     }
 }
