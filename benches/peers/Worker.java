@@ -30,6 +30,8 @@ public class Worker {
         }
     }
 
+    static final AtomicLong KEYS = new AtomicLong();
+
     record Held(long key, long number, AutoCloseable release) {}
 
     static long numberOf(String node) {
@@ -41,11 +43,11 @@ public class Worker {
         Mutex mutex = new Mutex(client, root + "/" + path);
         switch (recipe) {
             case "NewKey":
-                AtomicLong keys = new AtomicLong();
                 return () -> {
-                    Mutex fresh = new Mutex(client, root + "/" + path + "/" + keys.incrementAndGet());
+                    long key = KEYS.incrementAndGet();
+                    Mutex fresh = new Mutex(client, root + "/" + path + "/" + key);
                     fresh.acquire();
-                    return new Held(keys.get(), fresh.number(), fresh::release);
+                    return new Held(key, fresh.number(), fresh::release);
                 };
             case "MultiLock":
                 List<InterProcessLock> parts = new ArrayList<>(List.of(mutex));

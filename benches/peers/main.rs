@@ -29,7 +29,7 @@ const WORKLOADS: [Workload; 9] = [
     Workload { name: "1,000 waiters in 8 sessions", sessions: 8, tasks: 1000, ..FREE },
     Workload { name: "256 independent locks", tasks: 256, paths: 256, ..FREE },
     Workload { name: "A multi-lock of 32 paths", recipe: Recipe::MultiLock, paths: 32, ..FREE },
-    Workload { name: "A new key under container parents", recipe: Recipe::NewKey, ..FREE },
+    Workload { name: "A new key", recipe: Recipe::NewKey, ..FREE },
     Workload { name: "One permit of a semaphore", recipe: Recipe::Semaphore, ..FREE },
     Workload {
         name: "1,000 cached waiters (turns share a token)",
@@ -39,6 +39,10 @@ const WORKLOADS: [Workload; 9] = [
         ..FREE
     },
 ];
+
+/// It comes last, since the servers go on reaping Curator's containers for minutes.
+const EVER_NEW: Workload =
+    Workload { name: "256 tasks on ever new keys for a minute", recipe: Recipe::NewKey, tasks: 256, ..FREE };
 
 fn main() {
     let arguments: Vec<_> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
@@ -57,14 +61,12 @@ async fn compare(parts: &[String]) {
     // The single server does not sync to disk, so that the clients' own costs show. The ensemble does.
     let servers = ZooKeeper::builder().backend(Backend::Local).jvm_flags(["-Xmx1g"]);
     let server = servers.clone().start().unwrap();
-    let delayed = |name, millis| {
-        let proxy = server.proxy().unwrap();
-        proxy.delay(Duration::from_millis(millis));
-        Network { name, direct: server.connect_string(), proxy: Some(proxy) }
-    };
+    let proxy = server.proxy().unwrap();
+    proxy.delay(Duration::from_millis(40));
+    let far = Network { name: "40 ms", direct: server.connect_string(), proxy: Some(proxy) };
     let loopback = Network { name: "loopback", direct: server.connect_string(), proxy: None };
-    let mut networks = vec![loopback, delayed("2 ms", 2), delayed("40 ms", 40)];
-    let any_ensemble = WORKLOADS.iter().any(|work| wanted(&format!("{}, ensemble", work.name)));
+    let mut networks = vec![loopback, far];
+    let any_ensemble = WORKLOADS.iter().chain([&EVER_NEW]).any(|work| wanted(&format!("{}, ensemble", work.name)));
     let ensemble = any_ensemble.then(|| servers.config("forceSync", "yes").start_ensemble(3).unwrap());
     if let Some(ensemble) = &ensemble {
         let follower = ensemble.addr((ensemble.leader().unwrap() + 1) % 3).unwrap();
@@ -87,8 +89,7 @@ async fn compare(parts: &[String]) {
     text = format!("{}. Rounds: {rounds}.\n\n", text.trim_end_matches(';'));
     for work in WORKLOADS {
         for (network, &round_trip) in networks.iter().zip(&round_trips) {
-            let telling = work.recipe == Recipe::Mutex || network.name != "2 ms";
-            if telling && wanted(&format!("{}, {}", work.name, network.name)) {
+            if wanted(&format!("{}, {}", work.name, network.name)) {
                 let entries = contest(&mut curator, network, work, rounds).await;
                 contests.push(Contest { work, network: network.name, round_trip, entries });
             }
@@ -98,7 +99,6 @@ async fn compare(parts: &[String]) {
     if wanted("growth") {
         text += &growth(&networks[0], rounds).await;
     }
-    drop((curator, networks, ensemble));
     if wanted("local") {
         text += &local::table(&server).await;
     }
@@ -109,6 +109,14 @@ async fn compare(parts: &[String]) {
     if wanted("shards") {
         text += &shards::table(&server, rounds).await;
     }
+    let mut long_contests = Vec::new();
+    for (network, &round_trip) in networks.iter().zip(&round_trips).filter(|(network, _)| network.proxy.is_none()) {
+        if wanted(&format!("{}, {}", EVER_NEW.name, network.name)) {
+            let entries = contest(&mut curator, network, EVER_NEW, rounds).await;
+            long_contests.push(Contest { work: EVER_NEW, network: network.name, round_trip, entries });
+        }
+    }
+    text += &report::tables(&long_contests);
 
     let directory = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("bench");
     std::fs::create_dir_all(&directory).unwrap();
@@ -126,8 +134,14 @@ async fn contest(
 ) -> Vec<(Client, Vec<trial::Outcome>)> {
     let clients = Client::ALL.into_iter().filter(|client| work.is_for(*client));
     let mut entries: Vec<_> = clients.map(|client| (client, Vec::new())).collect();
-    // Curator takes 96 round trips for one such grant.
-    let length = if work.recipe == Recipe::MultiLock && network.proxy.is_some() { 8 * TRIAL } else { TRIAL };
+    let (rounds, length) = match (work.recipe, &network.proxy) {
+        // Curator takes 96 round trips for one such grant.
+        (Recipe::MultiLock, Some(_)) => (rounds, 8 * TRIAL),
+        _ if work.name == EVER_NEW.name => (rounds.div_ceil(3), Duration::from_secs(60)),
+        // The clients are within a few percent of each other, and the machine's speed drifts by more.
+        (_, None) if work.name == FREE.name => (20 * rounds + 1, TRIAL / 8),
+        _ => (rounds, TRIAL),
+    };
     for round in 0..rounds {
         eprint!("{}, {}, round {} of {rounds}:", work.name, network.name, round + 1);
         for turn in 0..entries.len() {

@@ -13,11 +13,13 @@ pub(crate) struct Contest {
     pub(crate) entries: Vec<(Client, Vec<Outcome>)>,
 }
 
-/// The least, the median and the greatest.
+/// The median, between the ends of its 95% confidence interval. With few values, those are the least and the greatest.
 pub(crate) fn spread(values: impl Iterator<Item = f64>) -> [f64; 3] {
     let mut values: Vec<_> = values.collect();
     values.sort_by(f64::total_cmp);
-    [values[0], values[values.len() / 2], values[values.len() - 1]]
+    let count = values.len() as f64;
+    let outside = (count / 2.0 - 0.98 * count.sqrt() - 0.5) as usize;
+    [values[outside], values[values.len() / 2], values[values.len() - 1 - outside]]
 }
 
 /// About three significant digits.
@@ -31,10 +33,13 @@ impl Contest {
         if self.work.hold_ms > 0 { 1e3 / outcome.p50 } else { outcome.per_second }
     }
 
-    /// Speed over Curator's, taken round by round.
-    fn ratio(&self, outcomes: &[Outcome]) -> [f64; 3] {
-        let (_, curator) = self.entries.iter().find(|(client, _)| *client == Client::Curator).unwrap();
-        spread(outcomes.iter().zip(curator).map(|(ours, theirs)| self.speed(ours) / self.speed(theirs)))
+    fn of(&self, wanted: Client) -> &[Outcome] {
+        &self.entries.iter().find(|(client, _)| *client == wanted).unwrap().1
+    }
+
+    /// The speed of `one` over that of `other`, taken round by round.
+    fn ratio(&self, one: Client, other: Client) -> [f64; 3] {
+        spread(self.of(one).iter().zip(self.of(other)).map(|(one, other)| self.speed(one) / self.speed(other)))
     }
 }
 
@@ -42,8 +47,8 @@ pub(crate) fn tables(contests: &[Contest]) -> String {
     let mut text = String::new();
     for group in contests.chunk_by(|a, b| a.work.name == b.work.name) {
         let _ = writeln!(text, "### {}\n", group[0].work.name);
-        text += "| network | client | grants/s | × Curator | p50 ms | p99 ms | requests | round trips | CPU µs |\n";
-        text += "|---|---|--:|--:|--:|--:|--:|--:|--:|\n";
+        text += "| network | client | grants/s | × Curator | zklock × this | p50 ms | p99 ms | requests | round trips | CPU µs | most nodes |\n";
+        text += "|---|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|\n";
         for contest in group {
             for (index, (client, outcomes)) in contest.entries.iter().enumerate() {
                 let median = |field: fn(&Outcome) -> f64| spread(outcomes.iter().map(field))[1];
@@ -58,12 +63,23 @@ pub(crate) fn tables(contests: &[Contest]) -> String {
                     if index == 0 { contest.network.into() } else { String::new() },
                     client.name().into(),
                     range(spread(outcomes.iter().map(|outcome| outcome.per_second))),
-                    if *client == Client::Curator { "1".into() } else { range(contest.ratio(outcomes)) },
+                    if *client == Client::Curator {
+                        "1".into()
+                    } else {
+                        range(contest.ratio(*client, Client::Curator))
+                    },
+                    if *client == Client::Zklock { "1".into() } else { range(contest.ratio(Client::Zklock, *client)) },
                     short(median(|outcome| outcome.p50)),
                     short(median(|outcome| outcome.p99)),
                     proxied(median(|outcome| outcome.requests.unwrap_or_default())),
                     proxied(cycle / contest.round_trip.as_secs_f64()),
                     short(median(|outcome| outcome.cpu_micros)),
+                    outcomes
+                        .iter()
+                        .filter_map(|outcome| outcome.most_nodes)
+                        .max()
+                        .map(|most| most.to_string())
+                        .unwrap_or_default(),
                 ];
                 let _ = writeln!(text, "| {} |", cells.join(" | "));
             }
@@ -81,8 +97,11 @@ pub(crate) fn chart(contests: &[Contest], networks: &[&str]) -> String {
             let Some(column) = networks.iter().position(|network| *network == contest.network) else { continue };
             let (left, title) = (10 + 430 * column, format!("{}, {}", contest.work.name, contest.network));
             let _ = write!(body, r#"<text x="{left}" y="{}" font-weight="bold">{title}</text>"#, height + 18);
-            let ratios: Vec<_> =
-                contest.entries.iter().map(|(client, outcomes)| (client, contest.ratio(outcomes)[1])).collect();
+            let ratios: Vec<_> = contest
+                .entries
+                .iter()
+                .map(|(client, _)| (client, contest.ratio(*client, Client::Curator)[1]))
+                .collect();
             let longest = spread(ratios.iter().map(|(_, ratio)| *ratio))[2];
             for (row, (client, ratio)) in ratios.into_iter().enumerate() {
                 let (x, y, width) = (left + 115, height + 36 + 16 * row, 240.0 * ratio / longest);

@@ -109,6 +109,8 @@ pub(crate) struct Outcome {
     pub(crate) p99: f64,
     pub(crate) requests: Option<f64>,
     pub(crate) cpu_micros: f64,
+    /// With new keys, the most locker nodes that any look has found.
+    pub(crate) most_nodes: Option<i32>,
 }
 
 pub(crate) struct Worker {
@@ -145,10 +147,19 @@ impl Worker {
         let Workload { sessions, tasks, paths, hold_ms, recipe, .. } = work;
         self.ask(&format!("{} {root} {sessions} {tasks} {paths} {hold_ms} {recipe:?}", network.servers()));
         // Long enough for every task to have joined its queue.
-        tokio::time::sleep(Duration::from_millis(400 + 2 * (tasks / paths).min(1500) as u64)).await;
+        let filling = Duration::from_millis(2 * (tasks / paths).min(1500) as u64);
+        tokio::time::sleep(length.min(Duration::from_millis(800)) / 2 + filling).await;
         network.proxy.iter().for_each(Proxy::clear);
         let [start, cpu_before] = numbers(&self.ask("mark"));
-        tokio::time::sleep(length).await;
+        let (mut most_nodes, parent) = (None, format!("{root}/0"));
+        let count_nodes = async {
+            while recipe == Recipe::NewKey && tasks > 1 {
+                most_nodes = most_nodes.max(admin.check_stat(&parent).await.unwrap().map(|stat| stat.num_children));
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+            std::future::pending::<()>().await;
+        };
+        let _ = tokio::time::timeout(length, count_nodes).await;
         let [end, cpu_after] = numbers(&self.ask("mark"));
         let requests =
             network.proxy.as_ref().map(|proxy| proxy.requests().iter().filter(|sent| sent.op != Op::Ping).count());
@@ -182,6 +193,7 @@ impl Worker {
             p99: waits[waits.len() * 99 / 100],
             requests: requests.map(|requests| requests as f64 / count),
             cpu_micros: (cpu_after - cpu_before) as f64 / 1e3 / count,
+            most_nodes,
         }
     }
 }

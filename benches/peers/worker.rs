@@ -14,7 +14,7 @@
 //! | recipe | what a task takes |
 //! |---|---|
 //! | `Mutex`, `Cached` | that mutex, plain or cached |
-//! | `NewKey` | a mutex at a new path below it each time, whose locker node is a container |
+//! | `NewKey` | a mutex at a new path below it each time, at the default settings |
 //! | `MultiLock` | all the mutexes at once |
 //! | `Semaphore` | one of three permits at that path |
 
@@ -63,13 +63,10 @@ impl Session {
         }
     }
 
-    async fn open(client: Client, recipe: Recipe, servers: &str) -> Self {
+    async fn open(client: Client, servers: &str) -> Self {
         let raw = async || zk::Client::connector().with_session_timeout(Duration::from_secs(20)).connect(servers).await;
         match client {
-            Client::Zklock => {
-                let builder = zklock::Locker::builder().container_parents(recipe == Recipe::NewKey);
-                Self::Ours(builder.connect(servers).await.unwrap())
-            }
+            Client::Zklock => Self::Ours(zklock::Locker::connect(servers).await.unwrap()),
             Client::Floor => Self::Floor(raw().await.unwrap()),
             _ => Self::Theirs(raw().await.unwrap()),
         }
@@ -117,7 +114,7 @@ pub(crate) fn run(client: Client) {
     let [sessions, tasks, paths, hold] = [2, 3, 4, 5].map(|index| words[index].parse::<usize>().unwrap());
     let recipe = Recipe::ALL.into_iter().find(|recipe| format!("{recipe:?}") == words[6]).unwrap();
     let runtime = tokio::runtime::Runtime::new().unwrap();
-    let sessions: Vec<_> = (0..sessions).map(|_| runtime.block_on(Session::open(client, recipe, words[0]))).collect();
+    let sessions: Vec<_> = (0..sessions).map(|_| runtime.block_on(Session::open(client, words[0]))).collect();
     let grants = Arc::new(Mutex::new(Vec::new()));
     let spawn = |task: usize| {
         let (session, grants, path) = (sessions[task % sessions.len()].clone(), grants.clone(), task % paths);
@@ -125,8 +122,9 @@ pub(crate) fn run(client: Client) {
         let lock = session.lock(recipe, &name, (0..paths).map(|path| format!("{}/{path}", words[1])));
         runtime.spawn(async move {
             for round in 0.. {
-                let new_key = (recipe == Recipe::NewKey).then(|| format!("{name}/{round}"));
-                let (asked, grants, key) = (now(), &grants, if new_key.is_some() { round } else { path as i64 });
+                let key = if recipe == Recipe::NewKey { round * tasks + task } else { path } as i64;
+                let new_key = (recipe == Recipe::NewKey).then(|| format!("{name}/{key}"));
+                let (asked, grants) = (now(), &grants);
                 let held = |token| async move {
                     let granted = now();
                     if hold > 0 {
