@@ -87,6 +87,8 @@ impl Builder {
     ///
     /// `service` names the servers' principal. It is usually `zookeeper`, to which each server's host
     /// is added. If they all share one principal, write `zookeeper/host`.
+    ///
+    /// The system's GSSAPI library calls the KDC on the locker's own thread, so a slow KDC delays a reconnect.
     #[cfg(feature = "kerberos")]
     pub fn kerberos(mut self, service: impl Into<String>) -> Self {
         self.config.sasl = Some(crate::session::Sasl::Kerberos(crate::session::Principal(service.into())));
@@ -97,6 +99,9 @@ impl Builder {
     /// certificate that either side refuses is [`Error::AuthFailed`]. Needs the feature `tls`.
     ///
     /// If the process has no default rustls provider when the locker connects, aws-lc-rs becomes it.
+    ///
+    /// The locker thus works in a program that also links `ring`. To use another provider, install it before the first
+    /// locker connects. Only the first address of a name that accepts a connection is used.
     #[cfg(feature = "tls")]
     pub fn tls(mut self, tls: crate::Tls) -> Self {
         self.config.tls = Some(tls);
@@ -107,6 +112,14 @@ impl Builder {
     ///
     /// By default, a locker with credentials gives each node the ACL of the node above it, and all rights to
     /// itself. So a protected tree stays protected, and an open one open. A locker without credentials makes open nodes.
+    ///
+    /// To inherit, the locker reads the ACL above a node, which takes one more round trip for each node that it makes.
+    /// A lock in steady use does not wait for that, since its contenders take an ACL that was read within the last
+    /// minute.
+    ///
+    /// The server hides the digests in an ACL from whoever lacks `ADMIN` there, so such an ACL cannot be copied. Unless
+    /// other lockers have only added those digests for themselves, the call fails with [`Error::PermissionDenied`] and
+    /// asks for an explicit ACL.
     pub fn acl(mut self, acl: impl IntoIterator<Item = Acl>) -> Self {
         self.acl = Some(acl.into_iter().collect());
         self
@@ -124,6 +137,22 @@ impl Builder {
     /// By default a locker leaves the nodes of the 16 locks that it used last. It removes those of other locks when they have
     /// been idle for a minute, when it has used more than 10,000, and when it closes. It never removes a node that another kind
     /// of client has made, or that has data, children or an ACL of its own.
+    ///
+    /// These nodes stay too:
+    ///
+    /// - One that has ever had data, or that an earlier release or a call such as [`Locker::create`] has made.
+    /// - One whose ACL forbids writes, or whose parent's ACL forbids deletes.
+    /// - One under which [`Locker::create_sequential`] or [`Locker::presence_sequential`] has taken a number, or in
+    ///   which a locker has seen another client's sequential node. Its numbers would start again.
+    /// - A parent that has had other children than the locker nodes which this locker removed, for the same reason. So
+    ///   that a key's parent can go, a locker also removes the idle locker nodes that others have left under it.
+    /// - One in which a locker has met a kazoo contender, and all that this locker makes from then on. A kazoo `Lock`
+    ///   makes its node only once. With [`Dialect::Kazoo`] a locker removes none.
+    ///
+    /// A crash leaves the nodes that the locker had yet to remove. So does an exit without [`Locker::close`], if
+    /// removing them takes over a second. [`Locker::find_unused`] finds those. A key's parent can also stay if two
+    /// lockers remove its children at the same time, or if one of them locks that parent itself. Only
+    /// [`Locker::find_emptied`] finds such a parent, and flat keys avoid it.
     pub fn keep_locker_nodes(mut self, enabled: bool) -> Self {
         self.keep_locker_nodes = enabled;
         self
@@ -158,6 +187,40 @@ impl Builder {
     ///
     /// By turning this on, you say that none of those is released during the wait, as it could be by
     /// another branch of a `join!` or through a guard that has moved. A wait of under a second costs no request.
+    ///
+    /// Do not have a thread pool take guards and hand them back. Only tokio's `spawn_blocking` is safe for that, since
+    /// each of its jobs counts as a separate caller.
+    ///
+    /// A timeout of over a century, such as `Duration::MAX`, counts as no deadline. A multi-lock also holds the paths
+    /// that it has got so far. The victim is the member that joined its queue last, and never someone who merely waits
+    /// in one of the cycle's queues.
+    ///
+    /// # Cycles that are not broken
+    ///
+    /// Besides those that docs/deadlocks.md lists, a cycle is left alone if:
+    ///
+    /// - A member has a deadline. The cycle ends when that passes.
+    /// - A member waits for a cached mutex behind another caller of its own locker, or for a queue that has run out of
+    ///   sequence numbers to drain. It has no node of its own by which others could see it wait.
+    /// - A member is stopped or cut off. The cycle is broken when it is back, or ends with its session.
+    /// - A member holds more locks than fit its note, which is about 800 with short paths. The note names those whose
+    ///   paths sort first, and the locker logs a warning.
+    ///
+    /// # Method and cost
+    ///
+    /// A caller that has waited for a second, and holds something, writes a note: the ephemeral node
+    /// `waits/<uuid>-note` under the [`bookkeeping_path`](Self::bookkeeping_path). A waiting writer of a read/write
+    /// lock does so even if it holds nothing, because later readers wait behind it. A note costs two writes and a
+    /// watch, and goes when the wait ends.
+    ///
+    /// While a locker has a note, it reads the others whenever they change: at most five times a second, and less often
+    /// if there are thousands. While nothing changes it sends nothing, except to try again on notes that it may not
+    /// read. If it cannot write or list notes, it tries again every session timeout.
+    ///
+    /// A locker that finds a cycle reads every node in it. A note can outlast a caller that has crashed or given up, so
+    /// each other member must also confirm, by a write to its own note, that it still waits. Only then does the victim
+    /// fail. All this takes a second and about eight round trips, so about 9 s when a round trip takes 1 s. The first
+    /// note in a chroot takes four more round trips.
     pub fn detect_deadlocks(mut self, enabled: bool) -> Self {
         self.detect_deadlocks = enabled;
         self
@@ -185,6 +248,17 @@ impl Builder {
     /// Opens a session, and makes the chroot if it is missing. Cancel safe.
     ///
     /// `servers` is a connect string as the JVM client takes it: `zk1:2181,zk2:2181/chroot`.
+    ///
+    /// Spaces, quotes, a trailing comma or slash, `\:` and a `zk://` prefix are fine. A name with several addresses,
+    /// such as a headless service in Kubernetes, stands for all of them.
+    ///
+    /// The chroot goes once, at the end. A mistyped chroot would exclude nobody, so some characters in it are refused:
+    /// white space, invisible characters, quotes, brackets, `,;:|?&#$%\` and look-alikes of ASCII punctuation.
+    ///
+    /// Credentials apply again after each reconnect and in each new session. [`Error::AuthFailed`] comes as soon as a
+    /// refusal is known. A session that is refused at a reconnect keeps trying until it expires, and calls that time
+    /// out meanwhile get that error. If a later session is refused, waiters and new calls fail with it. The locker
+    /// keeps trying, and works again once a server accepts it.
     ///
     /// # Errors
     ///

@@ -33,6 +33,24 @@ use crate::session::{LockerState, Servers, SessionEvent};
 /// locker.close().await;
 /// # Ok(()) }
 /// ```
+///
+/// # Logs
+///
+/// The library logs through `tracing`, under targets that start with `zklock`. These are the main events. For the
+/// feature `metrics`, see docs/runbook.md.
+///
+/// | name | level | fields |
+/// |---|---|---|
+/// | span `acquire` | debug | `path` |
+/// | `queued`, `waiting` | debug | `path`, and `node` or `behind` |
+/// | `granted`, `released` | debug | `path`, `token` |
+/// | `lost` | warn | `path`, `token`, `reason` |
+/// | `deadlock` | warn | `path`, `error` |
+/// | `session changed` | info | `event`, `servers` |
+/// | `leaving a silent server` | warn | `session`, `waited` |
+/// | `the server's maxSessionTimeout has shortened the session timeout` | warn | `asked`, `granted` |
+/// | `idle locker nodes stay, and may pile up`, once | warn | `error` |
+/// | `cannot connect to any server`, once per session timeout | warn | `servers`, `waited`, `cause` |
 #[derive(Debug, Clone)]
 pub struct Locker {
     pub(crate) queues: Arc<Queues>,

@@ -59,6 +59,9 @@ impl<R: Recipe> Reentrant<R> {
 
     /// Undoes one [`acquire`](Self::acquire) of this thread.
     ///
+    /// It works in the destructor of a thread-local. But that may run after the ending thread has released what it had
+    /// acquired, and then there is nothing to undo.
+    ///
     /// # Errors
     ///
     /// [`Error::NotOwner`] if there is none to undo. After the errors of

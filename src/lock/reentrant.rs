@@ -57,6 +57,10 @@ impl<R: Recipe> Reentrant<R> {
     /// It knows nothing of [`Owner`]s: called under a guard from [`lock`](Self::lock), it waits
     /// for ever. Use [`with_lock_as`](Self::with_lock_as) there.
     ///
+    /// A body may run other tasks on its own thread, through a tokio runtime's `block_on` or a `LocalSet`. Those tasks
+    /// are not inside the body, but the future that you pass to `block_on` is. Only tokio says which task is running,
+    /// so do not run the tasks of another executor from within a body: they would count as inside.
+    ///
     /// # Errors
     ///
     /// [`Error::Lost`] if the hold ended before the body did, and those of [`lock`](Self::lock).

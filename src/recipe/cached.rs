@@ -42,6 +42,13 @@ use crate::queue::Attempt;
 /// [Deadlock detection](crate::Builder::detect_deadlocks) does not see a caller that waits for another's turn in
 /// the same locker. A locker that has used half of its room for nodes keeps none after a release, and a full
 /// one gives up those that are idle.
+///
+/// A rival waits two round trips for an idle lock. The node also goes when the connection breaks, after a turn that was
+/// lost or revoked, and after a turn that leaves a transaction unanswered. If the locker may no longer read the locker
+/// node, the server does not tell it of rivals, and they wait until it has been idle for the whole period.
+///
+/// For re-entry, wrap the handle in [`ReentrantMutex::new`](crate::ReentrantMutex::new). To decide for yourself when to
+/// let go of any lock, keep its guard until [`Hold::contended`](crate::Hold::contended) returns.
 pub type CachedMutex = Lock<CachedMutexRecipe>;
 
 #[derive(Debug, Clone)]

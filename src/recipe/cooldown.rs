@@ -24,6 +24,15 @@ also_blocking!(
         /// A lock alone keeps runs from overlapping. This keeps a short job from running once on each host that starts
         /// it at about the same time. Both times are by the servers' clock, and only runs that call this count.
         ///
+        /// The last start is the `mtime` of a persistent stamp, at `cooldowns` under the
+        /// [`bookkeeping_path`](crate::Builder::bookkeeping_path), followed by the lock's path. The stamp is written
+        /// only while the hold's node exists. Its data is `{"identity":…,"period_ms":…,"run":"<uuid>"}`, with the
+        /// longest period that a run has used, or null. A node there without data is no stamp. The locker needs
+        /// `CREATE` and `DELETE` on `cooldowns` and the parents below it, and `READ` and `WRITE` on the stamp.
+        ///
+        /// To allow a run early, pass a period of zero, or delete the stamp. If a wrong clock has put a stamp in the
+        /// future, the next call starts its period again.
+        ///
         /// ```
         /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
         /// # let zk = zklock_testcontainers::ZooKeeper::start()?;

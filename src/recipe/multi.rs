@@ -29,6 +29,9 @@ const READS_IN_FLIGHT: usize = 64;
 /// the hold is lost when any part is. Each path has its own token: see
 /// [`Hold::token_for`](crate::Hold::token_for). For re-entry, use a [`ReentrantMultiLock`].
 ///
+/// If a path is taken, the call first gives back those that sort after it. A [`ReentrantMultiLock`] always takes its
+/// paths one by one, and so does a locker that has used half of its room for nodes.
+///
 /// ```
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
 /// # let zk = zklock_testcontainers::ZooKeeper::start()?;

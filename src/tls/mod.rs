@@ -34,6 +34,35 @@ use crate::error::{Cause, Error};
 /// # let password = "";
 /// let tls = Tls::from_trust_store("/etc/zk/trust.p12", password).key_store("/etc/zk/billing.p12", password);
 /// ```
+///
+/// # Which certificates work
+///
+/// The feature builds rustls with aws-lc-rs, which takes a C compiler and no system library. TLS 1.2 and 1.3 work. Only
+/// the given authorities are trusted; for public ones, name the system's bundle. A server's host must be among its
+/// certificate's subject alternative names.
+///
+/// As in Java, a client certificate may be X.509 version 1, and you can trust a server's own certificate, such as a
+/// self-signed one. That must be in date, and without alternative names its common name must be the host. A locker
+/// passes such connections through an authenticated port on loopback. The stores on etcd, Redis and Kubernetes take no
+/// version 1 certificate, nor an authority's as the server's.
+///
+/// A PKCS #12 store is decrypted again only when it changes. That takes about 4 ms in a release build, or 30 ms with
+/// legacy algorithms.
+///
+/// # When it fails
+///
+/// - `invalid TLS …`: a file is missing or in the wrong format, or its password or key does not fit.
+/// - `not signed by an authority that we were given`: this is the wrong CA file.
+/// - `the server's TLS certificate is invalid`: it has expired, is for another name, or has an RSA key of under 2,048
+///   bits.
+/// - `it may require a client certificate`, or `it may not trust the client certificate`: the server ended the
+///   handshake. The client certificate may also have expired.
+/// - `that port has no TLS`: the connect string has the plain port.
+/// - `no answer … within`: no server is up, or a locker without TLS was given the secure port.
+///
+/// To find the cause, a locker that has no session after 250 ms makes handshakes of its own, and sends the status
+/// command `srvr`. If a handshake is cut off, it also sends that command without TLS. It reports a failure only if no
+/// server accepts.
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct Tls {

@@ -39,6 +39,10 @@ const FIRST_PAUSE: Duration = Duration::from_millis(100);
 /// once. It is not reentrant. A fixed limit is stored nowhere, so every user of the path must pass
 /// the same one.
 ///
+/// It keeps its nodes under `locks` and `leases` in its path, so take no other lock on those two. Callers ask for
+/// permits one at a time, through a mutex at `locks`. So while permits are free, even a try waits there for the callers
+/// ahead of it. When a shared count drops, holders keep their permits, and nobody is granted one beyond the new limit.
+///
 /// ```
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
 /// # let zk = zklock_testcontainers::ZooKeeper::start()?;

@@ -3,7 +3,7 @@
 use serde_json::Value;
 use zklock::{Error, Hold, Locker};
 
-/// Empties the stamp that `identity` has written under `hold`. A node without data is no stamp (docs/recipes.md).
+/// Empties the stamp that `identity` has written under `hold`. A node without data is no stamp.
 pub(super) async fn refund(locker: &Locker, hold: &Hold, bookkeeping: &str, identity: &str) -> Result<(), Error> {
     let stamp = format!("{}/cooldowns{}", bookkeeping.trim_end_matches('/'), hold.path());
     loop {
