@@ -150,6 +150,9 @@ also_blocking!(
         /// Replaces a node's data with `change` of it, and starts again whenever someone else wrote
         /// first. For a missing node `change` gets `None`, and the node is created. Returns what it wrote.
         ///
+        /// Curator stores a `DistributedAtomicLong` as eight bytes, and an integer as four, with the most significant
+        /// first. So a `change` that uses `i64::from_be_bytes` and `to_be_bytes` can run beside Java's `increment()`.
+        ///
         /// ```
         /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
         /// # let zk = zklock_testcontainers::ZooKeeper::start()?;

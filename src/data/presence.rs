@@ -21,6 +21,12 @@ use crate::time::Moment;
 /// this deletes it in the background. It is not a lock: it has no lease and no token, and nothing tells
 /// its owner while it is gone. For that, [register a broker](crate::Broker).
 ///
+/// It never takes over or deletes a node that it can see to be another session's. It logs a warning and waits for that
+/// node to go, as it does for one that its own locker has made in a transaction. Data that someone else writes to its
+/// node stays until the next [`set`](Self::set) or reconnect.
+/// [`Locker::delete_recursive`](crate::Locker::delete_recursive) fails on a tree with a live presence in it, since that
+/// keeps coming back.
+///
 /// ```
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
 /// # let zk = zklock_testcontainers::ZooKeeper::start()?;

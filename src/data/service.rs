@@ -19,6 +19,9 @@ also_blocking!(
         /// nothing. An error is reported once, and the stream looks again every second until it clears.
         /// Waiting for an item is cancel safe.
         ///
+        /// A change costs three requests, two of which return the data. A locker's observers of one path share their
+        /// requests, but a newcomer's first item takes a fresh read.
+        ///
         /// ```
         /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
         /// # let zk = zklock_testcontainers::ZooKeeper::start()?;
@@ -46,6 +49,8 @@ also_blocking!(
         ///
         /// Every change lists them all again. For many children, or for their data, use [`observe_tree`](Self::observe_tree).
         ///
+        /// A change costs three requests, two of which list the children.
+        ///
         /// # Errors
         ///
         /// As [`observe_data`](Self::observe_data).
@@ -59,6 +64,13 @@ also_blocking!(
         ///
         /// The first tree is complete. After that only the nodes that change are read, until a reconnect has
         /// everything read again. A tree may show a part of a transaction, and then a later one has the rest.
+        ///
+        /// A node goes back to an earlier state only if the servers do, and never appears without its parent.
+        ///
+        /// Nothing announces a change of rights, so the observer asks about [unreadable](Tree::unreadable) nodes again
+        /// every second, or less often if there are thousands. Some servers send no event for a new node that the
+        /// locker may not read. It then goes unnoticed until the next reconnect, also by an `observe_children` of the
+        /// tree's root in the same locker.
         ///
         /// ```
         /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -82,6 +94,26 @@ also_blocking!(
         /// As [`observe_data`](Self::observe_data). Below the root, a node that may not be read is no error: the
         /// tree names it as [unreadable](Tree::unreadable). With more than 1,000,000 nodes,
         /// or 256 MiB of paths and data, the item is [`Error::LimitExceeded`] and the stream ends.
+        ///
+        /// # Large trees
+        ///
+        /// A tree has one recursive watch, whose events the server does not replay. So each reconnect reads the whole
+        /// tree again. So does each new reader in the same locker, and the other readers wait for that. A reload keeps
+        /// the old tree until the new one is complete, which takes up to twice the memory for the structure. Unchanged
+        /// data is not kept twice.
+        ///
+        /// The tree is read in batches, and the session's heartbeats go between them. Each batch aims at 512 KiB, by an
+        /// estimate from the last batch and from a sample of every 32nd node. Two layouts can still delay heartbeats on
+        /// a slow link:
+        ///
+        /// - ZooKeeper cannot list one node's children in parts. So spread a large tree over many parents.
+        /// - The sample can miss large nodes, which then all arrive in one batch. It can miss up to 31 in a row, or
+        ///   more if they are scattered among small ones. So keep nodes of hundreds of kilobytes under a parent of
+        ///   their own.
+        ///
+        /// In a debug build on loopback, a tree of 100,000 nodes with 100 bytes each loads in about 3 s and 3,500
+        /// requests, and takes about 280 bytes a node. One change then costs one request, and allocates 6 KiB. `cargo
+        /// test --test large_trees -- --nocapture` prints these figures.
         pub fn observe_tree(&self, path: &str) -> Result<Updates<Result<Tree, Error>>, Error> {
             self.check_path(path)?;
             Ok(observe_tree(&self.queues, path.into()))

@@ -10,6 +10,8 @@ use crate::lock::FencingToken;
 ///
 /// A database has one such table, in `public` as soon as two schemas need it. Other schemas get a view of it, and their
 /// roles need `SELECT`, `INSERT` and `UPDATE` on it. If there are several tables, this merges them.
+///
+/// If the role lacks a right for any of that, the error says which.
 pub const SCHEMA: &str = include_str!("postgres.sql");
 
 /// It returns the highest token, and how many tables there are that keep such tokens.
@@ -26,6 +28,13 @@ const SEVERAL: &str = "several schemas have a table zklock_fences, and each know
 /// It locks the resource's row until the transaction ends, so a transaction that passed cannot
 /// commit after that of a later holder. The token is recorded only if the transaction commits, so commit
 /// one that only reads too. Do not call this inside a savepoint: rolling back to that undoes the check.
+///
+/// With another driver, run this first, and roll back if it returns more than your token:
+///
+/// ```sql
+/// INSERT INTO zklock_fences AS fence VALUES ($1, $2)
+/// ON CONFLICT (resource) DO UPDATE SET token = greatest(fence.token, $2) RETURNING token
+/// ```
 ///
 /// ```no_run
 /// # async fn pay(guard: zklock::Guard, mut db: tokio_postgres::Client) -> Result<(), Box<dyn std::error::Error>> {
@@ -59,6 +68,9 @@ pub async fn check(transaction: &Transaction<'_>, resource: &str, token: Fencing
 }
 
 /// A table whose rows carry a version, for updates that need no lock.
+///
+/// An update succeeds only if the row is still at the version that was read, and raises it by one. Every writer of the
+/// table has to raise it.
 ///
 /// ```no_run
 /// # async fn pay(db: tokio_postgres::Client) -> Result<(), Box<dyn std::error::Error>> {

@@ -30,6 +30,9 @@ use crate::user_code::log;
 /// `LeaderLatch`. Others know a candidate by its locker's [`identity`](crate::Builder::identity), or by its
 /// [own data](Self::with_data). [Other stores](crate::store::Store::election) cannot say who leads.
 ///
+/// On those stores [`leader`](Self::leader), [`participants`](Self::participants), [`observe`](Self::observe) and
+/// [`with_data`](Self::with_data) give [`Error::InvalidInput`], and a lost term is given back sooner than on ZooKeeper.
+///
 /// ```
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
 /// # let zk = zklock_testcontainers::ZooKeeper::start()?;

@@ -64,6 +64,9 @@ also_blocking!(
         /// Deletes those of the `unused` nodes that have not changed, and returns how many. `progress` is told that
         /// number as it grows. Refusals are added to [`Unused::skipped`].
         ///
+        /// It reads each node again just before it deletes it, so it is safe while others contend. `cargo test --test
+        /// large_trees -- --nocapture` prints how long 100,000 nodes take to prune and to list.
+        ///
         /// # Errors
         ///
         /// [`Error::Unreachable`] after the connect timeout. Some nodes may have been deleted by then.

@@ -20,6 +20,14 @@ use crate::session::{Link, Stat, Until};
 /// A candidate in Kafka's controller election. There is no queue: when the controller goes, all
 /// candidates race, and the first to commit wins the next epoch.
 ///
+/// One transaction creates `/controller` and raises the epoch. A term's transactions check that `/controller` exists
+/// and that the epoch's version is unchanged, and otherwise fail with [`Error::ControllerMoved`]. Deleting
+/// `/controller`, or rewriting either node, ends the term. Deleting `/controller_epoch` restarts the epochs and that
+/// version, but fencing tokens keep growing.
+///
+/// docs/elections.md has the nodes' formats. Version 1 of `/controller` is read too. [`with_data`](Self::with_data)
+/// adds the key `data` to it: a string, or an array of bytes if the data is not UTF-8.
+///
 /// ```
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
 /// # let zk = zklock_testcontainers::ZooKeeper::start()?;

@@ -44,6 +44,10 @@ const SHARDS: &str = "shards";
 /// [`Locker::shards`] makes one. Each shard is a mutex, so it never has two valid holds, and each owner's
 /// [token](Hold::token) is greater than the last one's.
 ///
+/// The planner starts from the stored plan. Members that start together get one plan, because it waits until none has
+/// come for 0.2 s, and for at most a second. A newcomer that is slow to queue interrupts nothing. 16,384 shards fit one
+/// locker under a path of 32 bytes, with the chroot.
+///
 /// ```
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
 /// # let zk = zklock_testcontainers::ZooKeeper::start()?;
@@ -148,9 +152,16 @@ impl Shards {
     /// dropped if it takes longer than the [grace](Self::with_grace), or if its hold is lost. One that panics or returns unasked starts
     /// again with a new hold, after a pause that grows from 0.2 to 20 s.
     ///
-    /// After `shutdown` the member leaves, and asks each body to end once its successor has queued. It waits at most 2 s for a planner, and
-    /// as long for successors, or longer if the servers are slow. The call returns when all bodies have ended. It waits through outages
-    /// and session expiry.
+    /// A body is also asked to end if an operator revokes its hold. If its shard is to move and only a tenth of the
+    /// session timeout is left of its lease, it is asked without a successor, so that it can still flush.
+    ///
+    /// After `shutdown` the member leaves, and asks each body to end once its successor has queued. It first waits for
+    /// the servers to confirm that it leaves, unless they are silent for 3 s. Then it waits for the planner, and then
+    /// for its successors. Each of those two waits lasts at most 2 s, or three times as long as the servers took if
+    /// that is longer. After that it asks its bodies to end anyway. The call returns when all bodies have ended. It
+    /// waits through outages and session expiry.
+    ///
+    /// A member whose task has stalled keeps its shards for as long as its session lives.
     ///
     /// The bodies run side by side within this future, so none may block. Work that a body spawns is not dropped with it, and has to
     /// watch the hold itself.
