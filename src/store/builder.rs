@@ -82,6 +82,8 @@ impl Builder {
     }
 
     /// How long `try_lock`, `unlock` and the first contact wait for a server. 10 s by default.
+    ///
+    /// Raise it if a round trip takes over half a second.
     pub fn connect_timeout(mut self, timeout: Duration) -> Self {
         self.timing.connect_timeout = timeout;
         self
@@ -97,6 +99,8 @@ impl Builder {
     /// URL that asks for TLS trusts the authorities that the store's variables name, or else the system's.
     ///
     /// Needs the feature `tls`.
+    ///
+    /// Once TLS has been asked for or offered, a store never drops it.
     #[cfg(feature = "tls")]
     pub fn tls(mut self, tls: crate::Tls) -> Self {
         self.security = Security(Some(tls));
@@ -159,6 +163,13 @@ impl Builder {
     ///
     /// Needs the feature `etcd`.
     ///
+    /// Each contender has an etcd lease and the key `<path>/<etcd lease id>`. The lowest create revision holds, and is
+    /// the token. Each waiter watches the key before its own. That is the layout of `etcdctl lock`, so the two exclude
+    /// each other, though `etcdctl lock /a` also waits for other keys under `/a/`.
+    ///
+    /// A renewal counts only if a quorum read then finds the same Raft term, because a deposed leader may still answer
+    /// keep-alives.
+    ///
     /// # Errors
     ///
     /// [`Error::InvalidInput`] for a bad endpoint or a variable that cannot be followed, and those of [`local`](Self::local).
@@ -180,6 +191,15 @@ impl Builder {
     ///
     /// Needs the feature `redis`.
     ///
+    /// The lock is the key `zklock:<path>`, with a random value and an expiry. The sorted set `zklock-deadlines` keeps
+    /// rivals out if that key is evicted. The set has no expiry, and is why a server that could evict any key is
+    /// refused. `zklock-token` and `zklock-promotion` stay too. The token is a counter that is at least the server's
+    /// clock in microseconds.
+    ///
+    /// A grant or renewal counts only once every replica that the hold has met has it, since a missing one may have
+    /// been promoted. So losing a replica ends the holds, and a silent one blocks grants until Redis's `repl-timeout`
+    /// drops it. A replica that is still loading does not count.
+    ///
     /// # Errors
     ///
     /// [`Error::InvalidInput`] for a bad URL, and those of [`local`](Self::local).
@@ -192,6 +212,10 @@ impl Builder {
     /// must name the same servers.
     ///
     /// Needs the feature `redis`.
+    ///
+    /// A caller holds once a majority has the key and knows the token. Two tries that split the servers may both find
+    /// the lock busy. Each renewal copies the key to servers that lack it. So a hold outlives restarts, if the time
+    /// between them is at least the sum of the `restart_delay`, a third of the TTL and two seconds.
     ///
     /// # Errors
     ///
@@ -221,6 +245,20 @@ impl Builder {
     ///
     /// Needs the feature `postgres`.
     ///
+    /// Services, `~/.pgpass` and `~/.postgresql` apply, but the host must be named. GSS encryption is not used. An
+    /// issued certificate that is checked needs X.509 version 3 and a `subjectAltName`. Of several hosts, the first
+    /// that accepts writes is used.
+    ///
+    /// The lock is a session-level advisory lock on the first 64 bits of the path's SHA-256, and `idle_session_timeout`
+    /// frees that of a silent holder. The path's row in the table marks it as held until its release. Whoever finds a
+    /// mark without a session, or a new timeline, stores the time, and everyone waits a TTL from then. Rows stay, one
+    /// for each path. The token is a counter that is at least the server's clock in microseconds. A grant waits for a
+    /// synchronous standby.
+    ///
+    /// A store opens at most seven connections. Five of them each serve one path. Further locks share the other two,
+    /// are lost together, and poll when they wait. The server has room for about `max_locks_per_transaction` ×
+    /// `max_connections` locks.
+    ///
     /// # Errors
     ///
     /// [`Error::InvalidInput`] for a bad URL, and those of [`local`](Self::local).
@@ -237,6 +275,17 @@ impl Builder {
     /// A path that is a valid name, such as `my-operator`, is its Lease's name. Any other gets one with its hash.
     ///
     /// Needs the feature `kubernetes`.
+    ///
+    /// A name with a hash is `zklock.`, a hint, and 160 bits of the path's SHA-256. That Lease is deleted on release,
+    /// while one that the path names stays. Leases are used as client-go's leader election uses them, so the two
+    /// exclude each other. The token is the resource version.
+    ///
+    /// A rival takes a Lease once it has itself seen no renewal for its duration, so wall clocks need not agree. A
+    /// `try_lock` waits for that if the Lease looks abandoned. A timed call keeps its deadline, but the time that one
+    /// [`Store`] has watched adds up.
+    ///
+    /// The first contact fixes the server and the namespace. Credentials are read again each minute, and credential
+    /// plug-ins work. `HTTPS_PROXY` does not apply. The store obeys a `Retry-After` of up to 60 s, even for renewals.
     ///
     /// # Errors
     ///
@@ -255,6 +304,13 @@ impl Builder {
     /// `CONSUL_CLIENT_KEY` and `CONSUL_TLS_SERVER_NAME` mean what they do to `consul`.
     ///
     /// Needs the feature `consul`.
+    ///
+    /// The lock is the key `<path>/.lock`, held by a session, so zklock and `consul lock` exclude each other. A key
+    /// with other data is refused. The token is the modify index.
+    ///
+    /// A session has no health checks, but it ends when its agent leaves, so it has a lock-delay of one TTL. Consul
+    /// caps that at 60 s, which is why a longer TTL counts as 60 s. Consul refuses a TTL under its `session_ttl_min`,
+    /// by default 10 s. A renewal counts only if a consistent read then finds the key to be ours.
     ///
     /// # Errors
     ///

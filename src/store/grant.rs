@@ -16,6 +16,11 @@ use crate::time::{Moment, off_timers, run_on_timers};
 /// grants the lock. Re-entry, elections and the blocking API then work over it. The last polls your futures
 /// outside any runtime. A [`Transaction`](crate::Transaction) refuses such a guard.
 ///
+/// Implement the trait under `#[zklock::async_trait]`. Name the lock with [`LockId::new`](crate::LockId::new), and make
+/// its errors with [`Error::busy`](crate::Error::busy) and its kin. `ReentrantMutex`, `Election` and
+/// `blocking::AnyMutex` take such a lock with `new`, and an `Arc<dyn DistributedLock>` with `from`. A locker's
+/// cooldowns refuse its holds. `tests/locks/own_store.rs` has a whole fake.
+///
 /// ```
 /// use std::time::{Duration, Instant};
 /// use zklock::{FencingToken, LockId, LossReason, store::Grant};

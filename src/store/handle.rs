@@ -16,6 +16,14 @@ use crate::recipe::Election;
 ///
 /// The connections and renewals of a store with servers run on a thread of its own, which ends once the store, its locks
 /// and its guards have all been dropped. For threads, convert it to a [`blocking::Store`](crate::blocking::Store).
+///
+/// Renewals keep up as long as each answer takes at most a tenth of the TTL. The release of a cancelled call is tried
+/// for one TTL.
+///
+/// A store's callers for one path take turns in memory. Only the first asks the server, or on etcd the first eight, and
+/// a release wakes it. A waiter takes up to half the TTL to notice a silent server, so an earlier deadline is still
+/// [`Error::Busy`]. On Kubernetes and Consul, a store watches 32 held locks and 32 awaited ones. Further holders notice
+/// a removal at their next renewal, and further waiters poll.
 #[derive(Clone)]
 pub struct Store(pub(super) Arc<dyn Service>);
 
@@ -48,6 +56,8 @@ also_blocking!(
     /// Locks and elections, and closing.
     impl Store {
         /// The lock named `path`. Does no I/O. Paths do not nest: `/a` and `/a/b` are unrelated.
+        ///
+        /// Except on Consul, `/a`, `/a/` and `a` are three locks.
         ///
         /// # Errors
         ///
