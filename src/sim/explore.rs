@@ -46,6 +46,8 @@ const REPLACES_THE_HOOK: &str = "each try replaced the panic hook, through which
 /// `ZKLOCK_SIM_SEED=7` runs only that seed. A seed decides the faults, the timing, and what `fastrand` draws on this thread. It cannot
 /// repeat a `select!` that is not `biased`, the order of a `HashMap`, other sources of chance or time, or other threads.
 ///
+/// A loop must sleep if its calls can end without a server, as failed ones and those of a cached mutex do.
+///
 /// # Panics
 ///
 /// At the first seed in which anything on this thread panics, also a task that nobody joins, or a call whose panic is caught.

@@ -25,6 +25,8 @@ const COMMIT_TIMEOUT: Duration = Duration::from_secs(10);
 ///
 /// It does not model TLS, logins, or any ACL but one [`Acl::anyone`](crate::Acl::anyone). A locker that asks for those gets
 /// [`Error::InvalidInput`]. Only zklock's lockers in this process can connect.
+///
+/// It has no limit on the size of a request or a reply.
 #[derive(Clone)]
 pub struct ZooKeeper(Arc<Running>);
 
@@ -49,6 +51,9 @@ impl ZooKeeper {
     /// Starts one server on the real clock, with a thread of its own. It works from any thread or runtime, for async and blocking lockers.
     ///
     /// It grants whatever session timeout a locker asks for, from 200 ms up, so a test can keep its waits short.
+    ///
+    /// It does not follow `tokio::time::pause`, under which your own timeouts would pass at once. For virtual time, use
+    /// [`explore`](super::explore).
     ///
     /// # Panics
     ///

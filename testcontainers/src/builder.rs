@@ -82,6 +82,8 @@ impl Builder {
     }
 
     /// Replaces the JVM's flags, which by default trade throughput for a quick, small start.
+    ///
+    /// For benchmarks, also set `config("forceSync", "yes")`.
     pub fn jvm_flags(mut self, flags: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.jvm_flags = flags.into_iter().map(Into::into).collect();
         self
@@ -106,6 +108,8 @@ impl Builder {
     ///
     /// This sets `forceSync=yes`, and preloads a small library that replaces `fsync` and
     /// `fdatasync` with a wait. Building it takes Linux and `cc`.
+    ///
+    /// A container must be able to load that library, so it needs this machine's architecture and kind of libc.
     pub fn controlled_disk(mut self) -> Self {
         self.controlled_disk = true;
         self.config("forceSync", "yes")
@@ -125,6 +129,9 @@ impl Builder {
 
     /// Insists on Docker, and joins this network, which is made if it is missing. Containers in it reach the
     /// servers at [`ZooKeeper::network_connect_string`] or [`Ensemble::network_connect_string`].
+    ///
+    /// They meet every fault but those of a proxy, which listens only on this machine's loopback. A network that the
+    /// kit has made is removed with its last container, unless the test process is killed.
     pub fn network(mut self, name: impl Into<String>) -> Self {
         self.network = Some(name.into());
         self

@@ -1,4 +1,5 @@
-//! Compiles every Rust block of `docs/`, and runs those that are tests. `build.rs` collects them.
+//! Compiles every Rust block of `docs/` and the README's fragments, and runs those that are tests.
+//! `build.rs` collects them.
 
 #![allow(unused, clippy::redundant_closure, reason = "the blocks are fragments")]
 
@@ -8,15 +9,11 @@
 mod context {
     pub(crate) use std::time::Duration;
 
-    pub(crate) use futures_util::TryStreamExt;
-    pub(crate) use zklock::store::Store;
     pub(crate) use zklock::{Error, FencingToken, Hold, Locker};
-    pub(crate) use zklock_testcontainers::{Cut, Ensemble, ZooKeeper};
 
     pub(crate) type Outcome = Result<(), Box<dyn std::error::Error>>;
 
     pub(crate) const id: i32 = 1;
-    pub(crate) const broker_id: i32 = 1;
 
     pub(crate) fn given<T>() -> T {
         panic!("fragments are compiled, and never run")
@@ -46,19 +43,8 @@ mod context {
     pub(crate) async fn send_orders(_: i32) {}
     pub(crate) async fn serve_clients(_: Hold) {}
 
-    pub(crate) fn edit(old: &[u8]) -> Vec<u8> {
-        old.into()
-    }
-
     pub(crate) async fn withdraw(_: FencingToken) -> Result<i64, Error> {
         Ok(0)
-    }
-
-    pub(crate) async fn register(client: &zookeeper_client::Client, path: &str) -> bool {
-        use zookeeper_client::{Acls, CreateMode, Error};
-        let options = CreateMode::Ephemeral.with_acls(Acls::anyone_all());
-        while !matches!(client.create(path, b"", &options).await, Ok(_) | Err(Error::NodeExists)) {}
-        true
     }
 }
 

@@ -20,6 +20,8 @@ const DEFAULT_IMAGE: &str = "zookeeper:3.9";
 /// `ZKLOCK_TEST_BACKEND` (`docker` or `local`), the variable `ZKLOCK_TEST_IMAGE`. What they ask
 /// for must exist. Without any of them the kit uses Docker if the image `zookeeper:3.9` is there
 /// or can be pulled, and a local process otherwise. Docker needs the default cargo feature `docker`.
+///
+/// The kit makes that choice once per process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Backend {
     /// A container on this machine's Docker engine.

@@ -199,6 +199,10 @@ impl Ensemble {
     /// Silently cuts member `i` from all its peers, both ways, until [`Self::heal`].
     ///
     /// Clients still reach it, and it serves them until it notices, after `syncLimit` ticks.
+    ///
+    /// It needs no root and no firewall. Local members talk through relays in the test process, and a container is
+    /// unplugged from a private network. After a long isolation, containers rejoin only when TCP next retransmits,
+    /// which can take about as long as the isolation lasted.
     pub fn isolate(&self, i: usize) -> Result<()> {
         self.set_isolated(i, true)
     }

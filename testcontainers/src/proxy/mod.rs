@@ -242,6 +242,8 @@ impl Proxy {
     /// Ends on the server every session that has used the proxy. Works during a cut.
     ///
     /// Their ephemeral nodes go, and their clients are told of the expiry when they reconnect.
+    ///
+    /// That gives a holder no warning, so its successor can start first. To test exclusion, use [`Cut::Silence`].
     pub fn expire_sessions(&self) -> Result<()> {
         let (upstream, live) = {
             let state = self.shared.state.lock();
