@@ -1,19 +1,26 @@
-//! Collects the Rust blocks of `docs/` for `manual.rs`.
+//! Collects the Rust blocks of `docs/` and the README for `manual.rs`.
 
 use std::fmt::Write;
 use std::path::PathBuf;
 use std::{env, fs, io};
 
 const DOCS: &str = "../../docs";
+const README: &str = "../../README.md";
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed={DOCS}");
+    println!("cargo::rerun-if-changed={README}");
     let mut code = String::new();
     let mut pages = fs::read_dir(DOCS)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
     pages.sort();
+    pages.push(README.into());
     for page in pages.iter().filter(|page| page.extension().is_some_and(|extension| extension == "md")) {
-        let name = page.file_stem().unwrap_or_default().to_string_lossy().replace('-', "_");
-        let text = fs::read_to_string(page)?.replace("\r\n", "\n");
+        let name = page.file_stem().unwrap_or_default().to_string_lossy().replace('-', "_").to_lowercase();
+        let mut text = fs::read_to_string(page)?.replace("\r\n", "\n");
+        if name == "readme" {
+            // It is a doctest too. The blocks that it ignores there need a feature, or the context.
+            text = text.replace("```rust,ignore\n", "```rust\n");
+        }
         writeln!(code, "mod {name} {{\nuse crate::context::*;\n{}}}", rust_of(&text))?;
     }
     Ok(fs::write(PathBuf::from(env::var("OUT_DIR")?).join("code.rs"), code)?)
