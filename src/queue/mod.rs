@@ -1,5 +1,34 @@
 //! The one protocol: create an ephemeral sequential node under the locker node, wait for the nodes
 //! before it, hold, delete. A recipe only picks a [`Kind`] of node and a [`Rule`].
+//!
+//! # Words
+//!
+//! - The *locker node* is the node at a lock's path. Its children are the queue.
+//! - A *contender* is anyone's ephemeral sequential node in a queue, holding or waiting. Its *turn* has come when no
+//!   earlier one conflicts with it.
+//! - A *line* is one locker's contenders at one path, and the state machine that runs them. Each of them is a *member*.
+//! - An *update* is one pass of a line: it takes in commands, replies and events, and then decides.
+//! - A *hold* is one grant, which can be checked and can be lost. A *guard* owns a hold, and releases it.
+//! - A *zxid* is the id of a ZooKeeper transaction. A node's `czxid` is that of the one that created it, and is its
+//!   fencing token.
+//! - A *multi* is a ZooKeeper request of several steps. Its writes succeed or fail together.
+//! - A *permit* is one share of a semaphore. Curator calls it a lease, so its node is under `leases/`. The *turnstile*
+//!   is the mutex that a semaphore's callers pass through.
+//! - A *seat* is an ephemeral node with a fixed name, such as a controller's. A *claim* is an attempt to take it, and
+//!   its *epoch* is how many holders it has had.
+//! - A *standing watch* fires again and again. ZooKeeper calls it persistent, or recursive if it covers a tree.
+//! - `T` is the session timeout that the server granted.
+//!
+//! # What threads share
+//!
+//! Callers on other threads send the session thread tasks and commands. Besides those, they share with it:
+//!
+//! - Through atomics: each hold's state and the session's lease, so that `check()` never blocks; the locker's room for
+//!   nodes; a semaphore's limit; and whether a path's waiters have a holder to wait for.
+//! - Through a mutex each: a path's inbox; how far a claim has got; a cached mutex's callers and node, so that a turn
+//!   never involves the session thread; the register of idle locker nodes; the nodes to unmark; a presence's latest
+//!   data; and the latest tree that a reader has not taken.
+//! - Through both: the session's id and state, when a server last answered, and what the last attempts to connect met.
 
 mod cache;
 mod claim;

@@ -1,4 +1,7 @@
 //! Trying one server after the other, until one takes the session.
+//!
+//! It tries each address of each name in turn. The session is over once two servers have refused it, once a server
+//! answers with another session, or `7T/5` after the last answer. If there is only one server, its refusal is enough.
 
 use std::collections::BTreeSet;
 use std::time::Duration;

@@ -1,4 +1,8 @@
 //! How long a try at one server is waited for, before the next server is tried. No I/O.
+//!
+//! While there is a lease to save, a try takes about a third of what is left of it at most, or two thirds if nothing
+//! has shown that a server is dead and not just slow. After that, each silent server that may only be slow triples the
+//! time that the next one is given.
 
 use std::time::Duration;
 

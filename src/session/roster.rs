@@ -2,6 +2,10 @@
 //!
 //! An address that the ensemble announces may be out of reach from here, or lead to another ZooKeeper. So the members
 //! that it had at first contact are reached only through the given addresses, which may be a proxy's or a balancer's.
+//!
+//! Members that joined later are tried once every given server has failed, and then in turns with those. Until a
+//! session of ours has attached at such an address, it gets no new session, and its refusals count for nothing. A
+//! locker with logins first attaches there without them.
 
 use std::fmt;
 use std::net::IpAddr;

@@ -90,7 +90,8 @@ impl Campaign {
         let builder = if settings.last_numbers { numbers::preset(builder, settings.seed) } else { builder };
         let builder = builder.config("maxSessionTimeout", (settings.session_timeout * STEADY_FACTOR).as_millis());
         // ZooKeeper 3.8.0 seems to leave a gap in the log of a member that catches up. A snapshot soon covers that
-        // gap, which would otherwise bring deleted nodes back at the next restore.
+        // gap, which would otherwise bring deleted nodes back at the next restore. ZooKeeper has fixed faults
+        // of that kind since, such as ZOOKEEPER-4785.
         let builder = builder.config("snapCount", 1000);
         let ensemble = builder.config("syncLimit", sync_limit).start_ensemble(settings.members);
         let ensemble = ensemble.unwrap_or_else(|error| panic!("{error}"));

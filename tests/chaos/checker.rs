@@ -2,6 +2,25 @@
 //!
 //! Each [rewind](History::rewinds) begins an *era*, and the first era is number 0. A hold is judged only against holds
 //! of its own era.
+//!
+//! - **Exclusion.** No conflicting holds overlap, and no more than two permits. A hold lasts from its grant to its last
+//!   passing `check()` on the host's clock, or to the end that its lease had promised if that ran out.
+//! - **Tokens.** Each is higher than that of every earlier conflicting hold. Turns on one cached node may be equal.
+//! - **Order.** The same goes for a controller's epochs, and for sequence numbers under one locker node. A client reads
+//!   that node's `czxid` after each hold, and a hold for which it gets no answer is left out. No node with an
+//!   overflowed number is granted.
+//! - **No lost update.** Each acknowledged write saw the ones before it, and is in the final value.
+//! - **No stale write.** A register's value grows in step with its version, and no more writes landed than were
+//!   acknowledged or unknown.
+//! - **No leak.** With the tasks ended and the sessions open, no server has an ephemeral node or a watch.
+//!
+//! Closing a session from outside deletes a holder's node without warning. So from that moment, that session's holds
+//! are exempt from the first three properties, but not from those on writes.
+//!
+//! The campaign notes when a rewind killed the servers, and when they served again, which it takes to be at least a
+//! session timeout later. A hold that was granted before the kill is of the old era however long it lasts, since its
+//! node was removed from outside. One that was granted between the two times, or is a later turn on a cached node of
+//! before, must fit into one of the eras that it may be of.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;

@@ -1,4 +1,16 @@
 //! A client process: this test binary again, with its orders in the environment.
+//!
+//! It has one `Locker`, with a proxy of its own to each server. Its tasks take three mutexes, a cached one, five more
+//! whose requests are batched, a read/write lock, a semaphore of two, an election, the controller, a broker's
+//! registration and a group of seven shards. Some attempts are tries, have a short timeout, or are dropped at a random
+//! moment. A timed attempt may fail only with `Busy` or `Unreachable`, and an untimed one never.
+//!
+//! An exclusive holder reads its lock's register and writes one more in a `Transaction`, with no version check. On the
+//! busiest mutex, one holder in 48 does so and the rest release at once. A holder whose lease runs out keeps its guard
+//! for another `T`. It must pass no later check, and its late write must fail.
+//!
+//! The *steady* client's session lasts 5 `T`, so that it outlives a restart of every server. It has few tasks on the
+//! busiest mutex, and meets no fault of its own but one crowd.
 
 use std::iter::repeat_n;
 use std::sync::atomic::{AtomicBool, Ordering};

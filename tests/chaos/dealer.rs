@@ -1,4 +1,7 @@
 //! Chooses the faults of each round.
+//!
+//! A random round has a fault for each of two to four clients and, half the time, one for the servers. They run side by
+//! side, most for up to 1.4 session timeouts.
 
 use std::time::Duration;
 

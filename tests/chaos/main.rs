@@ -1,4 +1,32 @@
-//! The fault campaign, and proof that its checker can fail. docs/fault-campaign.md describes it.
+//! The fault campaign, and proof that its checker can fail. docs/checks.md has its results.
+//!
+//! These variables steer `make chaos`. `T` is the session timeout, 3 s.
+//!
+//! - `ZKLOCK_CHAOS_SEED` fixes the faults and the clients' choices, but not the timing. By default it is random, and
+//!   printed.
+//! - `ZKLOCK_CHAOS_SECONDS`: after the opening rounds, random rounds start for at least this long. The default is 30,
+//!   or 0 if the next variable is set.
+//! - `ZKLOCK_CHAOS_FAULTS`: rounds start until at least this many faults have struck.
+//! - `ZKLOCK_CHAOS_GRANTS` is the least number of grants from one random round to the next, 200 by default.
+//! - `ZKLOCK_CHAOS_TICKS` is the number of ticks in `T`, from 2 to 20, and 6 by default.
+//! - `ZKLOCK_CHAOS_MEMBERS` is 3, the default, or 5. The servers are always local processes, and their slow disks need
+//!   Linux and `cc`.
+//! - `ZKLOCK_CHAOS_ONLY` names the kinds of fault to deal, as the summary does: `Restore,Crowd`.
+//! - With `ZKLOCK_CHAOS_LAST_NUMBERS=0`, queues start at sequence number 0, and not [near the last](numbers).
+//! - `ZKLOCK_CHAOS_PATIENCE` is how many seconds without progress count as a stall, 90 by default.
+//!
+//! A campaign spends much of its time waiting for faults to end, and shares no port or file with another. So the
+//! quickest way to many faults is to run several side by side. Three to five keep two cores busy:
+//!
+//! ```sh
+//! binary=$(cargo test --test chaos --no-run 2>&1 | sed -n 's/.*Executable.*(\(.*\))/\1/p')
+//! for seed in 1 2 3; do
+//!     ZKLOCK_CHAOS_SEED=$seed ZKLOCK_CHAOS_FAULTS=200 ZKLOCK_CHAOS_GRANTS=50 \
+//!         "$binary" --exact the_promises_hold_under_faults --nocapture >"chaos-$seed.log" 2>&1 &
+//! done
+//! wait
+//! grep -E '^(faults:|grants:|from being told|test result:)' chaos-*.log
+//! ```
 
 #[path = "../support/child.rs"]
 #[allow(dead_code, unreachable_pub, reason = "each test binary uses a part of this")]

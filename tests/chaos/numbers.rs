@@ -1,4 +1,6 @@
 //! Every queue starts close to its last sequence number, and so again after each refill.
+//!
+//! Tasks hardly pause until their queue's locker node has been made anew, so it has waiters when its numbers run out.
 
 use std::time::Duration;
 

@@ -1,4 +1,23 @@
 //! `make sim`: makes run after run on every core, and ends with a line that depends only on the seeds.
+//!
+//! That line ends with a digest of who held what and when. A change that leaves the digest as it was has not changed
+//! the protocol's behaviour in those runs. A trace has every request, reply, event, commit, fault and grant. In `client
+//! 2 #41.7`, 41 is the connection and 7 is the request's number.
+//!
+//! # Marks
+//!
+//! A line such as `mark!("a stray is deleted")` stands on a rare branch that guards a promise, in `session`, `queue` or
+//! `recipe`. Without the feature `sim` it compiles to nothing. After 250 runs or more, this names the rarest marks. If
+//! those runs began at seed 1, as in `.ci/run`, an unreached mark fails it.
+//!
+//! Mark each such branch that you add. If fewer than three of the 250 runs reach it, aim a fault at it in
+//! `run/plots.rs`, since any change to the protocol gives each seed another run.
+//!
+//! # Scenes
+//!
+//! `scenes.rs`, `lease.rs`, `reconnects.rs`, `locker_nodes.rs` and `deadlocks.rs` have tests with a fixed plot, each
+//! played on twenty seeds. Put a test there if it has to show that something does not happen, or if it keeps a case
+//! that a random run has found. A seed alone does not keep a case.
 
 #[path = "../chaos/checker.rs"]
 #[allow(dead_code, reason = "the fault campaign uses the rest")]

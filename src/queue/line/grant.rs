@@ -6,6 +6,10 @@
 //! 2. The view may be out of order. Replies and events keep the server's order only within one connection.
 //! 3. Its own node may have gone before the node that it waited for, as in a recursive delete. Then the
 //!    next in the queue has been granted the lock.
+//!
+//! So the line grants with no further read if the watch on the member's own node is in place and has not fired, the
+//! connection has not changed since the listing, and the node that went was no writer that could have downgraded.
+//! Otherwise it lists first.
 
 use super::view::Basis;
 use crate::session::WatchState;

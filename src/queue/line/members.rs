@@ -1,4 +1,24 @@
-//! A line's members, and the phase that each is in. No I/O. docs/internals.md has the diagram.
+//! A line's members, and the phase that each is in. No I/O.
+//!
+//! | from | to | when |
+//! |---|---|---|
+//! | | `Unsent` | A caller joins. |
+//! | `Unsent` | `Creating` | The create is sent. |
+//! | `Creating` | `Unsent` | It took no effect. |
+//! | `Creating` | `Unlisted` | The node is known. |
+//! | `Unlisted` | `Waiting` | A listing shows it. |
+//! | `Unlisted` | `Holding` | It is a downgrade. |
+//! | `Unlisted` | `Leaving` | It is given up or refused, or its number has overflowed. |
+//! | `Waiting` | `Unlisted` | A listing that may be older lacks it. |
+//! | `Waiting` | `Holding` | Its turn has come. |
+//! | `Waiting` | `Leaving` | It is given up or refused. |
+//! | `Holding` | `Leaving` | It is released. |
+//! | `Holding` | `Fencing` | It is released while a write of its hold is unanswered. |
+//! | `Leaving` | `Unsent` | The node is deleted, and the caller still waits. |
+//! | `Leaving`, `Fencing` | | The node is deleted. |
+//!
+//! A node can also go in any phase, because someone deletes it or its session expires. A holder's hold then ends. A
+//! waiter returns to `Unsent`, unless it waits for a permit or a downgrade, which its recipe has to start again.
 
 use std::cell::Cell;
 use std::rc::Rc;

@@ -1,4 +1,8 @@
 //! Going through the waiters in order, and finding out what the first that cannot be granted waits for.
+//!
+//! That waiter watches the two nearest nodes in its way. When the farther one goes, it looks again, and usually learns
+//! that one node is left. If the queue is long and only a few nodes are ahead, it reads just those, in one request.
+//! Otherwise it lists the queue.
 
 use std::rc::Rc;
 

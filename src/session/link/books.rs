@@ -3,6 +3,10 @@
 //! Whoever creates such a node has a [`Booking`] for it, from before the create is sent until the node is gone.
 //! A listing of the session's nodes is held against the books. A node that only the server has is a stray,
 //! which [`audit`](super::audit) deletes. A node that only the books have is missing, and its hold ends.
+//!
+//! A booking is *open* until its node is known, and then *confirmed*. A listed node that an open booking could own
+//! stays until that booking is confirmed or dropped. A node counts as missing only if it was confirmed before the
+//! listing was sent.
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};

@@ -1,4 +1,16 @@
 //! A session's connections, one after the other: when one is usable, sending a request on it, and leaving it.
+//!
+//! The session, and not the ZooKeeper client, moves from one connection to the next:
+//!
+//! 1. The connection ends, or its server leaves heartbeats unanswered for longer than [`patience`](super::patience)
+//!    allows.
+//! 2. Writes that were under way fail as unknown. Reads and deletes wait for the next connection.
+//! 3. The [dialer](crate::session::dial) finds a server that takes the session.
+//! 4. The new connection carries only heartbeats and one listing, until a quorum has acknowledged a heartbeat and the
+//!    [books](super::books) agree with that listing. So its server is not behind, and not cut off. The connection is
+//!    then *proven*.
+//! 5. Each waiter sets its own watch again. Whoever waits on a zxid of someone else's node reads that node again, since
+//!    servers that were restored or filled anew hand out the same zxids twice.
 
 use std::cell::{Cell, Ref, RefCell};
 use std::collections::VecDeque;

@@ -6,6 +6,10 @@
 //!
 //! A write can name a node's version, but not its owner. So a node with an exact name starts at a version that one
 //! which has just been made in its place does not have.
+//!
+//! A node with an exact name can also be an older one of the same session. Its owner sees that from the `czxid`, and
+//! drops the booking. A restore also brings versions back, so a write is sent only on the connection on which its
+//! version was read. After a reconnect, the node is read again first.
 
 use super::Link;
 use super::books::{Booking, Space};

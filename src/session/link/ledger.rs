@@ -4,6 +4,19 @@
 //! write that a quorum acknowledged. `r` is the send time of the handshake, or of the first of three
 //! requests: the second was sent `T/4` or more after the first was answered, and the third is a
 //! write sent after the second was answered. docs/lease.md has the argument.
+//!
+//! It also sets the pace of heartbeats. A session that holds a lock, or is next in line, sends a `multi` that only
+//! checks, and counts as a write, whenever it has written nothing for `T/8`. Any other session sends a `sync` at that
+//! pace, so that its first write already ends a chain of three. Where an old `r` shortens the lease and one more write
+//! would complete a newer chain, that write goes at once.
+//!
+//! While a heartbeat is unanswered, or answers take over `T/32`, heartbeats go every `T/32` without waiting for an
+//! answer. They keep that pace for `T/2` after a slow answer, and a holder sends them twice as often once answers take
+//! over `T/10`. If each answer takes a time `L`, about `5T/8 - 3L` of lease is then left. Where answers take over
+//! `T/5`, no chain completes in time to prove a lease, and heartbeats return to every `T/8`.
+//!
+//! If a connection's first answer came over `T/4` after its handshake began, a grant waits for the first chain, since
+//! the handshake's lease could run out before that.
 
 use std::collections::VecDeque;
 use std::time::Duration;

@@ -2,6 +2,9 @@
 //!
 //! Its time is that runtime's, with a finer grain. Which task runs next, and every other choice in a run, comes from
 //! `fastrand`'s generator for that thread. The free functions here act on the machine that the thread has entered.
+//!
+//! For a seeded run that runtime is paused, and the lockers are tasks of the machine. For `sim::ZooKeeper::start` it
+//! runs on the real clock, and each locker has its usual thread.
 
 mod clock;
 mod driver;

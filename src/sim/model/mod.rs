@@ -3,6 +3,10 @@
 //! It keeps what zklock's promises rest on. Each link delivers in order, and can stall. A server answers
 //! reads from its own tree, and forwards writes to the leader. Only the leader expires sessions, and it
 //! hears of a follower's only in answer to its pings. A commit is matched to a request by session and xid.
+//!
+//! It also has commit delay, sessions that move, stale handshakes, watches, sequence counters, containers, ACL refusals
+//! and throttling. Seeded scripts of requests and the `locks` tests run on both the model and a real ensemble, which
+//! checks the tree, the watches and the sessions. Timing, elections and throttling only follow ZooKeeper's source.
 
 mod client;
 mod controls;

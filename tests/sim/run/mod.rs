@@ -1,4 +1,37 @@
 //! One run: clients work while faults strike, all is healed, and the outcome is judged.
+//!
+//! Each run draws its own ensemble of 1, 3 or 5 members, its tick, its session timeout T, its recipes and its kinds of
+//! fault. Two to five lockers each have up to seven tasks, which take one kind of lock over and over, and make fenced
+//! writes. In half the runs, further tasks keep presences and observe. In half, further tasks take locks inside each
+//! other with deadlock detection on.
+//!
+//! One run in five is *gentle*: it has only slowness or outages within the limits of docs/guarantees.md. After the
+//! faults, three runs in four keep everyone holding or waiting for a while, and then go on for 2T of *calm*.
+//!
+//! The history goes to the fault campaign's checker. A run can also see inside the servers, so it checks more. At all
+//! times:
+//!
+//! - No node goes while its hold is valid, unless an operator deletes it. No waiter is granted whose node was deleted
+//!   while it had another session to wait for. No fenced write lands after the next grant or cached turn.
+//! - A guard is valid when it is handed out. A timed call ends by its deadline, and gives up no sooner. A try is busy
+//!   only behind somebody.
+//! - No writer's data is deleted, no queue's numbers start again, and cooldowns and lowered limits hold.
+//! - Each deadlock is broken, and has one victim. The callers that its error names all waited for those locks at one
+//!   moment, with no deadline.
+//! - No task panics, the line's invariants hold, and requests stay in proportion to the attempts, the faults and the
+//!   time.
+//!
+//! In a gentle run and in the calm, no lock is lost. No call is overtaken by one that began over a *slack* later, and
+//! no lock lies idle that long while a call waits. The slack is T in a gentle run, and about 60 one-way trips in the
+//! calm.
+//!
+//! While all wait, sessions send little but heartbeats. Each queue has a holder, which keeps other recipes out and has
+//! heard of any loss, revocation or rival. Surveys, observers and presences agree with the servers.
+//!
+//! In the end, every waiter is served, and no node is left that nobody owns. A free lock takes one round trip, many
+//! share their requests, and idle locker nodes go.
+//!
+//! Runs that change ACLs at random use servers that never withhold an event, which real ones can: see docs/security.md.
 
 mod fairness;
 mod faults;

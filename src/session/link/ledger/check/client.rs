@@ -16,7 +16,7 @@ pub(super) enum Request {
     Write,
 }
 
-/// The lease mistakes of docs/simulator.md, and one that takes a coarse clock.
+/// Wrong rules for the lease. The checker must find a lease that outlasts its session under each.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Mistake {
     ReadRenews,

@@ -1,4 +1,45 @@
-//! Checks the lease against every order of events within a bound. docs/lease.md describes the model.
+//! Checks the lease against every order of events within a bound. docs/lease.md has the argument that this checks.
+//!
+//! A model drives the real ledger, and `stateright` tries every order of its events. No lease may outlast the earliest
+//! moment at which the servers could expire the session. Each must also leave `T/8` for a slow clock, and `T/2` if the
+//! client is on the leader or the leader has changed. The check fails, too, unless some chain extends a lease through a
+//! follower, on the leader, and across a change of leader.
+//!
+//! - The client sends reads, syncs and writes at any time. It hangs up at any time, and reconnects to a leader or a
+//!   follower.
+//! - A link keeps its order, and delays each message for any time.
+//! - The follower answers reads, forwards the rest, and reports the session only in its answer to a ping.
+//! - The leader pings at any time, and at least every `T/4`. It expires the session at any time from `T` after it last
+//!   heard of it.
+//! - An election comes at any time, and starts the session's timer afresh. The old leader and its follower still answer
+//!   handshakes, syncs and reads.
+//!
+//! # Bounds
+//!
+//! Time passes in steps. Any number of events can happen between two steps, and they all have the same clock reading. A
+//! bound limits each connection, but not the number of connections or elections. None of these has a counterexample:
+//!
+//! | bound | step | a connection lasts | its requests | under way at once | states |
+//! |---|---|---|--:|--:|--:|
+//! | `4,4,3,2`, the default | T/4 | T | 3 | 2 | 303,874 |
+//! | `8,8,3,2` | T/8 | T | 3 | 2 | 8,830,736 |
+//! | `4,6,4,3` | T/4 | 3T/2 | 4 | 3 | 23,661,864 |
+//!
+//! On one core of an AMD EPYC, this module's tests take about 9 s. The larger bounds take about 30 s and 90 s with:
+//!
+//! ```text
+//! ZKLOCK_LEASE_BOUND=8,8,3,2 cargo test --release --lib no_lease_outlasts -- --nocapture
+//! ```
+//!
+//! # What the model leaves out
+//!
+//! - Errors smaller than a step can escape. A chain that waits `T/8` in place of `T/4` passes the default bound, and
+//!   fails with steps of `T/8`.
+//! - All clocks run at one rate, and the lease's assumptions hold.
+//! - A leader checks and commits a write in one event. There are no refused or throttled requests, and no request
+//!   numbers.
+//! - Of the client, only the ledger's arithmetic is real code. The model feeds it each answer in order, as the session
+//!   should. The pace of heartbeats and the conditions for a grant are not checked.
 
 mod client;
 mod servers;
