@@ -1,5 +1,9 @@
 #!/usr/bin/env python3
-"""Measures how many of cargo-mutants' changes the simulator's random runs kill. docs/simulator.md describes it.
+"""Measures how many of cargo-mutants' changes the simulator's random runs kill.
+
+It draws a seeded sample of changes to `session`, `queue` and `recipe` that compile. Each gets the first runs that call
+its function. Only a flaw or a hang kills it, and an unreached mark does not. Some of the simulator's checks were written
+with the sample of seed 1 in view, so another seed gives a fairer figure.
 
 A build for each mutant would take hours. So a copy of the sources gets all of them at once: a function that is
 changed has its body twice, and a variable in the environment says which one runs.
@@ -51,6 +55,17 @@ class Mutant:
             either = "futures_util::future::Either"
             return f"{chosen} {{ {either}::Left({self.changed}) }} else {{ {either}::Right(\n", ") }"
         return f"{chosen} {{ {self.changed} }} else {{\n", "}"
+
+
+def copy_tree(copy: Path, changed: dict[str, str]) -> None:
+    """Copies the repository, with the `changed` texts for some files. It writes only what differs, to spare builds."""
+    files = subprocess.check_output(["git", "ls-files", "-co", "--exclude-standard"], cwd=ROOT, text=True)
+    for file in (file for file in files.splitlines() if (ROOT / file).is_file()):
+        content = changed[file].encode() if file in changed else (ROOT / file).read_bytes()
+        if not (copy / file).exists() or (copy / file).read_bytes() != content:
+            (copy / file).parent.mkdir(parents=True, exist_ok=True)
+            (copy / file).write_bytes(content)
+            (copy / file).chmod((ROOT / file).stat().st_mode)
 
 
 def list_mutants(seed: int) -> list[Mutant]:
@@ -146,9 +161,7 @@ def main() -> None:
     parser.add_argument("--copy", type=Path, default=ROOT / "target/mutants", help="where to build")
     args = parser.parse_args()
     copy = args.copy.resolve()
-    copy.mkdir(parents=True, exist_ok=True)
-    files = subprocess.check_output(["git", "ls-files", "-co", "--exclude-standard"], cwd=ROOT, text=True)
-    subprocess.run(["cp", "--parents", "-t", copy, *files.splitlines()], cwd=ROOT, check=True)
+    copy_tree(copy, {})
     mutants = build(copy, list_mutants(args.seed), args.count)
 
     usual = {}
