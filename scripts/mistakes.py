@@ -15,8 +15,8 @@ from pathlib import Path
 from mutants import ROOT, copy_tree
 
 CARGO = ["--profile", "sim", "--features", "sim", "--target-dir", "target", "--quiet"]
-# Seconds after which a check is taken to hang.
-PATIENCE = 3600
+# Seconds of CPU after which a check is taken to hang. It gets two more for each random run.
+PATIENCE = 1800
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,8 @@ def failure(copy: Path, check: Runs | Test) -> Runs | Test | None:
     else:
         target = ["--lib"] if check.name.startswith(("queue::", "session::")) else ["--test", "sim"]
         command = ["cargo", "test", *CARGO, *target, "--", "--exact", check.name]
-    outcome = subprocess.run(["timeout", str(PATIENCE), *command], cwd=copy, env=env, capture_output=True, text=True)
+    limits = ["prlimit", f"--cpu={PATIENCE + 2 * (check.count if isinstance(check, Runs) else 0)}", "--core=0"]
+    outcome = subprocess.run([*limits, *command], cwd=copy, env=env, capture_output=True, text=True)
     if isinstance(check, Runs) and (seed := re.search(r"^to repeat it: ZKLOCK_SIM_SEED=(\d+)", outcome.stdout, re.M)):
         return Runs(int(seed[1]), 1)
     if "test result: FAILED" in outcome.stdout:

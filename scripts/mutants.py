@@ -2,8 +2,8 @@
 """Measures how many of cargo-mutants' changes the simulator's random runs kill.
 
 It draws a seeded sample of changes to `session`, `queue` and `recipe` that compile. Each gets the first runs that call
-its function. Only a flaw or a hang kills it, and an unreached mark does not. Some of the simulator's checks were written
-with the sample of seed 1 in view, so another seed gives a fairer figure.
+its function. Only a flaw or a hang kills it, and an unreached mark does not. Some of the simulator's checks were
+written with the sample of seed 1 in view, so another seed gives a fairer figure.
 
 A build for each mutant would take hours. So a copy of the sources gets all of them at once: a function that is
 changed has its body twice, and a variable in the environment says which one runs.
