@@ -104,8 +104,8 @@ async fn waiters_that_give_up_during_an_outage_cost_only_their_deletes() {
     }
     until("every waiter's watch", async || rig.world.watched().len() > MANY).await;
     while_cut_off(&rig.locker, &rig.proxy, false, async {
+        // Each withdrawal is now with the locker's thread, which also has to make the next connection.
         crowd.shutdown().await;
-        settle().await;
         rig.proxy.clear();
     })
     .await;
@@ -191,10 +191,9 @@ async fn candidates_for_one_seat_and_readers_of_one_node_share_their_reads() {
     while_cut_off(&rig.locker, &rig.proxy, false, async {
         for index in 0..MANY {
             let (candidate, locker) = (rig.locker.controller(index as i32 + 1).unwrap(), rig.locker.clone());
-            candidates.spawn(async move { candidate.campaign().await.unwrap() });
-            readers.spawn(async move { locker.read("/controller_epoch").await.unwrap().0 });
+            candidates.spawn(begun(async move { candidate.campaign().await.unwrap() }));
+            readers.spawn(begun(async move { locker.read("/controller_epoch").await.unwrap().0 }));
         }
-        settle().await;
         rig.proxy.delay(Duration::from_millis(20));
         rig.proxy.clear();
     })

@@ -423,16 +423,20 @@ async fn threads_that_start_and_abandon_calls_without_pause_cost_no_lock() {
 #[tokio::test]
 async fn a_heartbeat_does_not_queue_behind_a_sync_for_each_of_very_many_reads() {
     let world = World::new().await;
-    let (locker, proxy) = world.proxied(QUIET).await;
-    // The read of the ensemble's configuration is answered before this one, and then takes none of the places.
-    locker.exists("/").await.unwrap();
+    let builder = Locker::builder().session_timeout(NORMAL * 2).connect_timeout(DEADLINE);
+    let (locker, proxy) = world.proxied_with(builder).await;
+    let guard = lock(&locker, "/a").await;
+    // The holder's watch and the read of the ensemble's configuration are answered, and then take none of the places.
+    world.until_watched(guard.node_path()).await;
+    catch_up(&locker).await;
     proxy.hold_replies();
     proxy.clear();
-    let read = |locker: Locker, key| tokio::spawn(async move { locker.exists(&format!("/{key}")).await });
+    let read = |locker: Locker, key| tokio::spawn(begun(async move { locker.exists(&format!("/{key}")).await }));
     let reads = Vec::from_iter((0..4000).map(|key| read(locker.clone(), key)));
-    until("the first requests", async || ops(&proxy).len() >= 3000).await;
-    settle().await;
-    assert_eq!(ops(&proxy).len(), 3000);
+    let for_reads = || ops(&proxy).into_iter().filter(|op| *op != zklock_testcontainers::Op::Multi).count();
+    until("the first requests", async || for_reads() >= 3000).await;
+    until_heartbeats(&proxy, 1).await;
+    assert_eq!(for_reads(), 3000);
     proxy.release_replies();
     for read in reads {
         soon(read).await.unwrap().unwrap();

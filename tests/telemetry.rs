@@ -8,6 +8,7 @@ use std::fmt::Write;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
+use futures_util::future::LocalBoxFuture;
 use metrics::{Counter, Gauge, Histogram, Key, KeyName, Metadata, SharedString, Unit};
 use parking_lot::Mutex;
 use support::*;
@@ -163,18 +164,21 @@ async fn a_loss_is_logged_and_counted_once_while_nobody_looks(world: &World<'_>)
         paths.sort();
         paths
     };
-    let expect = async |reason: &str, paths: &[&str], guards: Vec<Guard>, lose: &dyn Fn()| {
-        let series = format!("zklock_losses_total {reason}");
-        let counted = || SERIES.lock().remove(&series).unwrap_or_default() as usize;
-        LOG.lock().clear();
-        counted();
-        lose();
-        until(&series, async || SERIES.lock().get(&series).is_some_and(|count| *count as usize >= paths.len())).await;
-        assert_eq!(lost(), paths);
-        drop(guards);
-        settle().await;
-        assert_eq!((lost().len(), counted()), (paths.len(), paths.len()));
-    };
+    let expect =
+        async |reason: &str, paths: &[&str], guards: Vec<Guard>, lose: &dyn Fn(), close: LocalBoxFuture<'_, ()>| {
+            let series = format!("zklock_losses_total {reason}");
+            let counted = || SERIES.lock().remove(&series).unwrap_or_default() as usize;
+            LOG.lock().clear();
+            counted();
+            lose();
+            until(&series, async || SERIES.lock().get(&series).is_some_and(|count| *count as usize >= paths.len()))
+                .await;
+            assert_eq!(lost(), paths);
+            drop(guards);
+            // A close returns when the thread that counts losses has ended.
+            soon(close).await;
+            assert_eq!((lost().len(), counted()), (paths.len(), paths.len()));
+        };
 
     for reason in ["lease_expired", "session_expired", "closed"] {
         let (locker, proxy) = world.proxied(if reason == "lease_expired" { SHORT } else { NORMAL }).await;
@@ -192,17 +196,28 @@ async fn a_loss_is_logged_and_counted_once_while_nobody_looks(world: &World<'_>)
             "session_expired" => proxy.expire_sessions().unwrap(),
             _ => drop(locker.close().now_or_never()),
         };
-        expect(reason, &["/controller", "/election", "/mutex", "/turn", "/x", "/y"], guards, &lose).await;
+        let close = async {
+            proxy.heal();
+            locker.close().await;
+        };
+        expect(
+            reason,
+            &["/controller", "/election", "/mutex", "/turn", "/x", "/y"],
+            guards,
+            &lose,
+            close.boxed_local(),
+        )
+        .await;
     }
 
     let store = zklock::store::Store::local().unwrap();
     let guard = store.mutex("/local").unwrap().lock().await.unwrap();
-    expect("closed", &["/local"], vec![guard], &|| _ = store.close().now_or_never()).await;
+    expect("closed", &["/local"], vec![guard], &|| _ = store.close().now_or_never(), store.close().boxed_local()).await;
 
     let (id, token, lease) = (LockId::new("/own"), FencingToken::new(1), std::time::Duration::from_millis(100));
     let issued = Mutex::new(None);
     let issue = || Grant::issue(&id, token, std::time::Instant::now(), lease, || async { Ok(()) });
-    expect("lease_expired", &["/own"], Vec::new(), &|| *issued.lock() = Some(issue())).await;
+    expect("lease_expired", &["/own"], Vec::new(), &|| *issued.lock() = Some(issue()), async {}.boxed_local()).await;
     drop(issued);
     assert_eq!(lost(), ["/own"]);
 }
@@ -222,23 +237,25 @@ async fn a_lazy_locker_warns_again_and_again_of_why_it_has_no_server(world: &Wor
 async fn a_deadlock_is_counted_and_a_lack_of_rights_is_logged_once(world: &World<'_>) {
     let lock_twice = async |bookkeeping: &str, paths: &[&str]| {
         let builder = zklock::Locker::builder().detect_deadlocks(true).bookkeeping_path(bookkeeping);
-        let locker = zklock::blocking::Locker::from(world.locker_with(builder).await);
+        let (locker, proxy) = world.proxied_with(builder).await;
+        let locker = zklock::blocking::Locker::from(locker);
         let start = |path: &&str| {
             let mutex = locker.mutex(path).unwrap();
             tokio::task::spawn_blocking(move || mutex.lock().and_then(|_held| mutex.lock()))
         };
-        (Vec::from_iter(paths.iter().map(start)), locker)
+        (Vec::from_iter(paths.iter().map(start)), locker, proxy)
     };
-    let (mut told, _locker) = lock_twice("/notes", &["/b"]).await;
+    let (mut told, _locker, _proxy) = lock_twice("/notes", &["/b"]).await;
     assert_err!(soon(told.remove(0)).await.unwrap(), Error::Deadlock { .. });
     assert_eq!(SERIES.lock()["zklock_deadlocks_total"], 1.0);
 
     let read_only = zookeeper_client::CreateMode::Persistent.with_acls(zookeeper_client::Acls::anyone_read());
     world.raw.create("/closed", &[], &read_only).await.unwrap();
-    let (stuck, locker) = lock_twice("/closed", &["/c", "/d"]).await;
+    let (stuck, locker, proxy) = lock_twice("/closed", &["/c", "/d"]).await;
     let warnings = || LOG.lock().iter().filter(|line| line.contains("cannot detect deadlocks")).count();
     until("a warning", async || warnings() > 0).await;
-    tokio::time::sleep(std::time::Duration::from_secs(3)).await;
+    // The threads look at their notes every second, and a heartbeat takes longer than that.
+    until_heartbeats(&proxy, 2).await;
     let waiting = stuck.iter().all(|thread| !thread.is_finished());
     locker.close();
     assert!(waiting && warnings() == 1);

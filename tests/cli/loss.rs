@@ -72,8 +72,10 @@ async fn a_stopped_zklock_still_has_its_command_killed_in_time() {
 async fn a_command_outlasts_many_leases_and_a_reconnect_with_the_longest_grace() {
     let site = Site::new().await;
     let (job, proxy) = behind_proxy(&site, "--session-timeout 8s run --grace 2s /a", WORK).await;
+    proxy.clear();
     proxy.cut(Cut::Reset);
     proxy.heal();
+    until("the reconnect", async || proxy.connections() > 0).await;
     tokio::time::sleep(std::time::Duration::from_secs(9)).await;
     site.write("finish", "");
     job.end().await.is(0, "");

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 
 use crate::harness::{STUBBORN, Site, WORK, start};
-use crate::support::{granted, lock, ops, settle, until};
+use crate::support::{granted, lock, ops, until, until_heartbeats};
 
 #[tokio::test]
 async fn streams_and_arguments_pass_through_untouched() {
@@ -79,13 +79,15 @@ async fn a_waiter_without_a_terminal_does_not_follow_the_queue() {
     let site = Site::new().await;
     let (locker, proxy) = (site.locker().await, site.server.proxy());
     let guard = lock(&locker, "/a").await;
-    let job = start(&mut site.zklock(&format!("--connect {}{} run /a -- true", proxy.connect_string(), site.root)));
-    site.queue_of("/a", 2).await;
-    settle().await;
-    settle().await;
+    let words = format!("--connect {}{} --session-timeout 10s run /a -- true", proxy.connect_string(), site.root);
+    let job = start(&mut site.zklock(&words));
+    site.until_awaited(guard.node_path()).await;
+    // At a terminal it would have begun to follow well within the time between two heartbeats.
+    until_heartbeats(&proxy, 2).await;
     proxy.clear();
     let behind = site.waiter(&locker, "/a").await;
-    settle().await;
+    // An event would come before the answer to the first of these.
+    until_heartbeats(&proxy, 2).await;
     assert_eq!(proxy.notifications(), 0, "{:?}", ops(&proxy));
     drop(guard);
     job.end().await.is(0, "");
@@ -122,7 +124,7 @@ async fn a_standby_controller_takes_over_with_the_next_epoch() {
     let first = site.holding("controller --broker-id 1", &format!("echo $ZKLOCK_EPOCH $ZKLOCK_PATH; {WORK}")).await;
     site.call("controller --try --broker-id 2 -- true").await.is(75, "");
     let mut second = start(&mut site.job("controller --broker-id 2", "echo $ZKLOCK_EPOCH"));
-    settle().await;
+    site.until_awaited("/controller").await;
     assert!(second.is_running());
     assert!(String::from_utf8(site.raw.get_data("/controller").await.unwrap().0).unwrap().contains("\"brokerid\":1"));
     site.write("finish", "");

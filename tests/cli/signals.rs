@@ -1,9 +1,10 @@
 //! Signals to zklock, while it waits and while it holds.
 
 use nix::sys::signal::Signal::{self, *};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 
 use crate::harness::{Site, WORK, ZKLOCK, start};
-use crate::support::{lock, settle};
+use crate::support::{lock, until};
 
 const ENDING: [Signal; 4] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT];
 
@@ -35,12 +36,14 @@ async fn a_waiter_withdraws_and_exits() {
 async fn a_holder_forwards_waits_and_then_releases() {
     for signal in ENDING.into_iter().chain([SIGUSR1]) {
         let site = Site::new().await;
-        let mut job =
-            job(&site, &format!("exec 2>/dev/null; ulimit -c 0; trap 'echo >heard' {}; {WORK}; exit 7", signal as i32));
+        let traps = format!("trap 'echo >heard' {}; trap 'echo >again' USR2", signal as i32);
+        let mut job = job(&site, &format!("exec 2>/dev/null; ulimit -c 0; {traps}; {WORK}; exit 7"));
         site.line("started").await;
         job.signal(signal);
         site.line("heard").await;
-        settle().await;
+        // It handles signals in order, so it is done with the first when it has passed this one on.
+        job.signal(SIGUSR2);
+        site.line("again").await;
         assert!(job.is_running() && site.queue("/a").await.len() == 1, "{signal}");
         site.write("finish", "");
         job.end().await.is(7, "");
@@ -64,7 +67,12 @@ async fn under_nohup_a_hangup_reaches_neither_waiter_nor_command() {
     let job = start(site.program("nohup").args([ZKLOCK, "run", "/a", "--", "sh", "-c", "kill -HUP $$; echo alive"]));
     site.queue_of("/a", 2).await;
     job.signal(SIGHUP);
-    settle().await;
+    // It handles signals in order, so a waiter that stops for this one has let the hangup pass.
+    job.signal(SIGTSTP);
+    let change = || waitpid(job.pid(), Some(WaitPidFlag::WUNTRACED | WaitPidFlag::WNOHANG)).unwrap();
+    until("it to stop", async || matches!(change(), WaitStatus::Stopped(..))).await;
+    job.signal(SIGCONT);
+    site.queue_of("/a", 2).await;
     drop(guard);
     assert_eq!(job.end().await.is(0, ""), "alive\n");
 }
@@ -76,23 +84,42 @@ async fn a_parent_that_ignores_children_does_not_lose_the_exit_code() {
     start(site.program("env").args(words)).end().await.is(4, "");
 }
 
+/// Whether the system still has a TSTP for the process.
+#[cfg(target_os = "linux")]
+fn has_pending_tstp(job: &crate::harness::Running) -> bool {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", job.pid())).unwrap();
+    let mask = status.lines().find_map(|line| line.strip_prefix("ShdPnd:")).unwrap();
+    u64::from_str_radix(mask.trim(), 16).unwrap() & (1 << (SIGTSTP as i32 - 1)) != 0
+}
+
+#[cfg(target_os = "linux")]
 #[tokio::test]
 async fn a_cont_that_overtakes_a_tstp_leaves_neither_waiter_nor_holder_stopped() {
     for pause in [2, 20] {
         let site = Site::new().await;
         let guard = lock(&site.locker().await, "/a").await;
-        let job = job(&site, WORK);
+        let job = job(&site, &format!("exec 2>/dev/null; trap 'echo >heard' USR1; {WORK}; exit 0"));
         let interrupt = async || {
             job.signal(SIGTSTP);
+            // A CONT discards a TSTP that has not been taken, and then there would be nothing to overtake.
+            let taken = async {
+                while has_pending_tstp(&job) {
+                    tokio::task::yield_now().await;
+                }
+            };
+            crate::support::soon(taken).await;
             tokio::time::sleep(std::time::Duration::from_millis(pause)).await;
             job.signal(SIGCONT);
-            settle().await;
         };
-        site.queue_of("/a", 2).await;
+        let before = site.queue_of("/a", 2).await;
         interrupt().await;
+        until("a new place", async || site.queue("/a").await.get(1).is_some_and(|node| *node != before[1])).await;
         drop(guard);
         site.line("started").await;
         interrupt().await;
+        // This is passed on after the TSTP, and takes effect only if both processes run.
+        job.signal(SIGUSR1);
+        site.line("heard").await;
         site.write("finish", "");
         job.end().await.is(0, "");
     }

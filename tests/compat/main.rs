@@ -120,7 +120,11 @@ async fn every_recipe_excludes_across_releases() {
             site.line("started").await;
             run(!old_first, &format!("{waits} --try"), "true").end().await.is(75, "");
             let waiter = run(!old_first, waits, "echo $ZKLOCK_TOKEN >second");
-            support::settle().await;
+            // A waiter for a permit watches a node's children, which the server does not list. It has a lease by then.
+            let is_in_the_way = |(path, _): &(String, i64)| path.starts_with("/a/") || path == "/controller";
+            let waits =
+                async || site.awaited().await.iter().any(is_in_the_way) || site.queue("/a/leases").await.len() == 2;
+            until("it to wait", async || site.has("second") || waits().await).await;
             assert!(!site.has("second"), "{release:?} {holds}");
             site.write("finish", "");
             holder.end().await.is(0, "");

@@ -8,7 +8,8 @@ use zklock::{Error, Guard};
 use crate::daemon::Daemon;
 use crate::harness::{Running, start};
 use crate::site::{Kind, Site, kubeconfig, postgres_url};
-use crate::support::{NORMAL, SHORT, granted, settle, soon, until_some};
+use crate::support::relay::Relay;
+use crate::support::{NORMAL, SHORT, granted, let_tasks_run, soon, until, until_some};
 use crate::{FORMAT_1, RELEASES};
 
 fn start_peer(program: &str, site: &Site) -> Running {
@@ -43,7 +44,10 @@ where
     F: Future<Output = Result<Guard, Error>> + Send + 'static,
 {
     let guard = soon(lock(true)).await.unwrap();
-    let peer = start_peer(peer, site);
+    let relay = Relay::to(&site.addrs);
+    let peer = start_peer(peer, &Site { kind: site.kind, addrs: relay.addrs.clone(), path: site.path.clone() });
+    // A release has no way to say that it waits, so the time counts from when a server has answered it.
+    until("the peer's first answer", async || relay.round_trips() >= 2).await;
     tokio::time::sleep(std::time::Duration::from_secs(2)).await;
     assert_eq!(peer.out() + &peer.err(), "");
 
@@ -52,7 +56,12 @@ where
     let second = token_of(&peer).await;
     assert_err!(lock(false).await, Error::Busy { .. });
     let waiter = tokio::spawn(lock(true));
-    settle().await;
+    // As in `assert_queued`, these tries are refused only once the waiter has had its answer.
+    for _ in 0..2 {
+        let_tasks_run().await;
+        assert_err!(lock(false).await, Error::Busy { .. });
+    }
+    let_tasks_run().await;
     assert!(!waiter.is_finished());
     peer.finish().await.is(0, "");
     let third = granted(waiter).await;

@@ -17,7 +17,7 @@ use crate::conformance::{insists_on_tls, refusal};
 use crate::daemon::{Daemon, program};
 use crate::harness::{self, start};
 use crate::site::{Kind, Site};
-use crate::support::{QUIET, granted, settle, soon, until, until_some};
+use crate::support::{QUIET, granted, soon, until, until_some};
 
 conformance!(Consul);
 
@@ -51,16 +51,18 @@ async fn consul_lock_and_we_wait_for_each_other() {
     let sessions =
         async || request(site.addrs[0], Method::GET, "session/list", "", Value::Null).await.unwrap().to_string();
     until("its session", async || sessions().await.contains("Consul lock")).await;
-    settle().await;
+    // Nothing shows that it has decided to wait. One that begins later looks at the key too, and then gives up.
+    let mut later = std::process::Command::new(program("consul"));
+    later.args(["lock", "-timeout", "1ms", "-http-addr", &site.addrs[0].to_string(), &site.path, "true"]);
+    let refusal = soon(tokio::task::spawn_blocking(move || later.output())).await.unwrap().unwrap();
+    assert!(String::from_utf8_lossy(&refusal.stderr).contains("timeout during lock acquisition"), "{refusal:?}");
     assert!(!held.is_finished());
 
     let first = guard.token();
     guard.unlock().await.unwrap();
     assert_eq!(soon(held).await.unwrap(), "held");
     assert_err!(client.mutex.try_lock().await, Error::Busy { .. });
-    let waiter = client.waiter();
-    settle().await;
-    assert!(!waiter.is_finished());
+    let waiter = client.queued().await;
     peer.wait().unwrap();
     assert!(granted(waiter).await.token() > first);
 }

@@ -15,13 +15,13 @@ use serde_json::{Value, json};
 use zklock::store::Store;
 use zklock::{Error, LossReason, Tls};
 
-use crate::conformance::refusal;
+use crate::conformance::{refusal, until_watching};
 use crate::daemon::supervised;
 use crate::load::until_renewed;
 use crate::site::{Kind, Site, kubeconfig};
 use crate::support::pki::{file, tls_as};
 use crate::support::sources::source;
-use crate::support::{QUIET, SHORT, granted, settle, soon, until};
+use crate::support::{QUIET, SHORT, granted, soon, until};
 
 conformance!(Kubernetes);
 
@@ -116,8 +116,8 @@ async fn a_try_outwaits_a_holder_that_crashed_long_ago() {
 async fn a_deleted_or_taken_lease_is_a_loss_at_once_and_tokens_keep_growing() {
     let site = named("deleted").await;
     let (client, path) = (site.client(QUIET).await, format!("{LEASES}/{}", site.path));
-    let (guard, waiter) = (client.lock().await, site.client(QUIET).await.waiter());
-    settle().await;
+    let (guard, waiter) = (client.lock().await, site.client(QUIET).await.queued().await);
+    until_watching(&site, &client).await;
     request(site.addrs[0], Method::DELETE, &path, Value::Null).await;
     assert_ne!(soon(guard.lost()).await, LossReason::Released);
     let second = granted(waiter).await;

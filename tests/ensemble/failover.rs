@@ -60,19 +60,25 @@ async fn a_create_that_takes_effect_after_it_was_given_up_leaves_no_orphan() {
         let locker = connect(&proxy.connect_string(), NORMAL).await;
         lock(&locker, "/a").await.unlock().await.unwrap();
         let session = locker.session_id();
+        let (id, follower) = (session.unwrap(), ensemble.addr(stalled).unwrap());
+        // A follower passes on its clients' requests in order, so this one's answers show how far it has got.
+        let probe = zookeeper_client::Client::connector().with_session_timeout(NORMAL * 2);
+        let probe = probe.connect(&follower.to_string()).await.unwrap();
         proxy.clear();
         ensemble.stall(stalled, leader).unwrap();
         let (guard, ()) = tokio::join!(lock(&locker, "/a"), async {
             until("the create", async || ops(&proxy).contains(&Op::Create)).await;
-            settle().await;
+            until_connection(follower, id, |figure| figure("queued") > 0).await;
+            soon(probe.check_stat("/")).await.unwrap();
             proxy.cut(Cut::Close);
             proxy.heal();
-            settle().await;
+            until_connection(follower, id, |figure| figure("sent") == 0).await;
+            soon(probe.check_stat("/")).await.unwrap();
             proxy.redirect(ensemble.addr(other).unwrap());
         });
         guard.unlock().await.unwrap();
         ensemble.heal().unwrap();
-        settle().await;
+        soon(probe.sync("/")).await.unwrap();
         if !onlooker.children("/a").await.unwrap().is_empty() {
             drop(lock(&onlooker, "/a").await);
             drop(lock(&locker, "/a").await);

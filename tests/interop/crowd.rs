@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use tokio::task::JoinHandle;
 use zklock_testcontainers::Cut;
 use zookeeper_client::CreateMode::Persistent;
 
@@ -48,13 +47,13 @@ impl Mortal {
 struct Queued {
     member: Mortal,
     lock: Lock,
-    waiter: Option<JoinHandle<Held>>,
+    waiter: Option<Waiter>,
     held: Option<Held>,
 }
 
 impl Drop for Queued {
     fn drop(&mut self) {
-        self.waiter.iter().for_each(JoinHandle::abort);
+        self.waiter.take().into_iter().for_each(Waiter::abort);
     }
 }
 
@@ -89,8 +88,11 @@ impl Crowd {
                 holder.held = Some(held(waiter).await);
             }
         }
-        tokio::time::sleep(Duration::from_millis(40)).await;
-        let early = waiters.iter().position(|queued| queued.waiter.as_ref().is_none_or(JoinHandle::is_finished));
+        // The next in line is the one that a departure wakes, and the last is the one that has just come.
+        for queued in waiters.first().into_iter().chain(waiters.last().filter(|_| waiters.len() > 1)) {
+            assert_waits(world, queued.waiter.as_ref().expect("this waiter got in before its turn")).await;
+        }
+        let early = waiters.iter().position(|queued| queued.waiter.as_ref().is_none_or(Waiter::is_finished));
         assert_eq!(early, None, "this waiter got in before its turn");
     }
 
@@ -101,7 +103,7 @@ impl Crowd {
         for index in 0..12 {
             let (member, lock) = (Mortal::new(&world, self.client(index), Library::shared).await, self.lock(index));
             let waiter = if index < self.lock.room() {
-                tokio::spawn(member.party.start(lock))
+                member.party.spawn(lock)
             } else {
                 member.party.enqueue(&world, lock).await
             };

@@ -94,7 +94,7 @@ async fn a_downgrade_admits_the_readers_before_the_next_writer() {
         writing.release().await;
         // The writer's nearest node goes, and the downgraded one is all that is left before it.
         held(reader).await.release().await;
-        assert_waits(&writer).await;
+        assert_waits(&world, &writer).await;
         assert_eq!(listed(&world.locker().await).await, ["holder*", "writer"]);
         reading.release().await;
         held(writer).await.release().await;
@@ -114,7 +114,7 @@ async fn javas_revoker_reaches_our_holder_and_strands_no_waiter() {
         let revoker = curator.join(&world, "revoker").await;
         revoker.session().call(&format!("revoke {}", revoker.participants(lock).await[0])).await;
         soon(ours.guard().revoked()).await;
-        assert_waits(&waiter).await;
+        assert_waits(&world, &waiter).await;
         ours.release().await;
         held(waiter).await.release().await;
     }
@@ -132,7 +132,7 @@ async fn our_revocation_reaches_a_java_holder() {
         let holder = &rust.locker().participants(PATH).await.unwrap()[0];
         assert_eq!(rust.locker().revoke(holder).await, Ok(true));
         java.session().call("await-revocation").await;
-        assert_waits(&waiter).await;
+        assert_waits(&world, &waiter).await;
         theirs.release().await;
         assert!(!held(waiter).await.guard().is_revoked());
     }
@@ -200,7 +200,7 @@ async fn null_data_from_java_reads_as_empty() {
     let node = ours.guard().node_path();
     java.session().call(&format!("set-null {node}")).await;
     assert_eq!(rust.locker().read(node).await.unwrap().0, b"");
-    settle().await;
+    catch_up(rust.locker()).await;
     assert!(ours.guard().check().is_ok() && !ours.guard().is_revoked());
     java.session().call(&format!("revoke {node}")).await;
     soon(ours.guard().revoked()).await;

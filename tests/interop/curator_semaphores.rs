@@ -50,7 +50,8 @@ async fn our_cancelled_call_for_many_permits_strands_no_java_waiter() {
     let greedy = tokio::spawn(async move { all.lock().await });
     world.queue_of(LEASES, 4).await;
     let waiter = java.enqueue(&world, permits(2, 3)).await;
-    assert_waits(&waiter).await;
+    assert_waits(&world, &waiter).await;
+    catch_up(&locker).await;
     assert!(!greedy.is_finished());
     greedy.abort();
     let _two = held(waiter).await;
@@ -68,8 +69,8 @@ async fn javas_call_for_many_permits_can_wait_in_a_circle_until_one_side_gives_u
     first.release().await;
     let locker = world.locker().await;
     until("the circle", async || listed(&locker).await == ["java*", "rust", "rust", "java"]).await;
-    assert_waits(&java).await;
-    assert!(!rust.is_finished());
+    assert_waits(&world, &java).await;
+    assert_waits(&world, &rust).await;
     rust.abort();
     held(java).await.release().await;
 }
@@ -84,12 +85,12 @@ async fn a_limit_set_by_one_side_wakes_the_other() {
         let first = curator.join(&world, "first").await.acquire(lock).await;
 
         let waiter = RUST.join(&world, "rust").await.enqueue(&world, lock).await;
-        assert_waits(&waiter).await;
+        assert_waits(&world, &waiter).await;
         operator.session().call(&format!("set-count {COUNT} 1 2")).await;
         let second = held(waiter).await;
 
         let waiter = curator.join(&world, "java").await.enqueue(&world, lock).await;
-        assert_waits(&waiter).await;
+        assert_waits(&world, &waiter).await;
         count.set(3).await.unwrap();
         let third = held(waiter).await;
 

@@ -87,7 +87,7 @@ async fn a_refused_revocation_strands_no_java_latch() {
     let rust = RUST.join(&world, "rust").await;
     let term = rust.acquire(Latch).await;
     let waiter = CURATOR.join(&world, "java").await.enqueue(&world, Latch).await;
-    assert_waits(&waiter).await;
+    assert_waits(&world, &waiter).await;
     let leader = &rust.locker().participants(PATH).await.unwrap()[0];
     assert_err!(rust.locker().revoke(leader).await, Error::InvalidInput { .. });
     term.release().await;
@@ -123,7 +123,7 @@ async fn a_java_standby_takes_over_from_our_latch_which_stands_again() {
     term.release().await;
     assert!(latch.leading_timeout(DEADLINE).unwrap().unwrap().token() > first.token());
     let standby = observer.enqueue(&world, Latch).await;
-    assert_waits(&standby).await;
+    assert_waits(&world, &standby).await;
     drop(latch);
     held(standby).await.release().await;
     world.queue_of(PATH, 0).await;

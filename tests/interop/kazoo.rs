@@ -61,10 +61,10 @@ async fn a_reader_in_kazoo_before_2_9_waits_for_any_later_writer() {
         let reader = KAZOO.join(&world, "reader").await.enqueue(&world, Read).await;
         let writer = second.join(&world, "writer").await.enqueue(&world, Write).await;
         first.release().await;
-        assert_waits(&writer).await;
+        assert_waits(&world, &writer).await;
         if flawed {
             let nodes = world.queue_of(PATH, 2).await;
-            assert!(!reader.is_finished());
+            assert_waits(&world, &reader).await;
             writer.abort();
             assert_eq!(world.queue_of(PATH, 1).await, nodes[..1]);
         }

@@ -61,7 +61,7 @@ async fn a_lock_below_javas_blocks_it_unless_its_node_is_a_container() {
         let waiter = CURATOR.join(&world, "java").await.enqueue(&world, Mutex).await;
         below.unlock().await.unwrap();
         if !containers {
-            assert_waits(&waiter).await;
+            assert_waits(&world, &waiter).await;
             world.delete("/lock/0").await;
         }
         held(waiter).await.release().await;
@@ -78,7 +78,7 @@ async fn a_java_multi_lock_in_another_order_waits_in_a_circle_until_one_side_giv
         world.enqueue(PATH, async move { java.session().call(&format!("acquire multi {OTHER} {PATH}")).await }).await;
     first.unlock().await.unwrap();
     world.queue_of(OTHER, 2).await;
-    assert_waits(&ours).await;
+    assert_waits(&world, &ours).await;
     assert!(!theirs.is_finished());
     ours.abort();
     soon(theirs).await.unwrap();

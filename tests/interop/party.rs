@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::{Arc, LazyLock};
 
-use tokio::task::JoinHandle;
+use tokio::task::{JoinError, JoinHandle};
 use zklock::{Dialect, Election, Error, Guard, Locker, Owner};
 use zklock_testcontainers::ZooKeeper;
 
@@ -208,9 +208,22 @@ impl Party {
         async move { party.wait_for(lock).await }
     }
 
+    /// Starts to acquire a lock that is free.
+    pub fn spawn(&self, lock: Lock) -> Waiter {
+        Waiter { task: tokio::spawn(self.start(lock)), party: self.clone(), session: None }
+    }
+
     /// Starts to acquire a lock that is taken, and waits until the node is in the queue.
-    pub async fn enqueue(&self, world: &World<'_>, lock: Lock) -> JoinHandle<Held> {
-        world.enqueue(&lock.queue(), self.start(lock)).await
+    pub async fn enqueue(&self, world: &World<'_>, lock: Lock) -> Waiter {
+        let before = world.queue(&lock.queue()).await;
+        let task = world.enqueue(&lock.queue(), self.start(lock)).await;
+        let session = match self {
+            Self::Ours(locker, _) => locker.session_id(),
+            Self::Theirs(_) => {
+                owner(world, world.queue(&lock.queue()).await.iter().find(|node| !before.contains(node))).await
+            }
+        };
+        Waiter { task, party: self.clone(), session }
     }
 
     /// What a peer's recipe lists.
@@ -239,12 +252,64 @@ impl Held {
     }
 }
 
-pub async fn held(waiter: JoinHandle<Held>) -> Held {
-    soon(waiter).await.unwrap()
+/// A call in a task, with the session of its node if that has been seen in the queue.
+pub struct Waiter {
+    task: JoinHandle<Held>,
+    party: Party,
+    session: Option<i64>,
 }
 
-pub async fn assert_waits(waiter: &JoinHandle<Held>) {
-    settle().await;
+impl Waiter {
+    pub fn is_finished(&self) -> bool {
+        self.task.is_finished()
+    }
+
+    /// A peer gives up when its session is closed, so this must be the party's last handle.
+    pub fn abort(self) {
+        self.task.abort();
+    }
+}
+
+impl IntoFuture for Waiter {
+    type Output = Result<Held, JoinError>;
+    type IntoFuture = JoinHandle<Held>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        self.task
+    }
+}
+
+pub async fn held(waiter: impl IntoFuture<Output = Result<Held, JoinError>>) -> Held {
+    soon(waiter.into_future()).await.unwrap()
+}
+
+/// The session that owns `node`.
+async fn owner(world: &World<'_>, node: Option<&String>) -> Option<i64> {
+    Some(world.raw.check_stat(node?).await.unwrap()?.ephemeral_owner)
+}
+
+/// Whether `session` watches a node in its way, or has come as far as a semaphore's count of the leases.
+///
+/// That caller watches a node's children, which the server does not list. It is first in the turnstile and has a lease.
+async fn is_blocked(world: &World<'_>, session: Option<i64>) -> bool {
+    let in_its_way = |(path, watcher): &(String, i64)| Some(*watcher) == session && !path.starts_with(COUNT);
+    let (turnstile, leases) = (format!("{PATH}/locks"), format!("{PATH}/leases"));
+    world.awaited().await.iter().any(in_its_way)
+        || owner(world, world.queue(&turnstile).await.first()).await == session
+            && owner(world, world.queue(&leases).await.last()).await == session
+}
+
+/// Waits until the server shows that `waiter` has decided to wait, and its client has run since.
+pub async fn assert_waits(world: &World<'_>, waiter: &Waiter) {
+    assert!(waiter.session.is_some(), "a waiter has left the queue");
+    for _ in 0..2 {
+        until("a waiter to be blocked", async || waiter.is_finished() || is_blocked(world, waiter.session).await).await;
+        match &waiter.party {
+            Party::Ours(locker, _) => catch_up(locker).await,
+            Party::Theirs(session) => session.until_process_answers().await,
+        }
+    }
+    let_tasks_run().await;
     assert!(!waiter.is_finished(), "a waiter got in beside a holder");
 }
 
@@ -261,7 +326,7 @@ pub async fn assert_excludes(holder: (Client, Lock), waiter: (Client, Lock)) {
     let can_try = matches!(party, Party::Ours(..)) || !matches!(lock, Lock::Latch | Lock::Selector);
     assert!(!can_try || party.finds_busy(lock).await, "{waiter:?} got in beside {holder:?}");
     let waiter = party.enqueue(&world, lock).await;
-    assert_waits(&waiter).await;
+    assert_waits(&world, &waiter).await;
     // The newest, which is not the one that a semaphore's waiter has had in view the longest.
     holds.pop().unwrap().release().await;
     held(waiter).await.release().await;
@@ -286,7 +351,7 @@ pub async fn assert_refused(theirs: (Client, Lock), ours: (Client, Lock), recipe
     let (before, rust) = (world.queue(PATH).await, ours.0.join(&world, "ours").await);
     let refusal = soon(rust.take(ours.1, true)).await;
     assert_err!(refusal, Error::WrongRecipe { recipe: named, .. } if named.to_string().contains(recipe));
-    settle().await;
+    catch_up_by(rust.locker(), 6).await;
     // Curator's empty containers may have been reaped meanwhile.
     let added: Vec<_> = world.queue(PATH).await.into_iter().filter(|node| !before.contains(node)).collect();
     assert!(added.is_empty(), "{ours:?} left {added:?} beside {theirs:?}");
@@ -306,7 +371,7 @@ pub async fn assert_read_write_rules(one: Client, other: Client) {
 }
 
 /// `first` writes, `second` queues to write, and `first` downgrades. Returns the read hold and the waiter.
-pub async fn downgrade(world: &World<'_>, first: Client, second: Client) -> (Held, JoinHandle<Held>) {
+pub async fn downgrade(world: &World<'_>, first: Client, second: Client) -> (Held, Waiter) {
     let holder = first.join(world, "holder").await;
     let writing = holder.acquire(Lock::Write).await;
     let waiter = second.join(world, "waiter").await.enqueue(world, Lock::Write).await;
@@ -318,7 +383,7 @@ pub async fn downgrade(world: &World<'_>, first: Client, second: Client) -> (Hel
 pub async fn assert_downgrade_excludes(first: Client, second: Client) {
     let world = world().await;
     let (reading, waiter) = downgrade(&world, first, second).await;
-    assert_waits(&waiter).await;
+    assert_waits(&world, &waiter).await;
     reading.release().await;
     held(waiter).await.release().await;
 }

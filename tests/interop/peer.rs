@@ -169,6 +169,11 @@ impl Session {
         Self { process, id: next_id() }
     }
 
+    /// Returns when the process has answered another session, even if this one is busy.
+    pub async fn until_process_answers(&self) {
+        Self::new(self.process.clone()).call("version").await;
+    }
+
     /// Runs a command that must succeed.
     pub async fn call(&self, command: &str) -> String {
         soon(self.try_call(command)).await.unwrap_or_else(|error| panic!("`{command}` failed in the peer: {error}"))

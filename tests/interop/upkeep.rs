@@ -78,7 +78,10 @@ async fn curator_with_our_login_queues_with_us_in_a_protected_tree_and_in_an_ope
         let guard = lock(&rust, PATH).await;
         let waiter = tokio::spawn(java.start(Mutex));
         until("Java's node", async || listed(&rust).await.len() == 2).await;
-        assert_waits(&waiter).await;
+        // The holder watches its node, and so does Java once it has decided to wait.
+        let both = async || world.watchers().await.iter().filter(|(path, _)| path == guard.node_path()).count() == 2;
+        until("Java's watch", async || waiter.is_finished() || both().await).await;
+        assert!(!waiter.is_finished(), "a waiter got in beside a holder");
         let seen = stranger.read(guard.node_path()).await;
         assert_eq!(matches!(seen, Err(Error::PermissionDenied { .. })), protected, "{seen:?}");
         drop(guard);

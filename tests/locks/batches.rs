@@ -53,7 +53,7 @@ async fn free_locks_share_their_requests_and_still_take_one_round_trip() {
         for index in 0..KEYS {
             world.queue_of(&key(index), 1).await;
         }
-        settle().await;
+        until_sent(&locker, &proxy).await;
         let sent = without_own_watches();
         proxy.release_replies();
         sent

@@ -379,26 +379,27 @@ fn a_job_does_not_inherit_what_an_earlier_one_left_on_its_thread() {
     assert_eq!(kept.lost_blocking(DEADLINE), Some(LossReason::Released));
 }
 
+#[cfg(target_os = "linux")]
 #[test]
 fn a_task_keeps_what_it_has_acquired_when_its_thread_ends_and_a_runtime_that_ends_releases_it() {
     let outside = tokio::runtime::Runtime::new().unwrap();
     let world = outside.block_on(World::new());
     let locker = zklock::blocking::Locker::connect(&world.connect_string()).unwrap();
     let [released, forgotten] = ["/released", "/forgotten"].map(|path| locker.reentrant_mutex(path).unwrap());
-    let (stopped, stops) = std::sync::mpsc::channel();
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     runtime.worker_threads(1).enable_all().thread_keep_alive(std::time::Duration::from_millis(50));
-    let runtime = runtime.on_thread_stop(move || _ = stopped.send(std::thread::current().id())).build().unwrap();
+    let runtime = runtime.build().unwrap();
     let task = runtime.spawn(async move {
         let (thread, holds) = tokio::task::block_in_place(|| {
-            // Long enough for another thread to take the worker over.
-            std::thread::sleep(std::time::Duration::from_millis(300));
-            (std::thread::current().id(), [released.acquire().unwrap(), forgotten.acquire().unwrap()])
+            // There is one worker, so this runs only once another thread has taken it over.
+            pollster::block_on(tokio::spawn(async {})).unwrap();
+            let thread = std::fs::canonicalize("/proc/thread-self").unwrap();
+            (thread, [released.acquire().unwrap(), forgotten.acquire().unwrap()])
         });
-        while stops.try_recv() != Ok(thread) {
-            settle().await;
+        // The system lists a thread until the destructors of its locals have run.
+        while thread.exists() {
+            tokio::time::sleep(Duration::from_millis(10)).await;
         }
-        settle().await;
         assert!(holds.iter().all(|hold| hold.check().is_ok()));
         released.release().unwrap();
         tokio::task::block_in_place(|| forgotten.hold_count())

@@ -165,7 +165,7 @@ async fn a_transactions_ephemeral_node_stays_its_callers_whatever_became_of_the_
         locker.children("/e").await.unwrap();
         reconnect(&locker, &proxy).await;
     }
-    settle().await;
+    catch_up(&locker).await;
     assert_eq!(locker.children("/e").await.unwrap(), ["abandoned", "answered", "lost"]);
 }
 

@@ -19,7 +19,7 @@ async fn warm(world: &World<'_>, locker: &Locker) -> String {
     let node = soon(cached(locker).with_lock(async |hold| hold.node_path().to_owned())).await.unwrap();
     world.until_watched(&node).await;
     soon(cached(locker).lock()).await.unwrap().unlock().await.unwrap();
-    settle().await;
+    catch_up(locker).await;
     node
 }
 
@@ -57,7 +57,7 @@ async fn an_idle_node_goes_after_the_latest_keep_or_with_its_locker() {
         world.queue_of("/a", 0).await;
     }
     drop(locker.mutex("/a").unwrap().cached(Duration::MAX).lock().await.unwrap());
-    settle().await;
+    catch_up(&locker).await;
     assert_eq!(world.queue("/a").await.len(), 1);
     drop(locker);
     world.queue_of("/a", 0).await;
@@ -156,7 +156,7 @@ async fn no_turn_starts_on_a_node_that_was_deleted_revoked_or_cut_off() {
         assert!(operator.revoke(&operator.participants("/a").await.unwrap()[0]).await.unwrap());
         if let Some(turn) = turn {
             soon(turn.revoked()).await;
-            settle().await;
+            catch_up(&locker).await;
             assert_eq!((turn.check(), world.queue("/a").await), (Ok(()), vec![node]));
         }
         world.queue_of("/a", 0).await;
@@ -199,8 +199,10 @@ async fn a_turn_with_a_write_unanswered_gives_the_node_up() {
         () = until("the write", async || ops(&proxy).contains(&Op::Multi)) => drop(turn),
     }
     let mutex = cached(&locker);
-    let next = tokio::spawn(async move { mutex.lock().await });
-    settle().await;
+    let next = tokio::spawn(begun(async move { mutex.lock().await }));
+    until("the delete", async || ops(&proxy).contains(&Op::Delete)).await;
+    until_sent(&locker, &proxy).await;
+    let_tasks_run().await;
     assert!(!next.is_finished());
     proxy.release_replies();
     assert_ne!(granted(next).await.node_path(), node);
@@ -261,7 +263,7 @@ async fn a_turn_that_is_lost_keeps_no_local_caller_waiting() {
         drop(first);
         assert_err!(cached(&locker).try_lock().await, Error::Busy { .. });
         assert_err!(world.locker().await.mutex("/a").unwrap().try_lock().await, Error::Busy { .. });
-        settle().await;
+        catch_up(&locker).await;
         second.unlock().await.unwrap();
     }
 }

@@ -129,14 +129,14 @@ async fn our_own_abandoned_node_does_not_make_a_free_lock_busy() {
     mutex.lock().await.unwrap().unlock().await.unwrap();
     let mut events = locker.events();
     proxy.swallow_reply(Op::Create, Cut::Reset);
-    world.waiter(&locker, "/a").await.abort();
+    let abandoned = world.waiter(&locker, "/a").await;
+    abandoned.abort();
+    assert!(abandoned.await.unwrap_err().is_cancelled());
     until_event(&mut events, zklock::SessionEvent::Disconnected).await;
-    let (tried, ()) = tokio::join!(mutex.try_lock(), async {
-        settle().await;
-        proxy.delay(Duration::from_millis(50));
-        proxy.heal();
-    });
-    tried.unwrap().check().unwrap();
+    let tried = begun(mutex.try_lock());
+    proxy.delay(Duration::from_millis(50));
+    proxy.heal();
+    tried.await.unwrap().check().unwrap();
 }
 
 #[tokio::test]

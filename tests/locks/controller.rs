@@ -25,12 +25,17 @@ async fn it_waits_for_kafkas_controller_continues_its_epoch_and_writes_its_forma
     let world = World::new().await;
     world.create("/k/controller_epoch", b"41", Persistent).await;
     world.create("/k/controller", br#"{"version":1,"brokerid":3,"timestamp":"1"}"#, Ephemeral).await;
-    let controller = world.locker().await.cluster("/k").unwrap().controller(7).unwrap();
+    let locker = world.locker().await;
+    let controller = locker.cluster("/k").unwrap().controller(7).unwrap();
     assert_eq!(controller.leader().await.unwrap().map(|info| (info.broker_id, info.epoch)), Some((3, 41)));
     assert_err!(controller.try_campaign().await, Error::Busy { .. });
     assert_err!(controller.campaign_timeout(Duration::from_secs(1)).await, Error::Busy { .. });
 
-    let (term, ()) = tokio::join!(soon(controller.campaign()), settle().then(|()| world.delete("/k/controller")));
+    let (term, ()) = tokio::join!(soon(controller.campaign()), async {
+        catch_up(&locker).await;
+        world.until_watched("/k/controller").await;
+        world.delete("/k/controller").await;
+    });
     let term = term.unwrap();
     assert_eq!((term.epoch(), text(&world, "/k/controller_epoch").await.unwrap()), (42, "42".into()));
     let json = text(&world, "/k/controller").await.unwrap();
@@ -97,7 +102,8 @@ async fn a_win_whose_reply_was_lost_is_recognised_by_one_of_two_candidates_in_th
         let term = tokio::join!(soon(both.next()), heal).0.unwrap().unwrap();
         assert_eq!((term.epoch(), text(&world, "/controller_epoch").await.unwrap()), (1, "1".into()));
         locker.transaction(&term).create("/data", "").commit().await.unwrap();
-        settle().await;
+        assert!(both.next().now_or_never().is_none());
+        catch_up(&locker).await;
         assert!(both.next().now_or_never().is_none());
         drop(term);
         assert_eq!(soon(both.next()).await.unwrap().unwrap().epoch(), 2);
@@ -252,7 +258,7 @@ async fn an_observer_reports_bad_data_and_carries_on_through_expiry() {
     assert_eq!(soon(controllers.next()).await, Some(Ok(None)));
     for (id, epoch) in [(5, 1), (4, 2)] {
         let elect = async {
-            settle().await;
+            catch_up(&locker).await;
             if epoch == 2 {
                 proxy.expire_sessions().unwrap();
             }
@@ -274,7 +280,7 @@ async fn a_restarted_broker_waits_for_its_old_session_and_takes_nothing_of_it() 
     let (broker, controller) = (new.cluster("/").unwrap().broker(1, "new").unwrap(), new.controller(1).unwrap());
     assert_err!(broker.try_register().await, Error::Busy { path, .. } if path == "/brokers/ids/1");
     let restart = tokio::spawn(async move { tokio::try_join!(broker.register(), controller.campaign()) });
-    settle().await;
+    catch_up(&new).await;
     assert_eq!((restart.is_finished(), text(&world, "/brokers/ids/1").await.unwrap()), (false, "old".into()));
     proxy.expire_sessions().unwrap();
     let (after, term) = soon(restart).await.unwrap().unwrap();

@@ -62,7 +62,8 @@ async fn the_last_holder_keeps_the_lock_and_may_downgrade_while_the_rest_wait_fo
     }
     let reading = soon(rwlock.read().lock(&owner)).await.unwrap();
     drop(writing);
-    settle().await;
+    catch_up(&ours).await;
+    catch_up(&theirs).await;
     assert!(waiters.iter().all(|waiter| !waiter.is_finished()));
     drop(reading);
     for waiter in waiters {
@@ -112,13 +113,13 @@ async fn a_permit_with_the_last_number_is_granted_after_a_wrong_guess_behind_it(
     let last = start(&second);
     until("the last number", async || children("/s/leases").await.iter().any(|name| name.ends_with("2147483646")))
         .await;
-    settle().await;
-    let third = start(&third);
+    catch_up(&second).await;
+    let behind = start(&third);
     until("the third caller", async || children("/s/locks").await.len() == 2).await;
-    settle().await;
+    catch_up(&third).await;
     drop(held);
     drop(granted(last).await);
-    drop(granted(third).await);
+    drop(granted(behind).await);
 }
 
 #[tokio::test]

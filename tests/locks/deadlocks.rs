@@ -114,28 +114,33 @@ async fn only_a_long_wait_without_a_deadline_by_a_holder_that_has_opted_in_costs
     let wait = async |builder, holds: bool, limit| {
         let ((locker, proxy), owner) = (world.proxied_with(builder).await, Owner::new());
         let own = locker.reentrant_mutex(&format!("/own/{}", locker.session_id().unwrap())).unwrap();
-        let _own = Some(own.lock(&owner).await.unwrap()).filter(|_| holds);
+        let own = Some(own.lock(&owner).await.unwrap()).filter(|_| holds);
         let wanted = locker.reentrant_mutex("/b").unwrap();
-        let _ = tokio::time::timeout(Duration::from_secs(3), wanted.lock_timeout(&owner, limit)).await;
-        proxy.requests().iter().any(|sent| sent.path.as_ref().is_some_and(|path| path.contains("/zklock")))
+        let waiter = world.enqueue("/b", async move { wanted.lock_timeout(&owner, limit).await }).await;
+        (locker, proxy, (own, waiter))
     };
     let (off, timed) = (Locker::builder().session_timeout(QUIET), Duration::from_secs(3600));
-    let noted = tokio::join!(
-        wait(off, true, Duration::MAX),
-        wait(detecting(""), false, Duration::MAX),
-        wait(detecting(""), true, timed)
-    );
-    assert_eq!(noted, (false, false, false));
+    let exempt = [
+        wait(off, true, Duration::MAX).await,
+        wait(detecting(""), false, Duration::MAX).await,
+        wait(detecting(""), true, timed).await,
+    ];
 
-    // Once the note is there and has been read, the wait is silent again.
-    let ((locker, proxy), owner) = (world.proxied_with(detecting("")).await, Owner::new());
-    let _own = locker.reentrant_mutex("/a").unwrap().lock(&owner).await.unwrap();
-    let _waiter = world.enqueue("/b", async move { locker.reentrant_mutex("/b")?.lock(&owner).await }).await;
+    // This one begins last, so by the time that it has left a note, the others' waits have been long too.
+    let (locker, proxy, _wait) = wait(detecting(""), true, Duration::MAX).await;
     let watches_notes = |sent: &zklock_testcontainers::Request| sent.op == Op::GetChildren && sent.watch;
     until("a watch on the notes", async || proxy.requests().iter().any(watches_notes)).await;
     proxy.clear();
-    tokio::time::sleep(Duration::from_secs(3)).await;
-    assert_eq!(ops(&proxy), []);
+    for (locker, proxy, _) in &exempt {
+        catch_up(locker).await;
+        let is_for_notes =
+            |sent: &zklock_testcontainers::Request| sent.path.iter().any(|path| path.contains("/zklock"));
+        assert!(!proxy.requests().iter().any(is_for_notes), "{:?}", proxy.requests());
+    }
+
+    // Once the note is there and has been read, the wait is silent again.
+    catch_up(&locker).await;
+    assert_eq!(ops_but_barriers(&proxy), []);
 }
 
 #[tokio::test]
@@ -156,11 +161,16 @@ fn a_guard_that_spawn_blocking_has_returned_is_not_its_threads() {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(1).build().unwrap();
     runtime.block_on(async {
         let world = World::new().await;
-        let mutex = blocking::Locker::from(world.locker_with(detecting("me")).await).mutex("/a").unwrap();
+        let locker = world.locker_with(detecting("me")).await;
+        let [mutex, other] = ["/a", "/b"].map(|path| blocking::Locker::from(locker.clone()).mutex(path).unwrap());
         let take = |mutex: blocking::Mutex| tokio::task::spawn_blocking(move || mutex.lock());
         let (first, second) = (take(mutex.clone()).await.unwrap().unwrap(), take(mutex));
         world.queue_of("/a", 2).await;
-        tokio::time::sleep(Duration::from_secs(3)).await;
+        // A thread that begins later, and really does wait for itself, is told no sooner than that one would be.
+        let later = std::thread::spawn(move || other.lock().and_then(|_held| other.lock().map(drop)));
+        until("the later thread to be told", async || later.is_finished()).await;
+        assert_err!(later.join().unwrap(), Error::Deadlock { .. });
+        catch_up(&locker).await;
         drop(first);
         assert!(soon(second).await.unwrap().is_ok());
     });

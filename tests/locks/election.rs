@@ -96,16 +96,15 @@ async fn an_observer_follows_across_expiry_and_ends_with_its_locker() {
             until_item(&mut leaders, Option::is_some)
         );
         assert_eq!(world.queue("/e").await, [guard.node_path()]);
-        let (_, gone) = tokio::join!(settle_then(|| drop(guard)), soon(leaders.next()));
+        let resign = async {
+            catch_up(&locker).await;
+            drop(guard);
+        };
+        let ((), gone) = tokio::join!(resign, soon(leaders.next()));
         assert_eq!(gone, Some(Ok(None)));
     }
     locker.close().await;
     assert_eq!(soon(leaders.next()).await, None);
-}
-
-async fn settle_then(act: impl FnOnce()) {
-    settle().await;
-    act();
 }
 
 #[tokio::test]
@@ -152,8 +151,7 @@ async fn cutting_all_candidates_keeps_the_leader_or_ends_with_exactly_one_new_te
             assert!(next.token() > first.token());
             next
         };
-        join_all(candidates.iter().map(async |(locker, _)| soon(locker.children("/")).await.unwrap())).await;
-        settle().await;
+        join_all(candidates.iter().map(|(locker, _)| catch_up_by(locker, 6))).await;
         assert_eq!((leader.check(), terms.len()), (Ok(()), 0));
     };
     let outages = [T / 8, T * 7 / 10, T * 9 / 8];
@@ -207,7 +205,7 @@ async fn after_a_resignation_the_next_leader_needs_no_request() {
     let election = locker.election("/e").unwrap();
     let next = world.enqueue("/e", async move { election.campaign().await }).await;
     world.until_watched(leader.node_path()).await;
-    settle().await;
+    catch_up(&locker).await;
     proxy.clear();
     drop(leader);
     let _next = granted(next).await;
@@ -223,8 +221,10 @@ async fn a_successor_takes_over_after_a_resignation_and_after_a_crash() {
         let (locker, proxy) = world.proxied(SHORT).await;
         let leader = stand(&locker, as_controller, report.clone());
         let first = soon(terms.recv()).await.unwrap();
-        stand(&world.locker().await, as_controller, report);
-        tokio::time::sleep(SHORT / 5).await;
+        let successor = world.locker().await;
+        stand(&successor, as_controller, report);
+        catch_up(&successor).await;
+        assert!(terms.is_empty());
         let start = Instant::now();
         if crash {
             proxy.cut(Cut::Reset)
@@ -299,7 +299,7 @@ async fn a_lost_term_gives_its_node_up_after_a_session_timeout_and_a_lost_lock_d
             assert!(before.elapsed() > GRACE * 9 / 10, "{hold:?} had no time to stop");
         }))
         .await;
-        settle().await;
+        catch_up(&locker).await;
         assert!(has_node(&world, &plain).await && locker.session_id() == session);
 
         let successor = soon(cluster.controller(2).unwrap().campaign()).await.unwrap();
@@ -336,7 +336,7 @@ async fn a_lost_term_stays_while_a_blocking_body_runs() {
     let kept = locker.election("/kept").unwrap().campaign().await.unwrap();
     lose_the_lease(&locker, &proxy, &kept).await;
     world.queue_of("/kept", 0).await;
-    settle().await;
+    catch_up(&locker).await;
     assert_eq!(join_all(holds.iter().map(|hold| has_node(&world, hold))).await, [true; 4]);
 
     stop.send(true).unwrap();

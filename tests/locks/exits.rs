@@ -44,7 +44,8 @@ fn what_was_dropped_is_released_and_what_is_still_held_is_not() {
         let lasting = usize::from(matches!(what, "controller" | "kept"));
         runtime.block_on(async {
             if what == "kept" {
-                settle().await;
+                // What the process has sent is ahead of this in the proxy.
+                catch_up(&Locker::connect(&proxy.connect_string()).await.unwrap()).await;
             }
             world.queue_of("/a", lasting).await
         });

@@ -159,7 +159,7 @@ async fn a_new_leader_takes_over_the_ephemeral_node_of_one_whose_process_lives()
     writes().create_or_set("/leader", "").replace_ephemeral("/leader", "newer").commit().await.unwrap();
 
     old.close().await;
-    settle().await;
+    catch_up(&new).await;
     let (data, stat) = new.read("/leader").await.unwrap();
     assert_eq!((data, stat.ephemeral_owner), (b"newer".into(), new.session_id()));
 }

@@ -66,7 +66,7 @@ async fn a_free_permit_takes_one_round_trip_and_a_later_transaction_than_the_tur
     let (locker, proxy) = world.proxied(QUIET).await;
     let semaphore = locker.semaphore("/s", 2).unwrap();
     semaphore.lock().await.unwrap().unlock().await.unwrap();
-    settle().await;
+    catch_up(&locker).await;
     proxy.delay(DELAY);
     proxy.clear();
     let _guard = soon(semaphore.lock()).await.unwrap();
@@ -82,11 +82,11 @@ async fn a_permit_is_given_back_while_someone_else_is_first_in_the_turnstile() {
     let semaphore = locker.semaphore("/s", 2).unwrap();
     semaphore.lock().await.unwrap().unlock().await.unwrap();
     let first = lock(&world.locker().await, "/s/locks").await;
-    settle().await;
+    catch_up(&locker).await;
     proxy.delay(DELAY);
     let waiter = world.enqueue("/s/leases", async move { semaphore.lock().await }).await;
     world.queue_of("/s/leases", 0).await;
-    settle().await;
+    catch_up(&locker).await;
     assert!(!waiter.is_finished());
     drop(first);
     granted(waiter).await.check().unwrap();
@@ -156,9 +156,10 @@ async fn a_permit_that_was_made_before_its_turnstile_does_not_stay_to_look_like_
     let _holder = semaphore.lock().await.unwrap();
     world.queue_of("/s/locks", 0).await;
     world.delete("/s/locks").await;
-    let theirs = world.locker().await.semaphore("/s", 1).unwrap();
+    let other = world.locker().await;
+    let theirs = other.semaphore("/s", 1).unwrap();
     let _waiter = world.enqueue("/s/locks", async move { theirs.lock().await }).await;
-    settle().await;
+    catch_up_by(&other, 6).await;
     let holds = async || Vec::from_iter(semaphore.participants().await.unwrap().iter().map(|one| one.holds));
     until("one holder and one waiter", async || holds().await == [true, false]).await;
 }

@@ -54,7 +54,8 @@ async fn a_close_removes_the_nodes_of_every_kind_of_lock_with_their_parents_and_
     locker.multi_lock(["/multi/a", "/multi/b"]).unwrap().lock().await.unwrap().unlock().await.unwrap();
     locker.semaphore("/pools/one", 3).unwrap().permits(2).unwrap().lock().await.unwrap().unlock().await.unwrap();
     let _ = locker.mutex("/given/up").unwrap().lock_timeout(Duration::from_millis(2)).await;
-    settle().await;
+    // The call that gave up may have got as far as making its parents, its locker node and its own.
+    catch_up_by(&locker, 12).await;
     close_after_others(&locker).await;
     assert!(left(&world).await.is_empty(), "{:?}", left(&world).await);
     assert_eq!(world.queue("/last").await.len(), 16);
@@ -112,6 +113,7 @@ async fn a_node_stays_if_it_is_someone_elses_or_has_data_children_or_an_acl_of_i
 
 /// Runs `change` after the server has answered the read of `path` that `work` makes, and before `work` hears of it.
 pub(crate) async fn after_the_read_of<T>(
+    world: &World<'_>,
     (op, path): (Op, &str),
     proxy: &Proxy,
     work: impl Future<Output = T>,
@@ -123,9 +125,11 @@ pub(crate) async fn after_the_read_of<T>(
         let is_read = |sent: &zklock_testcontainers::Request| {
             sent.op == op && sent.path.as_ref().is_some_and(|sent| sent.ends_with(path))
         };
-        until("the read", async || proxy.requests().iter().any(is_read)).await;
+        let sent = async || proxy.requests_with_xids().into_iter().find(|(_, sent)| is_read(sent));
+        let (xid, _) = until_some("the read", sent).await;
         proxy.hold_replies();
-        settle().await;
+        let session = *proxy.sessions().last().unwrap();
+        until_connection(world.server.addr(), session, |figure| figure("lcxid") >= xid.into()).await;
         change.await;
         proxy.delay(Duration::ZERO);
         proxy.clear();
@@ -147,7 +151,7 @@ async fn a_node_that_is_made_anew_written_or_taken_after_it_was_read_stays() {
         rival.set("/written", "kept").await.unwrap();
         guard = Some(lock(&rival, "/taken").await);
     };
-    after_the_read_of((Op::GetAcl, "/written"), &proxy, locker.close(), change).await;
+    after_the_read_of(&world, (Op::GetAcl, "/written"), &proxy, locker.close(), change).await;
     let deletes = ops(&proxy).into_iter().filter(|op| *op == Op::Multi).count();
     assert_eq!((left(&world).await, deletes), (["anew", "taken", "written"].map(String::from).into(), 1 + 4));
     assert_eq!((rival.read("/anew").await.unwrap().0, guard.unwrap().check()), (b"new".into(), Ok(())));

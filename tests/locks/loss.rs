@@ -72,10 +72,8 @@ async fn no_guard_is_handed_out_on_a_stale_lease() {
     world.until_watched(&stale).await;
     proxy.cut(Cut::Silence);
     let rival = lock(&world.locker().await, "/a").await;
-    tokio::select! {
-        guard = &mut unpolled => panic!("{guard:?}"),
-        () = settle() => {}
-    }
+    // The watch has shown that the grant is there, so one poll would return it.
+    let unpolled = begun(unpolled);
     proxy.heal();
     let token = rival.token();
     drop(rival);
@@ -229,7 +227,7 @@ async fn a_job_that_has_the_guard_keeps_the_next_holder_out_after_its_caller_has
     let next = world.waiter(&locker, "/a").await;
     caller.abort();
     assert!(caller.await.unwrap_err().is_cancelled());
-    settle().await;
+    catch_up(&locker).await;
     assert!(!next.is_finished());
     finish.send(()).unwrap();
     granted(next).await.check().unwrap();

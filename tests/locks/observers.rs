@@ -1,7 +1,6 @@
 //! Following a node, its children or its whole tree.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use futures_util::{Stream, StreamExt};
 use zklock::{Acl, Error, Locker, LossReason, Permissions, Tree, TreeChange};
@@ -17,10 +16,13 @@ fn picture(tree: &Tree) -> BTreeMap<&str, &str> {
     tree.iter().map(|(path, data)| (path, str::from_utf8(data).unwrap())).collect()
 }
 
-/// Polls the stream for long enough to set its watches, and fails if it has an item.
-async fn assert_silent<T: std::fmt::Debug>(stream: &mut (impl Stream<Item = T> + Unpin)) {
-    let item = tokio::time::timeout(Duration::from_secs(1), stream.next()).await;
-    assert!(item.is_err(), "{item:?}");
+/// Polls a stream of `locker` until it has set its watches and read again, and fails if it has an item.
+async fn assert_silent<T: std::fmt::Debug>(locker: &Locker, stream: &mut (impl Stream<Item = T> + Unpin)) {
+    tokio::select! {
+        biased;
+        item = stream.next() => panic!("{item:?}"),
+        () = catch_up_by(locker, 6) => {}
+    }
 }
 
 #[tokio::test]
@@ -65,7 +67,11 @@ async fn no_final_state_is_missed_across_a_cut_or_an_expiry() {
     }
     let (mut node, ..) = (next(&mut value).await.unwrap(), next(&mut names).await, next(&mut trees).await);
     for (round, expire) in [false, true, false].into_iter().enumerate() {
-        tokio::join!(assert_silent(&mut value), assert_silent(&mut names), assert_silent(&mut trees));
+        tokio::join!(
+            assert_silent(&locker, &mut value),
+            assert_silent(&locker, &mut names),
+            assert_silent(&locker, &mut trees)
+        );
         let (old, new) = (format!("/t/{round}"), format!("/t/{}", round + 1));
         while_cut_off(&locker, &proxy, expire, async {
             writer.delete("/t/again").await.unwrap();
@@ -102,14 +108,14 @@ async fn idle_observers_send_nothing_whether_or_not_their_paths_exist() {
     let count = streams.len();
     let mut all = futures_util::stream::select_all(streams);
     assert_eq!(soon(all.by_ref().take(count).count()).await, count);
-    until("a second without a request", async || {
+    until("the requests to end", async || {
         proxy.clear();
-        assert_silent(&mut all).await;
-        ops(&proxy).is_empty()
+        assert_silent(&locker, &mut all).await;
+        ops_but_barriers(&proxy).is_empty()
     })
     .await;
-    assert_silent(&mut all).await;
-    assert_eq!(ops(&proxy), []);
+    assert_silent(&locker, &mut all).await;
+    assert_eq!(ops_but_barriers(&proxy), []);
     drop(all);
     until("both trees' watches to be removed", async || {
         ops(&proxy).iter().filter(|op| **op == REMOVE_WATCHES).count() >= 2 && world.watched().is_empty()
@@ -151,7 +157,7 @@ async fn locks_keep_their_watches_while_observers_come_and_go_on_their_paths() {
             assert!(next(tree).await.get(&node).is_some());
         }
         next(&mut names).await;
-        assert_silent(&mut names).await;
+        assert_silent(&locker, &mut names).await;
         let observers = stay.then_some((trees, names));
         world.delete(&node).await;
         assert_eq!(soon(holder.lost()).await, LossReason::NodeDeleted);
@@ -191,7 +197,7 @@ async fn a_node_that_may_not_be_read_is_named_once_and_the_stream_recovers() {
     let (mut value, mut trees) = (locker.observe_data("/t/secret").unwrap(), locker.observe_tree("/t/secret").unwrap());
     assert_err!(soon(value.next()).await.unwrap(), Error::PermissionDenied { path, .. } if path == "/t/secret");
     assert_err!(soon(trees.next()).await.unwrap(), Error::PermissionDenied { path, .. } if path == "/t/secret");
-    assert_silent(&mut trees).await;
+    assert_silent(&locker, &mut trees).await;
     world.raw.auth("digest", b"ann:pw").await.unwrap();
     world.raw.set_acl("/t/secret", &zk::Acls::anyone_all(), None).await.unwrap();
     assert_eq!(next(&mut value).await.unwrap().0, b"x");

@@ -120,8 +120,9 @@ async fn a_node_that_takes_its_place_during_a_set_or_a_remove_is_not_hit() {
         let world = World::new().await;
         let ((locker, proxy), rival) = (world.proxied(QUIET).await, world.locker().await);
         let me = locker.presence("/me", "first").await.unwrap();
-        let mut next = by_a_presence.then(|| tokio::spawn(async move { rival.presence("/me", "theirs").await }));
-        settle().await;
+        let wait = |rival: zklock::Locker| tokio::spawn(async move { rival.presence("/me", "theirs").await });
+        let mut next = by_a_presence.then(|| wait(rival.clone()));
+        catch_up(&rival).await;
         let mut theirs = None;
         let replace = async {
             world.delete("/me").await;
@@ -139,7 +140,7 @@ async fn a_node_that_takes_its_place_during_a_set_or_a_remove_is_not_hit() {
             let _ = tokio::time::timeout(SHORT, me.set("second")).await;
             stayed.set(Some(me));
         };
-        after_the_read_of((Op::Exists, "/me"), &proxy, alter, async { made.set(Some(replace.await)) }).await;
+        after_the_read_of(&world, (Op::Exists, "/me"), &proxy, alter, async { made.set(Some(replace.await)) }).await;
         locker.exists("/").await.unwrap();
         assert_eq!(world.raw.get_data("/me").await.ok(), made.take(), "{removes} {by_a_presence}");
     }

@@ -112,7 +112,10 @@ async fn a_node_that_is_made_anew_between_the_read_and_the_delete_keeps_its_data
         world.delete("/a").await;
         world.create("/a", b"new", Persistent).await;
     };
-    assert_eq!(after_the_read_of((Op::MultiRead, "/a"), &proxy, locker.prune(&mut unused, drop), remake).await, Ok(0));
+    assert_eq!(
+        after_the_read_of(&world, (Op::MultiRead, "/a"), &proxy, locker.prune(&mut unused, drop), remake).await,
+        Ok(0)
+    );
     assert_eq!((ops(&proxy), locker.read("/a").await.unwrap().0), (vec![Op::Multi], b"new".into()));
 }
 
@@ -130,7 +133,10 @@ async fn stamps_go_once_they_have_run_out() {
     world
         .create("/zklock/cooldowns/jobs/old", br#"{"identity":"","run":"of a release with no period"}"#, Persistent)
         .await;
-    settle().await;
+    // Periods run on the server's clock.
+    let now = async || world.raw.overwrite("/", b"").await.mtime;
+    let stamped = now().await;
+    until("the brief periods to end", async || now().await > stamped + 2).await;
     let stamps = |paths: Vec<String>| {
         Vec::from_iter(paths.iter().filter_map(|path| path.strip_prefix("/zklock/cooldowns")).map(String::from))
     };

@@ -42,10 +42,14 @@ async fn a_waiter_whose_watches_are_throttled_after_a_reconnect_is_still_granted
     let waiter = world.waiter(&locker, "/a").await;
     let node = world.queue("/a").await.remove(1);
     world.until_watched(&node).await;
+    catch_up(&locker).await;
+    proxy.clear();
     for op in [Op::GetData, Op::Multi, Op::GetChildren] {
         proxy.refuse(op, THROTTLED, 5);
     }
     reconnect(&locker, &proxy).await;
+    let is_watch = |sent: &zklock_testcontainers::Request| sent.op == Op::GetData && sent.watch;
+    until("a watch to be throttled", async || proxy.requests().iter().any(is_watch)).await;
     drop(holder);
     assert_eq!(granted(waiter).await.node_path(), node);
 }
@@ -245,7 +249,9 @@ async fn nodes_that_stay_count_against_the_limit_so_that_the_server_can_restart(
         async || matches!(use_key(keys).await, Err(Error::LimitExceeded { cause: said, .. }) if said.contains(&cause));
     until("a refusal that counts every node", refused).await;
     proxy.clear();
+    // This measures a rate. The retries that have come due in that time are ahead of the barrier.
     tokio::time::sleep(Duration::from_secs(2)).await;
+    catch_up(&locker).await;
     assert!(count(&proxy, Op::Delete) < keys / 2, "{} deletes", count(&proxy, Op::Delete));
 
     locker.close().await;

@@ -19,13 +19,9 @@ async fn slow(world: &World<'_>) -> (Locker, Proxy) {
     (locker, proxy)
 }
 
-async fn until_quiet(proxy: &Proxy) {
-    until("no more requests", async || {
-        let before = ops(proxy).len();
-        tokio::time::sleep(2 * DELAY).await;
-        ops(proxy).len() == before
-    })
-    .await;
+/// Behind a slow proxy, the first round trip also outlasts the time after which a holder watches its node.
+async fn until_quiet(locker: &Locker, proxy: &Proxy) {
+    catch_up(locker).await;
     proxy.clear();
 }
 
@@ -84,16 +80,17 @@ async fn reentry_sends_nothing() {
     let (locker, proxy) = slow(&world).await;
     let (mutex, owner) = (locker.reentrant_mutex("/a").unwrap(), Owner::new());
     let outer = mutex.lock(&owner).await.unwrap();
-    until_quiet(&proxy).await;
+    until_quiet(&locker, &proxy).await;
     mutex.lock(&owner).await.unwrap().unlock().await.unwrap();
-    settle().await;
-    assert_eq!(ops(&proxy), []);
+    catch_up(&locker).await;
+    assert_eq!(ops_but_barriers(&proxy), []);
     drop(outer);
 
     let nested = mutex.with_lock(|_| async {
-        until_quiet(&proxy).await;
-        mutex.with_lock(|_| settle()).await.unwrap();
-        ops(&proxy)
+        until_quiet(&locker, &proxy).await;
+        mutex.with_lock(|_| catch_up(&locker)).await.unwrap();
+        until_sent(&locker, &proxy).await;
+        ops_but_barriers(&proxy)
     });
     assert_eq!(nested.await.unwrap(), []);
 }
@@ -105,7 +102,7 @@ async fn neighbours_in_one_session_hand_over_with_no_reply() {
     let mut holder = lock(&locker, "/a").await;
     let waiters =
         [world.waiter(&locker, "/a").await, world.waiter(&locker, "/a").await, world.waiter(&locker, "/a").await];
-    until_quiet(&proxy).await;
+    until_quiet(&locker, &proxy).await;
     proxy.hold_replies();
     for waiter in waiters {
         let before = holder.hold();
@@ -124,7 +121,7 @@ async fn another_sessions_node_between_two_of_ours_is_not_skipped() {
     let (between, last) = (world.waiter(&theirs, "/a").await, world.waiter(&ours, "/a").await);
     drop(holder);
     let between = granted(between).await;
-    settle().await;
+    catch_up(&ours).await;
     assert!(!last.is_finished());
     drop(between);
     granted(last).await.check().unwrap();
@@ -143,7 +140,7 @@ async fn consecutive_numbers_under_a_recreated_parent_are_not_neighbours() {
     assert!(first.node_path().ends_with("00") && world.queue("/a").await[1].ends_with("01"));
     drop(first);
     proxy.release_replies();
-    settle().await;
+    catch_up(&ours).await;
     assert!(!second.is_finished());
     drop(rival);
     granted(second).await.check().unwrap();
@@ -156,10 +153,10 @@ async fn the_next_in_line_needs_no_read_when_the_holder_goes() {
     let first = lock(&world.locker().await, "/a").await;
     let second = world.waiter(&world.locker().await, "/a").await;
     let third = world.waiter(&locker, "/a").await;
-    until_quiet(&proxy).await;
+    until_quiet(&locker, &proxy).await;
     drop(first);
     let second = granted(second).await;
-    until_quiet(&proxy).await;
+    until_quiet(&locker, &proxy).await;
     drop(second);
     let _third = granted(third).await;
     assert_eq!((ops(&proxy), proxy.round_trips()), (vec![], 0));
@@ -178,10 +175,10 @@ async fn a_long_queue_is_not_listed_again_in_whatever_order_its_nodes_go() {
         }
         groups.push((order.map(|index| rivals[index].clone()), world.waiter(&locker, "/a").await));
     }
-    until_quiet(&proxy).await;
+    until_quiet(&locker, &proxy).await;
     for (rivals, waiter) in groups {
         for rival in rivals {
-            settle().await;
+            catch_up(&locker).await;
             assert!(!waiter.is_finished(), "granted before {rival}");
             world.delete(&rival).await;
         }
@@ -214,20 +211,21 @@ async fn a_waiter_watches_the_next_lower_node_and_does_not_poll() {
 async fn a_release_wakes_two_waiters_however_many_there_are() {
     let world = World::new().await;
     let holder = lock(&world.locker().await, "/a").await;
-    let (mut waiters, mut proxies) = (Vec::new(), Vec::new());
+    let (mut waiters, mut lockers, mut proxies) = (Vec::new(), Vec::new(), Vec::new());
     for _ in 0..8 {
         let (locker, proxy) = world.proxied(QUIET).await;
         waiters.push(world.waiter(&locker, "/a").await);
         let watches = waiters.len().min(2) + 1;
         until("its watches", async || proxy.requests().iter().filter(|sent| sent.watch).count() == watches).await;
+        lockers.push(locker);
         proxies.push(proxy);
     }
-    settle().await;
+    futures_util::future::join_all(lockers.iter().map(catch_up)).await;
     proxies.iter().for_each(|proxy| proxy.clear());
     drop(holder);
     let _next = granted(waiters.remove(0)).await;
     until("the look-ahead", async || proxies[1].notifications() > 0).await;
-    settle().await;
+    futures_util::future::join_all(lockers.iter().map(catch_up)).await;
     assert_eq!(proxies.iter().map(|proxy| proxy.notifications()).collect::<Vec<_>>(), [1, 1, 0, 0, 0, 0, 0, 0]);
 }
 

@@ -78,6 +78,7 @@ async fn a_crowd_that_reads_writes_downgrades_and_gives_up_never_conflicts() {
             let (rwlock, inside, mut random) =
                 (locks[seed % 4].clone(), inside.clone(), fastrand::Rng::with_seed(seed as u64));
             tokio::spawn(async move {
+                let mut grants = 0;
                 for _ in 0..40 {
                     let (owner, patience) =
                         (Owner::new(), Duration::from_millis([2, 60_000, 60_000][random.usize(..3)]));
@@ -95,10 +96,13 @@ async fn a_crowd_that_reads_writes_downgrades_and_gives_up_never_conflicts() {
                     tokio::time::sleep(Duration::from_millis(1)).await;
                     assert!(inside.fetch_sub(1, Ordering::SeqCst) > 0);
                     drop(reading);
+                    grants += 1;
                 }
+                grants
             })
         });
-        soon(join_all(tasks)).await.into_iter().for_each(Result::unwrap);
+        let grants: usize = soon(join_all(tasks)).await.into_iter().map(Result::unwrap).sum();
+        assert!((1..8 * 40).contains(&grants), "{grants} grants, so either all calls or none gave up");
         world.queue_of("/a", 0).await;
     })
     .await;

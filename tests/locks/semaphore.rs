@@ -64,7 +64,7 @@ async fn cancelling_after_each_request_leaves_every_permit_available() {
             outcome = all.lock() => panic!("{outcome:?}"),
             () = until("the request", async || ops(&proxy).len() >= requests) => {}
         }
-        settle().await;
+        catch_up(&locker).await;
         world.queue_of("/s/locks", 0).await;
         world.queue_of("/s/leases", 1).await;
     }
@@ -124,7 +124,7 @@ async fn a_shared_limit_is_followed_live() {
     assert_eq!(world.raw.get_data("/limits/s").await.unwrap().0, [0, 0, 0, 1]);
     world.queue_of("/s/locks", 0).await;
     let second = queue_at(&world, &semaphore, 1).await;
-    settle().await;
+    catch_up_by(&locker, 6).await;
     assert!(!second.is_finished());
 
     let count = world.locker().await.shared_count("/limits/s", 9).unwrap();

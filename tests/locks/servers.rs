@@ -88,6 +88,6 @@ async fn a_configuration_that_is_empty_or_refused_costs_one_read_per_connection(
         proxy.refuse(Op::GetConfig, code, 1);
         reconnect(&locker, &proxy).await;
     }
-    settle().await;
+    catch_up(&locker).await;
     assert_eq!((reads(), guard.check()), (4, Ok(())));
 }

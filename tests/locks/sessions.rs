@@ -166,7 +166,9 @@ async fn a_guard_keeps_the_session_open_and_the_last_handle_closes_it() {
     let (locker, proxy) = world.proxied(QUIET).await;
     let (guard, mut events) = (lock(&locker, "/a").await, locker.events());
     drop(locker);
-    settle().await;
+    // Only the locker's thread can find a rival, so it has run since the drop.
+    let _rival = world.waiter(&world.locker().await, "/a").await;
+    soon(guard.contended()).await;
     guard.check().unwrap();
     assert!(!ops(&proxy).contains(&Op::CloseSession));
     drop(guard);

@@ -74,16 +74,20 @@ async fn a_transaction_makes_what_is_missing_and_nothing_if_it_fails() {
 #[tokio::test]
 async fn transactions_that_race_to_make_the_same_nodes_all_commit() {
     let world = World::new().await;
-    let race = async |index: usize| {
-        let locker = world.locker().await;
+    let racers = join_all((0..4).map(async |index| {
+        let (locker, proxy) = world.proxied(NORMAL).await;
         let guard = lock(&locker, &format!("/lock{index}")).await;
-        for round in 0..10 {
-            let path = format!("/{round}/deep/shared");
-            locker.transaction(&guard).with_parents().create_or_set(&path, "").commit().await.unwrap();
-        }
-    };
-    soon(join_all((0..4).map(race))).await;
+        // They start each round together, and none hears of a step before the others have taken theirs.
+        proxy.delay(std::time::Duration::from_millis(50));
+        (locker, guard, proxy)
+    }))
+    .await;
     for round in 0..10 {
+        let path = format!("/{round}/deep/shared");
+        soon(join_all(racers.iter().map(async |(locker, guard, _)| {
+            locker.transaction(guard).with_parents().create_or_set(&path, "").commit().await.unwrap();
+        })))
+        .await;
         assert_eq!(world.raw.get_data(&format!("/{round}/deep/shared")).await.unwrap().1.version, 3);
     }
 }

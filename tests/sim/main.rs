@@ -19,6 +19,7 @@ mod reconnects;
 mod run;
 mod scenes;
 mod shards;
+mod silences;
 mod zookeeper;
 
 use run::run;

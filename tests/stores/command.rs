@@ -9,7 +9,7 @@ use zklock::Error;
 use crate::harness::{self, STUBBORN, WORK, ZKLOCK, start};
 use crate::site::{Kind, Site, kubeconfig, redis_url};
 use crate::support::relay::Relay;
-use crate::support::{NORMAL, granted, settle};
+use crate::support::{NORMAL, granted, until};
 
 /// `words` are split at spaces, and the site's path follows them.
 pub(crate) fn job(home: &harness::Site, site: &Site, addrs: &[SocketAddr], words: &str, script: &str) -> Command {
@@ -37,10 +37,12 @@ pub(crate) async fn the_command_shares_the_lock_and_passes_on_the_token(kind: Ki
     let (client, run) =
         (site.client(NORMAL).await, |words, script| start(&mut job(&home, &site, &site.addrs, words, script)));
     let guard = client.lock().await;
+    let (relay, script) = (Relay::to(&site.addrs), format!("echo $ZKLOCK_TOKEN >token; {WORK}; exit 3"));
+    let leader = start(&mut job(&home, &site, &relay.addrs, "elect", &script));
+    until("the candidate's first answer", async || relay.round_trips() >= 2).await;
+    // These begin later and have more to do, so the candidate has had its verdict when they have had theirs.
     run("run --try", "true").end().await.is(75, "");
     run("run --wait 3s --connect-timeout 2s", "true").end().await.is(75, "busy");
-    let leader = run("elect", &format!("echo $ZKLOCK_TOKEN >token; {WORK}; exit 3"));
-    settle().await;
     assert!(!home.has("token"));
 
     let first = guard.token().get();
@@ -92,8 +94,11 @@ async fn a_nested_run_is_refused_only_while_its_outer_run_holds_that_lock() {
 
     let client = site.client(NORMAL).await;
     let guard = client.lock().await;
-    let stale = start(home.program("sh").args(["-c", &format!(". ./outer; exec {ZKLOCK} run {path} -- true")]));
-    settle().await;
+    let mut stale = start(home.program("sh").args(["-c", &format!(". ./outer; exec {ZKLOCK} run {path} -- true")]));
+    // A waiter subscribes to the lock's key.
+    let mut redis = redis::Client::open(redis_url(site.addrs[0])).unwrap().get_connection().unwrap();
+    let mut waiters = || redis::cmd("PUBSUB").arg("NUMSUB").arg(guard.node_path()).query::<(String, usize)>(&mut redis);
+    until("it to wait", async || waiters().unwrap().1 > 0 || !stale.is_running()).await;
     guard.unlock().await.unwrap();
     stale.end().await.is(0, "");
 }

@@ -11,10 +11,11 @@ use rustix::process::Signal;
 use tokio::time::{sleep, timeout};
 use zklock::{Election, Error, LossReason, Owner, ReentrantMutex};
 
-use crate::site::{Kind, Site};
+use crate::site::{Client, Kind, Site};
 use crate::support::child::{self, Child};
+use crate::support::relay::Relay;
 use crate::support::sources::in_full;
-use crate::support::{DEADLINE, QUIET, SHORT, granted, settle, soon};
+use crate::support::{DEADLINE, QUIET, SHORT, assert_queued, granted, let_tasks_run, soon, until};
 
 const MOMENT: Duration = Duration::from_millis(300);
 
@@ -91,12 +92,12 @@ pub(crate) async fn a_leader_is_followed_by_the_next_candidate(kind: Kind) {
     let site = Site::new(kind).await;
     let (first, second) = (site.client(QUIET).await, site.client(QUIET).await);
     let term = soon(Election::from(first.mutex.clone()).campaign()).await.unwrap();
-    let (rival, for_threads) = (Election::from(second.mutex.clone()), zklock::blocking::AnyMutex::from(second.mutex));
+    let (rival, for_threads) =
+        (Election::from(second.mutex.clone()), zklock::blocking::AnyMutex::from(second.mutex.clone()));
     assert_err!(rival.try_campaign().await, Error::Busy { .. });
     assert_err!(std::thread::spawn(move || for_threads.try_lock().map(drop)).join().unwrap(), Error::Busy { .. });
     let next = tokio::spawn(async move { rival.lead(async |hold| hold.token()).await });
-    settle().await;
-    assert!(!next.is_finished());
+    assert_queued(&*second.mutex, &next).await;
     let token = term.token();
     term.unlock().await.unwrap();
     assert!(soon(next).await.unwrap().unwrap() > token);
@@ -134,11 +135,10 @@ pub(crate) async fn a_call_cancelled_at_any_point_leaves_the_lock_free(kind: Kin
 pub(crate) async fn a_hold_and_a_wait_outlast_the_ttl_on_a_blocked_runtime(kind: Kind) {
     let site = Site::new(kind).await;
     let guard = site.client(SHORT).await.lock().await;
-    let waiter = site.client(SHORT).await.waiter();
-    settle().await;
+    let rival = site.client(SHORT).await;
+    let waiter = rival.queued().await;
     std::thread::sleep(SHORT + Duration::from_secs(1));
-    settle().await;
-    assert!(!waiter.is_finished());
+    assert_queued(&*rival.mutex, &waiter).await;
     assert!(guard.valid_for() < SHORT);
     let first = guard.token();
     guard.unlock().await.unwrap();
@@ -206,7 +206,7 @@ pub(crate) async fn a_release_during_an_outage_is_seen_through(kind: Kind) {
     let site = Site::new(kind).await;
     let (holder, relay) = site.relayed(QUIET).await;
     let guard = holder.lock().await;
-    let waiter = site.client(QUIET).await.waiter();
+    let waiter = site.client(QUIET).await.queued().await;
     relay.silence();
     assert!(timeout(MOMENT, guard.unlock()).await.is_err(), "confirmed by nobody");
     assert!(!waiter.is_finished());
@@ -225,9 +225,7 @@ pub(crate) async fn a_crashed_holder_frees_the_lock(kind: Kind) {
     let addrs: Vec<_> = site.addrs.iter().map(ToString::to_string).collect();
     let mut holder = Child::of_this_test(&format!("{} {}", site.path, addrs.join(" ")));
     let token = holder.report();
-    let waiter = site.client(QUIET).await.waiter();
-    settle().await;
-    assert!(!waiter.is_finished());
+    let waiter = site.client(QUIET).await.queued().await;
     holder.signal(Signal::KILL);
     assert!(granted(waiter).await.token().get() > token);
 }
@@ -252,18 +250,52 @@ pub(crate) async fn an_exit_waits_for_the_release_of_a_dropped_guard(kind: Kind)
 pub(crate) async fn calls_that_give_up_never_look_like_a_crashed_holder(kind: Kind) {
     let site = Site::new(kind).await;
     let clients = join_all((0..3).map(|_| site.client(QUIET))).await;
+    let given_up = AtomicUsize::new(0);
     let churn = clients.iter().zip(0..).map(async |(client, seed)| {
         let mut random = fastrand::Rng::with_seed(seed);
         for _ in 0..150 {
             match client.mutex.lock_timeout(Duration::from_micros(random.u64(..20_000) >> random.u8(..4))).await {
                 Ok(guard) => guard.unlock().await.unwrap(),
-                Err(Error::Busy { cause: None, .. } | Error::Unreachable { .. }) => {}
+                Err(Error::Busy { cause: None, .. } | Error::Unreachable { .. }) => _ = given_up.fetch_add(1, SeqCst),
                 Err(error) => panic!("{error}"),
             }
         }
     });
     soon(join_all(churn)).await;
+    assert!(given_up.load(SeqCst) > 0, "no call gave up");
     clients[0].mutex.lock_timeout(DEADLINE / 2).await.unwrap().check().unwrap();
+}
+
+/// Lets `span` pass on the thread of a store that holds the site's lock. That thread keeps the call's time limit, so
+/// it has also served its earlier timers and looked at its sockets.
+async fn let_its_time_pass(holder: &Client, span: Duration) {
+    assert_err!(soon(holder.mutex.lock_timeout(span)).await, Error::Busy { .. });
+}
+
+/// Waits until a holder watches its lock, if its store can. It starts after 50 ms, and so ahead of this other lock.
+pub(crate) async fn until_watching(site: &Site, holder: &Client) {
+    let_its_time_pass(holder, Duration::from_millis(100)).await;
+    soon(holder.mutex_at(&format!("{}-other", site.path)).lock()).await.unwrap().unlock().await.unwrap();
+}
+
+/// Waits until the client of a relay that is cut has tried again after a failure, or it is `over`.
+async fn until_tries_fail(relay: &Relay, over: impl Fn() -> bool) {
+    let before = relay.connections();
+    until("further tries", async || over() || relay.connections() >= before + 3 * relay.addrs.len()).await;
+}
+
+/// Cuts a holder's link, and waits until its store knows.
+pub(crate) async fn cut_off(site: &Site, holder: &Client, relay: &Relay) {
+    relay.cut();
+    if !matches!(site.kind, Kind::Redis | Kind::Redlock) {
+        return until_tries_fail(relay, || false).await;
+    }
+    // This holder has no watch, so it only sees its connections end. The relay ends those before it ends a new one.
+    for _ in 0..3 {
+        let mut probe = tokio::net::TcpStream::connect(relay.addrs[0]).await.unwrap();
+        assert!(soon(tokio::io::AsyncReadExt::read_u8(&mut probe)).await.is_err());
+        let_its_time_pass(holder, Duration::from_millis(5)).await;
+    }
 }
 
 /// `remove` takes away the lock at a hold's node, as an operator might.
@@ -272,9 +304,8 @@ pub(crate) async fn a_release_after_a_cut_finds_a_loss(kind: Kind, remove: impl 
     let (client, relay) = site.relayed(QUIET).await;
     for (healed, removed) in [(true, true), (false, true), (false, false)] {
         let guard = client.lock().await;
-        settle().await;
-        relay.cut();
-        settle().await;
+        until_watching(&site, &client).await;
+        cut_off(&site, &client, &relay).await;
         if removed {
             remove(&site, guard.node_path()).await;
         }
@@ -282,7 +313,10 @@ pub(crate) async fn a_release_after_a_cut_finds_a_loss(kind: Kind, remove: impl 
             relay.heal();
         }
         let release = tokio::spawn(guard.unlock());
-        settle().await;
+        if !healed {
+            let_tasks_run().await;
+            until_tries_fail(&relay, || release.is_finished()).await;
+        }
         relay.heal();
         match soon(release).await.unwrap() {
             Ok(()) => assert!(!removed, "forgiven, though no try had arrived"),
@@ -298,7 +332,7 @@ pub(crate) async fn a_silent_link_tells_the_holder_before_anyone_else_gets_in(ki
     let hold = guard.hold();
     // Nothing but the store's own timer wakes this task.
     let told = tokio::spawn(async move { hold.lost().await });
-    let waiter = site.client(QUIET).await.waiter();
+    let waiter = site.client(QUIET).await.queued().await;
     relay.silence();
 
     let successor = granted(waiter).await;
@@ -309,9 +343,8 @@ pub(crate) async fn a_silent_link_tells_the_holder_before_anyone_else_gets_in(ki
 
     relay.heal();
     assert_err!(guard.unlock().await, Error::Lost { .. });
-    let again = holder.waiter();
-    settle().await;
-    assert!(!again.is_finished(), "the old holder released the new holder's lock");
+    // It would get in if the old holder had released the new holder's lock.
+    let again = holder.queued().await;
     let second = successor.token();
     successor.unlock().await.unwrap();
     assert!(granted(again).await.token() > second);
@@ -320,8 +353,7 @@ pub(crate) async fn a_silent_link_tells_the_holder_before_anyone_else_gets_in(ki
 pub(crate) async fn closing_ends_holds_and_waits_and_frees_the_lock(kind: Kind) {
     let site = Site::new(kind).await;
     let client = site.client(QUIET).await;
-    let (guard, waiter) = (client.lock().await, client.waiter());
-    settle().await;
+    let (guard, waiter) = (client.lock().await, client.queued().await);
     soon(client.close()).await;
     assert_err!(guard.check(), Error::Lost { reason: LossReason::Closed, .. });
     assert_err!(soon(waiter).await.unwrap(), Error::Closed);

@@ -3,19 +3,20 @@
 use std::io::{BufRead, BufReader};
 use std::net::SocketAddr;
 use std::process::{Child, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use etcd_client::GetOptions;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use zklock::store::Store;
 use zklock::{Error, LossReason};
 
-use crate::conformance::{insists_on_tls, refusal};
+use crate::conformance::{cut_off, insists_on_tls, refusal, until_watching};
 use crate::daemon::{Daemon, Port, supervised};
 use crate::load::until_renewed;
 use crate::site::{Kind, Site};
 use crate::support::relay::Relay;
 use crate::support::sources::{in_full, source};
-use crate::support::{DEADLINE, NORMAL, QUIET, SHORT, granted, settle, soon, until, until_some};
+use crate::support::{DEADLINE, NORMAL, QUIET, SHORT, assert_queued, granted, soon, until, until_some};
 
 conformance!(Etcd);
 
@@ -28,6 +29,14 @@ async fn until_keys(site: &Site, count: i64) {
     until("the keys", async || raw.get(format!("{}/", site.path), all.clone()).await.unwrap().count() == count).await;
 }
 
+/// How many watches a server has.
+async fn watches(addr: SocketAddr) -> usize {
+    let (mut stream, mut metrics) = (tokio::net::TcpStream::connect(addr).await.unwrap(), String::new());
+    stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").await.unwrap();
+    soon(stream.read_to_string(&mut metrics)).await.unwrap();
+    metrics.lines().find_map(|line| line.strip_prefix("etcd_debugging_mvcc_watcher_total ")).unwrap().parse().unwrap()
+}
+
 /// Takes the lock, prints its key, and holds on until it is killed.
 fn etcdctl_lock(site: &Site) -> Child {
     let mut command = supervised("KILL", "", "etcdctl");
@@ -37,14 +46,16 @@ fn etcdctl_lock(site: &Site) -> Child {
 
 #[tokio::test]
 async fn etcdctl_and_we_wait_for_each_other() {
-    let site = Site::new(Kind::Etcd).await;
+    let server = Daemon::etcd(1).remove(0);
+    let site = Site { kind: Kind::Etcd, addrs: vec![server.addr], path: "/lock".into() };
     let client = site.client(QUIET).await;
     let guard = client.lock().await;
     let mut etcdctl = etcdctl_lock(&site);
     let mut says = BufReader::new(etcdctl.stdout.take().unwrap()).lines();
     let held = tokio::task::spawn_blocking(move || says.next().unwrap().unwrap());
     until_keys(&site, 2).await;
-    settle().await;
+    // The holder watches its key, and so does etcdctl once it has decided to wait.
+    until("both watches", async || held.is_finished() || watches(server.addr).await == 2).await;
     assert!(!held.is_finished());
 
     guard.unlock().await.unwrap();
@@ -71,7 +82,8 @@ async fn waiters_keep_their_order_through_a_compaction_and_a_departure() {
     let mut raw = raw(site.addrs[0]).await;
     let revision = raw.put("/compacted", "", None).await.unwrap().header().unwrap().revision();
     raw.compact(revision, Some(etcd_client::CompactionOptions::new().with_physical())).await.unwrap();
-    settle().await;
+    assert_queued(&*one.mutex, &waiters[0]).await;
+    assert_queued(&*other.mutex, &waiters[1]).await;
     assert!(waiters.iter().all(|waiter| !waiter.is_finished()));
 
     guard.unlock().await.unwrap();
@@ -92,7 +104,8 @@ async fn a_deleted_key_is_a_loss_for_a_holder_and_a_new_place_for_a_waiter() {
     let successor = granted(waiter).await;
     assert!(successor.token().get() > deleted.header().unwrap().revision());
     assert_eq!(soon(guard.lost()).await, LossReason::NodeDeleted);
-    settle().await;
+    // The store's thread answers this after it has dealt with the loss.
+    assert_err!(client.mutex.try_lock().await, Error::Busy { .. });
     assert!(client.store().simulate_loss(&site.path));
 }
 
@@ -184,11 +197,13 @@ async fn a_deleted_key_is_heard_of_at_once_and_by_a_release_after_a_cut() {
     for after_a_cut in [false, true] {
         let guard = client.lock().await;
         if after_a_cut {
-            settle().await;
-            relay.cut();
-            settle().await;
+            until_watching(&site, &client).await;
+            cut_off(&site, &client, &relay).await;
+            let left = guard.valid_for();
+            let old_end = Instant::now() + left;
             relay.heal();
-            settle().await;
+            until("a renewal", async || Instant::now() + guard.valid_for() > old_end + Duration::from_millis(50)).await;
+            until_watching(&site, &client).await;
         }
         remove(&site, guard.node_path()).await;
         assert_eq!(soon(guard.lost()).await, LossReason::NodeDeleted);
@@ -219,9 +234,12 @@ async fn thousands_of_waiters_have_only_a_few_keys() {
     let site = Site::new(Kind::Etcd).await;
     let (_guard, client) = (site.client(QUIET).await.lock().await, site.client(QUIET).await);
     let _waiters = Vec::from_iter((0..2000).map(|_| client.waiter()));
+    crate::support::let_tasks_run().await;
     until_keys(&site, 9).await;
-    settle().await;
-    until_keys(&site, 9).await;
+    // The store takes its calls in order, and this one needs all the steps that a further key would.
+    soon(client.mutex_at(&format!("{}-other", site.path)).lock()).await.unwrap().unlock().await.unwrap();
+    let all = Some(GetOptions::new().with_prefix().with_count_only());
+    assert_eq!(raw(site.addrs[0]).await.get(format!("{}/", site.path), all).await.unwrap().count(), 9);
 }
 
 #[tokio::test]

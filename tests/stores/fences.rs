@@ -12,7 +12,7 @@ use crate::postgres::database;
 use crate::site::{Kind, Site};
 use crate::support::child::{self, Child};
 use crate::support::sources::source;
-use crate::support::{SHORT, World, lock, settle, soon};
+use crate::support::{SHORT, World, lock, soon, until};
 
 const ACCOUNTS: &str = "CREATE TABLE accounts (id int PRIMARY KEY, owner text, version int);
     INSERT INTO accounts VALUES (42, 'nobody', 0)";
@@ -221,8 +221,10 @@ async fn a_transaction_that_passed_cannot_commit_after_a_later_holders() {
     let (url, mut db) = accounts("ordered").await;
     let old = db.transaction().await.unwrap();
     check(&old, "account '42'", FencingToken::new(1)).await.unwrap();
+    let onlooker = crate::postgres::raw(&url).await;
     let new = tokio::spawn(async move { claim_account(&url, FencingToken::new(2), "new").await });
-    settle().await;
+    let blocked = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'";
+    until("it to wait", async || new.is_finished() || !onlooker.query(blocked, &[]).await.unwrap().is_empty()).await;
     assert!(!new.is_finished());
     old.batch_execute("UPDATE accounts SET owner = 'old'").await.unwrap();
     old.commit().await.unwrap();

@@ -6,7 +6,7 @@ use zklock::store::Store;
 use zklock::{Error, LossReason, Owner, blocking};
 
 use crate::site::{Kind, Site};
-use crate::support::{QUIET, granted, settle, soon};
+use crate::support::{QUIET, granted, let_tasks_run, soon};
 
 conformance!(Local without a link);
 
@@ -25,7 +25,7 @@ async fn a_simulated_loss_tells_the_holder_and_lets_the_next_one_in() {
     let client = site.client(QUIET).await;
     assert!(!client.store().simulate_loss(&site.path));
     let (mutex, owner) = (client.store().reentrant_mutex(&site.path).unwrap(), Owner::new());
-    let (guard, waiter) = (mutex.lock(&owner).await.unwrap(), client.waiter());
+    let (guard, waiter) = (mutex.lock(&owner).await.unwrap(), client.queued().await);
     assert!(client.store().simulate_loss(&site.path));
     assert_err!(guard.check(), Error::Lost { reason: LossReason::SessionExpired, .. });
     assert_err!(mutex.lock(&owner).await, Error::Lost { .. });
@@ -67,7 +67,7 @@ async fn waiters_are_served_in_order() {
     let client = Site::new(Kind::Local).await.client(QUIET).await;
     let guard = client.lock().await;
     let waiters: Vec<_> = (0..20).map(|_| client.waiter()).collect();
-    settle().await;
+    let_tasks_run().await;
     drop(guard);
     for waiter in waiters {
         granted(waiter).await.unlock().await.unwrap();

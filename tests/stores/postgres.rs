@@ -13,7 +13,7 @@ use crate::load::until_renewed;
 use crate::site::{Kind, Site, postgres_url};
 use crate::support::relay::Relay;
 use crate::support::sources::{in_full, source};
-use crate::support::{QUIET, granted, soon, until};
+use crate::support::{QUIET, assert_queued, granted, soon, until};
 
 conformance!(Postgres);
 
@@ -67,7 +67,7 @@ async fn many_waiters_share_one_connection_and_leave_none_waiting() {
 
     // More than the server has connections.
     let waiters: Vec<_> = (0..150).map(|_| wait()).collect();
-    crate::support::settle().await;
+    assert_queued(&theirs, &waiters[149]).await;
     until("one waiting session", async || sessions().await == 2).await;
     drop(guard);
     for waiter in waiters {
@@ -81,8 +81,8 @@ async fn clients_that_start_together_make_one_table_whatever_the_defaults() {
     let defaults = "ALTER DATABASE fresh SET default_transaction_isolation = serializable;
         ALTER DATABASE fresh SET search_path = elsewhere";
     raw(&url).await.batch_execute(defaults).await.unwrap();
-    let store = Store::builder().postgres(&url).unwrap();
-    let token = async |n: u32| store.mutex(&n.to_string()).unwrap().lock().await.unwrap().token().get();
+    let stores = [(); 3].map(|()| Store::builder().postgres(&url).unwrap());
+    let token = async |n: usize| stores[n % 3].mutex(&n.to_string()).unwrap().lock().await.unwrap().token().get();
     let tokens = soon(join_all((0..6).map(token))).await;
     let rows = raw(&url).await.query("SELECT token FROM public.zklock_tokens ORDER BY path", &[]).await.unwrap();
     assert_eq!(Vec::from_iter(rows.iter().map(|row| row.get::<_, i64>(0))), tokens);

@@ -11,7 +11,7 @@ use zklock::{DistributedLock, Guard, Locker, blocking};
 
 use crate::daemon::Daemon;
 use crate::support::relay::Relay;
-use crate::support::{DEADLINE, World, soon, until};
+use crate::support::{DEADLINE, World, assert_queued, soon, until};
 
 static ETCD: LazyLock<Vec<Daemon>> = LazyLock::new(|| Daemon::etcd(1));
 static REDIS: LazyLock<Vec<Daemon>> = LazyLock::new(|| (0..5).map(|_| Daemon::redis("")).collect());
@@ -132,6 +132,13 @@ impl Client {
     pub(crate) fn waiter(&self) -> tokio::task::JoinHandle<Result<Guard, zklock::Error>> {
         let mutex = self.mutex.clone();
         tokio::spawn(async move { mutex.lock().await })
+    }
+
+    /// A waiter that has been told that someone is ahead.
+    pub(crate) async fn queued(&self) -> tokio::task::JoinHandle<Result<Guard, zklock::Error>> {
+        let waiter = self.waiter();
+        assert_queued(&*self.mutex, &waiter).await;
+        waiter
     }
 
     pub(crate) fn mutex_at(&self, path: &str) -> Arc<dyn DistributedLock> {

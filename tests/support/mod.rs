@@ -2,6 +2,7 @@
 
 #![allow(dead_code, unreachable_pub, reason = "each test binary uses a part of this")]
 
+mod barriers;
 pub mod child;
 pub mod group;
 #[cfg(feature = "sim")]
@@ -23,6 +24,8 @@ use zklock::{Builder, Error, Guard, Locker, SessionEvent};
 use zklock_testcontainers::{Cut, Op, ZooKeeper};
 use zookeeper_client as zk;
 
+#[allow(unused_imports, reason = "each test binary uses a part of this")]
+pub use self::barriers::*;
 pub use self::servers::Proxy;
 use self::servers::{NEEDS_A_REAL_SERVER, Outsider, Server, is_simulated};
 
@@ -235,11 +238,6 @@ pub async fn until_some<T>(what: &str, mut look: impl AsyncFnMut() -> Option<T>)
 
 pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     until_some(what, async || holds().await.then_some(())).await;
-}
-
-/// Long enough for a wrong grant to show. A slow machine can hide a fault here, but not invent one.
-pub async fn settle() {
-    tokio::time::sleep(Duration::from_millis(300)).await;
 }
 
 pub async fn until_event(events: &mut (impl Stream<Item = SessionEvent> + Unpin), wanted: SessionEvent) {

@@ -119,7 +119,10 @@ async fn isolated_followers_serve_stale_reads_and_catch_up() {
     ensemble.isolate(a).unwrap();
     ensemble.isolate(b).unwrap();
     fresh.create("/news", b"", &EPHEMERAL).await.unwrap();
-    tokio::time::sleep(QUIET).await;
+    // A follower that could hear would not be this many commits behind the others.
+    for _ in 0..50 {
+        fresh.set_data("/news", b"", None).await.unwrap();
+    }
     assert!(!exists(&stale, "/news").await);
     let ephemerals = |i| ensemble.counts(i).unwrap().ephemerals;
     assert_eq!([a, b, c].map(ephemerals), [0, 0, 1]);

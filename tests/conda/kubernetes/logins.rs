@@ -19,7 +19,7 @@ use super::{config, cycle, lease, named, trusting};
 use crate::site::kubeconfig;
 use crate::support::pki::pem;
 use crate::support::relay::Relay;
-use crate::support::{DEADLINE, QUIET, granted, settle, until, until_some};
+use crate::support::{DEADLINE, QUIET, assert_queued, granted, until, until_some};
 
 fn edit(path: &Path, change: impl FnOnce(&mut Value)) {
     let mut config = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
@@ -70,14 +70,14 @@ async fn a_waiter_stays_in_its_namespace_when_the_kubeconfig_names_another() {
     let (guard, relay) = (site.client(QUIET).await.lock().await, Relay::to(&site.addrs));
     let path = kubeconfig(relay.addrs[0], "admin");
     let mutex = Store::builder().ttl(QUIET).kubeconfig(&path).kubernetes("").unwrap().mutex(&site.path).unwrap();
-    let waiter = tokio::spawn(async move { mutex.lock().await });
+    let theirs = mutex.clone();
+    let waiter = tokio::spawn(async move { theirs.lock().await });
     until("a watch", async || relay.connections() >= 2).await;
     edit(&path, |config| config["contexts"][0]["context"]["namespace"] = "kube-system".into());
     relay.cut();
     until("further tries", async || relay.connections() >= 5).await;
     relay.heal();
-    settle().await;
-    assert!(!waiter.is_finished());
+    assert_queued(&mutex, &waiter).await;
     guard.unlock().await.unwrap();
     let _guard = granted(waiter).await;
     assert_ne!(lease(&site).await["spec"]["holderIdentity"], "");
