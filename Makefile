@@ -9,16 +9,30 @@ STORES = etcd-server etcd-client redis-server postgresql pgbouncer protobuf-comp
 SECURITY = libnss-wrapper openssl libkrb5-dev libclang-dev pkg-config krb5-kdc krb5-admin-server krb5-user
 # The releases that stored formats 1 and 2.
 RELEASED = fceec14 963502c
-EXAMPLES = bank controller ported_service axum_service tested_service 'any_store local'
+EXAMPLES = bank controller ported_service axum_service 'any_store local'
+EXAMPLE_DIR = "$${CARGO_TARGET_DIR:-target}"/debug/examples
 WITH_CONDA = scripts/with-conda.sh kube-apiserver=kubernetes-server kube-scheduler=kubernetes-server \
 	kubectl=kubernetes-client consul=consul --
 # The `locks` tests that run on `sim::ZooKeeper`. They mostly wait, so many run at once.
 LOCKS_ON_SIM = --test locks -- --test-threads=16 $(addprefix --skip=,$(file <tests/locks/real-only.txt))
+# How many lanes of `make test` run at a time.
+LANES = 4
+# Cargo is not to join make's jobs.
+TEST = MAKEFLAGS= cargo test --workspace --all-features --no-fail-fast
+NICE = nice -n 10
+# An option for each test and each program whose tests a plain `cargo test` would run, such as `--test=locks`.
+TEST_TARGETS = $(or $(shell cargo metadata --no-deps --format-version 1 | python3 -c 'import json, sys; \
+	print(*("--%s=%s" % (t["kind"][0], t["name"]) for p in json.load(sys.stdin)["packages"] for t in p["targets"] \
+	if t["test"] and t["kind"] != ["lib"]))'),$(error cannot list the test binaries))
+# These spend most of their time waiting for timeouts.
+WAITING = cli locks program stores telemetry
+SIM_ON_THE_REAL_CLOCK = zookeeper:: scripts_get_the_same on_the_real_clock
 # What `make chaos` strikes.
 STORE = zookeeper
 ON_CONDA = $(filter consul kubernetes,$(STORE))
 
-.PHONY: demo deps test test-quick test-waiting test-busy test-conda sim chaos compat api fuzz bench package
+.PHONY: demo deps test test-quick test-busy test-waiting test-slow test-virtual test-conda
+.PHONY: sim chaos compat api fuzz bench package
 
 demo:
 	@scripts/install-deps.sh
@@ -30,7 +44,8 @@ deps:
 
 test: deps
 	cargo test --workspace --all-features --no-run
-	@$(MAKE) --no-print-directory --jobs=2 --keep-going test-waiting test-busy
+	@$(MAKE) --no-print-directory --jobs=$(LANES) --keep-going --output-sync=target \
+		test-busy test-waiting test-slow test-virtual
 
 # What needs no server.
 test-quick:
@@ -38,14 +53,33 @@ test-quick:
 	@ZKLOCK_TEST_SERVER=sim cargo test --features sim $(LOCKS_ON_SIM)
 	cargo run --features sim --example tested_service
 
-# These two run side by side. Cargo is not to join make's jobs.
-test-waiting:
-	MAKEFLAGS= cargo test --workspace --all-features --test slow -- long_waits::
+# The four lanes of `make test`. Each runs its binaries one after another, and goes on after one that fails.
 
+# What loads the machine, and every binary that no other lane names.
 test-busy:
-	MAKEFLAGS= cargo test --workspace --all-features --no-fail-fast -- --skip long_waits::
-	@MAKEFLAGS= ZKLOCK_TEST_SERVER=sim cargo test --workspace --all-features $(LOCKS_ON_SIM)
-	for example in $(EXAMPLES); do "$${CARGO_TARGET_DIR:-target}/debug/examples/"$$example || exit; done
+	$(TEST) $(filter-out $(addprefix --test=,$(WAITING) sim),$(TEST_TARGETS)) -- --skip long_waits::
+
+test-waiting:
+	@failed=0; \
+	$(TEST) --lib $(addprefix --test=,$(WAITING)) || failed=1; \
+	$(TEST) --test sim -- $(SIM_ON_THE_REAL_CLOCK) || failed=1; \
+	ZKLOCK_TEST_SERVER=sim $(TEST) $(LOCKS_ON_SIM) || failed=1; \
+	exit $$failed
+
+test-slow:
+	failed=0; \
+	$(TEST) --test slow -- long_waits:: || failed=1; \
+	for example in $(EXAMPLES); do $(EXAMPLE_DIR)/$$example || failed=1; done; \
+	$(TEST) --doc || failed=1; \
+	exit $$failed
+
+# Virtual time does not mind waiting for the processor. At the lowest priority, a run could starve for so long that
+# its watchdog would end it.
+test-virtual:
+	failed=0; \
+	$(NICE) env $(TEST) --test sim -- --test-threads=3 $(addprefix --skip=,$(SIM_ON_THE_REAL_CLOCK)) || failed=1; \
+	$(NICE) $(EXAMPLE_DIR)/tested_service || failed=1; \
+	exit $$failed
 
 test-conda: deps
 	$(WITH_CONDA) cargo test --workspace --all-features --test conda
