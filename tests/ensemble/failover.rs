@@ -68,11 +68,11 @@ async fn a_create_that_takes_effect_after_it_was_given_up_leaves_no_orphan() {
         ensemble.stall(stalled, leader).unwrap();
         let (guard, ()) = tokio::join!(lock(&locker, "/a"), async {
             until("the create", async || ops(&proxy).contains(&Op::Create)).await;
-            until_connection(follower, id, |figure| figure("queued") > 0).await;
+            until_connection(follower, &[id], |figure| figure("queued") > 0).await;
             soon(probe.check_stat("/")).await.unwrap();
             proxy.cut(Cut::Close);
             proxy.heal();
-            until_connection(follower, id, |figure| figure("sent") == 0).await;
+            until_connection(follower, &[id], |figure| figure("sent") == 0).await;
             soon(probe.check_stat("/")).await.unwrap();
             proxy.redirect(ensemble.addr(other).unwrap());
         });

@@ -292,11 +292,15 @@ async fn owner(world: &World<'_>, node: Option<&String>) -> Option<i64> {
 ///
 /// That caller watches a node's children, which the server does not list. It is first in the turnstile and has a lease.
 async fn is_blocked(world: &World<'_>, session: Option<i64>) -> bool {
-    let in_its_way = |(path, watcher): &(String, i64)| Some(*watcher) == session && !path.starts_with(COUNT);
+    for (path, watcher) in world.watchers().await {
+        let may_be_in_its_way = Some(watcher) == session && !path.starts_with(COUNT);
+        if may_be_in_its_way && owner(world, Some(&path)).await.is_some_and(|owner| owner != watcher) {
+            return true;
+        }
+    }
     let (turnstile, leases) = (format!("{PATH}/locks"), format!("{PATH}/leases"));
-    world.awaited().await.iter().any(in_its_way)
-        || owner(world, world.queue(&turnstile).await.first()).await == session
-            && owner(world, world.queue(&leases).await.last()).await == session
+    owner(world, world.queue(&turnstile).await.first()).await == session
+        && owner(world, world.queue(&leases).await.last()).await == session
 }
 
 /// Waits until the server shows that `waiter` has decided to wait, and its client has run since.

@@ -128,8 +128,7 @@ pub(crate) async fn after_the_read_of<T>(
         let sent = async || proxy.requests_with_xids().into_iter().find(|(_, sent)| is_read(sent));
         let (xid, _) = until_some("the read", sent).await;
         proxy.hold_replies();
-        let session = *proxy.sessions().last().unwrap();
-        until_connection(world.server.addr(), session, |figure| figure("lcxid") >= xid.into()).await;
+        until_connection(world.server.addr(), &proxy.sessions(), |figure| figure("lcxid") >= xid.into()).await;
         change.await;
         proxy.delay(Duration::ZERO);
         proxy.clear();

@@ -55,8 +55,13 @@ fn send_at_once(server: &str) -> Vec<bool> {
 #[cfg(target_os = "linux")]
 #[tokio::test]
 async fn no_connection_holds_a_request_back_and_other_sockets_are_left_alone() {
-    let world = World::new().await;
-    let proxy = world.server.proxy();
+    // A locker gives up on finding its socket if the other tests' lockers keep it waiting, so this has its own process.
+    let Some(server) = child::rerun_input() else {
+        let server = World::new().await.server.addr().to_string();
+        let output = child::rerun(std::thread::current().name().unwrap(), &server).output().unwrap();
+        return assert!(output.status.success(), "{output:?}");
+    };
+    let proxy = zklock_testcontainers::Proxy::start(server.parse().unwrap()).unwrap();
     let by_name = proxy.connect_string().replace("127.0.0.1", "localhost");
     let _declined = Locker::builder().tcp_nodelay(false).connect(&by_name).await.unwrap();
     let bystander = std::net::TcpStream::connect(proxy.connect_string()).unwrap();

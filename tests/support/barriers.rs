@@ -109,13 +109,13 @@ fn hexadecimal(text: &str) -> i64 {
     u64::from_str_radix(text.trim().trim_start_matches("0x"), 16).unwrap() as i64
 }
 
-/// Waits until a real server lists a connection of `session` that is as `wanted`. That gets a way to look up the
-/// connection's figures, such as `queued`, `sent`, and `lcxid`, which is the number of the last request it answered.
-pub async fn until_connection(server: SocketAddr, session: i64, wanted: impl Fn(&dyn Fn(&str) -> i64) -> bool) {
+/// Waits until a real server lists a connection of one of the `sessions` that is as `wanted`. That can look up its
+/// figures, such as `queued`, `sent`, and `lcxid`, which is the number of the last request that was answered.
+pub async fn until_connection(server: SocketAddr, sessions: &[i64], wanted: impl Fn(&dyn Fn(&str) -> i64) -> bool) {
     let is_it = |line: &str| {
         let text = |name: &str| line.split(['(', ',', ')']).find_map(|part| part.strip_prefix(name)?.strip_prefix('='));
         let number = |text: &str| if text.starts_with("0x") { hexadecimal(text) } else { text.parse().unwrap() };
-        text("sid").map(number) == Some(session) && wanted(&|name| text(name).map_or(-1, number))
+        text("sid").is_some_and(|id| sessions.contains(&number(id))) && wanted(&|name| text(name).map_or(-1, number))
     };
     until("the server to get that far", async || ask(server, "cons").await.lines().any(is_it)).await;
 }
