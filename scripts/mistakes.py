@@ -14,7 +14,7 @@ from pathlib import Path
 
 from mutants import ROOT, copy_tree
 
-CARGO = ["--profile", "sim", "--features", "sim", "--target-dir", "target", "--quiet"]
+CARGO = ["--features", "sim", "--target-dir", "target", "--quiet"]
 # Seconds of CPU after which a check is taken to hang. It gets two more for each random run.
 PATIENCE = 1800
 
@@ -57,7 +57,7 @@ def failure(copy: Path, check: Runs | Test) -> Runs | Test | None:
     """Returns the one run or test that fails, if any. Any other trouble, such as a failed build, ends the script."""
     env = os.environ | {"TMPDIR": str(copy)}
     if isinstance(check, Runs):
-        command = ["cargo", "run", *CARGO, "--bin", "sim-campaign"]
+        command = ["cargo", "run", "--profile", "sim", *CARGO, "--bin", "sim-campaign"]
         env |= {"ZKLOCK_SIM_SEED": str(check.seed), "ZKLOCK_SIM_RUNS": str(check.count)}
     else:
         target = ["--lib"] if check.name.startswith(("queue::", "session::")) else ["--test", "sim"]
