@@ -5,6 +5,7 @@
 mod support;
 
 mod acl;
+mod crossing;
 mod inherit;
 mod java;
 #[cfg(all(feature = "cli", feature = "kerberos"))]

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use zklock::{Error, Locker, LossReason};
+use zklock::{Builder, Error, Locker, LossReason, SessionEvent};
 use zklock_testcontainers::Cut;
 
+use crate::crossing::Crossing;
 use crate::rig::*;
 use crate::support::relay::Relay;
 use crate::support::{Proxy, lock, reconnect, soon, until};
@@ -19,9 +20,12 @@ async fn a_hold_and_its_watch_survive_a_reconnect_to_a_server_that_requires_sasl
     let (proxy, builder) = (Proxy::Real(STRICT.proxy().unwrap()), private().sasl("ann", "hunter2"));
     let locker = builder.clone().connect(&proxy.connect_string()).await.unwrap();
     let guard = lock(&locker, "/sasl-cut").await;
-    until("a watch", async || proxy.requests().iter().any(|sent| sent.watch)).await;
+    let watched = async || until("a watch", async || proxy.requests().iter().any(|sent| sent.watch)).await;
+    watched().await;
     for _ in 0..3 {
+        proxy.clear();
         reconnect(&locker, &proxy).await;
+        watched().await;
     }
     guard.check().unwrap();
     let operator = builder.connect(&STRICT.connect_string()).await.unwrap();
@@ -29,17 +33,42 @@ async fn a_hold_and_its_watch_survive_a_reconnect_to_a_server_that_requires_sasl
     assert_eq!(soon(guard.lost()).await, LossReason::NodeDeleted);
 }
 
-/// Now and then the server's SASL challenge overtakes its first reply, and the client gives that handshake up.
+/// Each login that a server answers by itself, with a path for its private lock.
+fn logins() -> [(&'static str, Builder); 2] {
+    [("/crossed-sasl", private().sasl("ann", "hunter2")), ("/crossed-digest", private().digest("ann", "hunter2"))]
+}
+
+/// The replies of every handshake cross here, so to try again would not help.
 #[tokio::test]
 async fn a_handshake_whose_replies_cross_is_not_taken_for_a_refusal() {
-    let (relay, rounds) = (Relay::to(&[SERVER.secure_addr().unwrap()]), 60);
-    let builder = private().tls(tls_as("ann")).sasl("ann", "hunter2");
-    for _ in 0..rounds {
-        let locker = builder.clone().connect(&relay.connect_string()).await.unwrap();
-        lock(&locker, "/sasl-crossed").await.unlock().await.unwrap();
-        locker.close().await;
+    for (path, builder) in logins() {
+        let crossing = Crossing::with_tls(SERVER.addr()).await;
+        let relay = Relay::to(&[crossing.addr]);
+        let locker = builder.tls(tls_as("ann")).connect(&relay.connect_string()).await.unwrap();
+        let (guard, before) = (lock(&locker, path).await, crossing.crossed());
+        cut_until(&relay, &locker, SessionEvent::Disconnected).await;
+        soon(guard.unlock()).await.unwrap();
+        assert!(0 < before && before < crossing.crossed(), "{path}");
     }
-    println!("{rounds} sessions took {} connections", relay.connections());
+}
+
+#[tokio::test]
+async fn a_wrong_password_is_named_although_the_replies_cross() {
+    let crossing = Crossing::with_tls(SERVER.addr()).await;
+    let builder = patient().tls(tls_as("ann")).sasl("ann", "wrong");
+    refused(builder, &crossing.addr.to_string(), "rejected the credentials").await;
+    assert!(crossing.crossed() > 0);
+}
+
+#[tokio::test]
+async fn a_login_without_tls_works_although_the_replies_of_every_handshake_cross() {
+    for (path, builder) in logins() {
+        let crossing = Crossing::without_tls(SERVER.addr()).await;
+        let locker = builder.connect(&crossing.addr.to_string()).await.unwrap();
+        lock(&locker, &format!("{path}-plain")).await.unlock().await.unwrap();
+        // The first goes straight to the server, and fails.
+        assert!(crossing.crossed() > 1, "{path}");
+    }
 }
 
 #[tokio::test]
@@ -61,10 +90,9 @@ async fn a_refusal_is_not_blamed_for_a_later_outage() {
     let proxy = SERVER.proxy().unwrap();
     let builder = Locker::builder().sasl("ann", "wrong").connect_timeout(Duration::from_secs(2));
     let locker = builder.connect_lazy(&proxy.connect_string()).unwrap();
-    let unreachable = async || matches!(locker.read("/").await, Err(Error::Unreachable { .. }));
-    until("a refusal", async || !unreachable().await).await;
+    until("a refusal", async || matches!(locker.read("/").await, Err(Error::AuthFailed { .. }))).await;
     proxy.cut(Cut::Reset);
-    until("the outage to be named", unreachable).await;
+    until("the outage to be named", async || matches!(locker.read("/").await, Err(Error::Unreachable { .. }))).await;
 }
 
 #[test]

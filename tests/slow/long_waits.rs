@@ -1,13 +1,14 @@
 //! These tests mostly wait, so `make test` runs them beside the others. It picks them by this module's name.
 
 use std::process::{Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use tokio::time::sleep;
 use zklock::{Builder, Error, Locker};
 use zklock_testcontainers::{Proxy, ZooKeeper};
 
+use crate::crossing::Crossing;
 use crate::rig;
 use crate::support::relay::Relay;
 use crate::support::*;
@@ -59,14 +60,12 @@ impl Drop for Job {
 }
 
 /// Clients come before and after `slow_down`, and hold, wait and take turns for the whole span.
-/// They may make `most_connections` before they settle.
 async fn everything_works(
     servers: &str,
     builder: Builder,
     configure_job: impl Fn(&mut Command),
     slow_down: impl Fn(),
     connections: impl Fn() -> usize,
-    most_connections: usize,
 ) {
     let connect = async || builder.clone().connect(servers).await.unwrap();
     let (old, busy, idle) = (connect().await, connect().await, connect().await);
@@ -82,16 +81,16 @@ async fn everything_works(
         let (locker, job) = tokio::join!(connect(), Job::start(servers, "/late", &configure_job));
         let guard = soon(locker.mutex("/new/path").unwrap().try_lock()).await.unwrap();
         let settled = connections();
-        assert!(settled - before <= most_connections, "{} connections", settled - before);
+        assert!(settled - before <= HANDSHAKES, "{} connections", settled - before);
         sleep(span()).await;
-        assert_eq!(connections(), settled, "it still reconnects");
         guard.unlock().await.unwrap();
+        assert_eq!(connections(), settled, "it still reconnects");
         job.finish().await;
     };
     let take_turns = async |locker| {
-        let start = std::time::Instant::now();
+        let start = Instant::now();
         while start.elapsed() < span() {
-            lock(locker, "/turns").await.unlock().await.unwrap();
+            slowly(async { lock(locker, "/turns").await.unlock().await.unwrap() }).await;
         }
     };
     let long_idle = async {
@@ -112,6 +111,13 @@ async fn everything_works(
     early_job.finish().await;
 }
 
+/// Fails unless `work` has had to wait for a slow answer.
+async fn slowly(work: impl Future<Output = ()>) {
+    let start = Instant::now();
+    work.await;
+    assert!(start.elapsed() >= SLOW, "nothing was slow");
+}
+
 async fn lasts_the_span(hold: &zklock::Hold) {
     assert!(tokio::time::timeout(span(), hold.lost()).await.is_err(), "{hold:?}");
 }
@@ -121,8 +127,7 @@ async fn a_slow_disk_only_sets_the_pace() {
     let server = ZooKeeper::builder().controlled_disk().start().unwrap();
     let proxy = server.proxy().unwrap();
     let slow_down = || server.slow_disk(SLOW).unwrap();
-    everything_works(&proxy.connect_string(), Locker::builder(), |_| {}, slow_down, || proxy.connections(), HANDSHAKES)
-        .await;
+    everything_works(&proxy.connect_string(), Locker::builder(), |_| {}, slow_down, || proxy.connections()).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -135,7 +140,6 @@ async fn a_slow_link_only_sets_the_pace() {
         |_| {},
         || proxy.delay(SLOW),
         || proxy.connections(),
-        HANDSHAKES,
     )
     .await;
 }
@@ -151,15 +155,7 @@ async fn slow_disks_or_links_only_set_the_pace_of_an_ensemble() {
             true => (0..3).for_each(|member| ensemble.slow_disk(member, SLOW).unwrap()),
             false => proxies.iter().for_each(|proxy| proxy.delay(SLOW)),
         };
-        everything_works(
-            &addresses(&proxies),
-            Locker::builder(),
-            |_| {},
-            slow_down,
-            || connections(&proxies),
-            HANDSHAKES,
-        )
-        .await;
+        everything_works(&addresses(&proxies), Locker::builder(), |_| {}, slow_down, || connections(&proxies)).await;
     };
     tokio::join!(case(true), case(false));
 }
@@ -178,12 +174,10 @@ async fn a_slow_disk_or_link_only_sets_the_pace_with_tls_and_sasl() {
             ("ZKLOCK_TLS_KEY", file("ann.key")),
             ("ZKLOCK_SASL", "ann:hunter2".into()),
         ];
-        // A handshake fails if the server's SASL challenge overtakes its first reply, and five slow round trips leave
-        // the default connect timeout little room for another. So the clients wait longer, and the round trips are counted.
         let configure_job = |job: &mut Command| {
-            job.envs(environment.clone()).arg(format!("--connect-timeout={}", DEADLINE.as_secs()));
+            job.envs(environment.clone());
         };
-        let builder = Locker::builder().tls(rig::tls_as("ann")).sasl("ann", "hunter2").connect_timeout(DEADLINE);
+        let builder = Locker::builder().tls(rig::tls_as("ann")).sasl("ann", "hunter2");
         if !disk {
             let counted = Relay::to(&[server.secure_addr().unwrap()]);
             counted.delay(SLOW);
@@ -191,12 +185,24 @@ async fn a_slow_disk_or_link_only_sets_the_pace_with_tls_and_sasl() {
             assert_eq!(counted.round_trips(), 5);
         }
         let slow_down = || if disk { server.slow_disk(SLOW).unwrap() } else { relay.delay(SLOW) };
-        // Such a failure costs a connection to look for its cause, and one more for the next handshake.
-        let most = 3 * HANDSHAKES;
-        everything_works(&relay.connect_string(), builder, configure_job, slow_down, || relay.connections(), most)
-            .await;
+        everything_works(&relay.connect_string(), builder, configure_job, slow_down, || relay.connections()).await;
     };
     tokio::join!(case(true), case(false));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_slow_login_whose_replies_cross_fits_the_default_connect_timeout() {
+    let crossing = Crossing::with_tls(rig::SERVER.addr()).await;
+    let relay = Relay::to(&[crossing.addr]);
+    let builder = Locker::builder().tls(rig::tls_as("ann")).sasl("ann", "hunter2");
+    // A server that has just started takes long over its first login.
+    rig::patient().sasl("ann", "hunter2").connect(&rig::SERVER.connect_string()).await.unwrap();
+    relay.delay(SLOW);
+    let _locker = builder.connect(&relay.connect_string()).await.unwrap();
+    assert!(crossing.crossed() > 0);
+    assert_eq!(relay.round_trips(), 5);
+    // Up to three handshakes begin before the first is over.
+    assert!(relay.connections() <= 3, "{} connections", relay.connections());
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -251,7 +257,7 @@ async fn a_waiter_on_a_slow_link_keeps_its_place_across_a_reconnect() {
     let node = world.queue("/a").await.remove(1);
     world.until_watched(&node).await;
     proxy.clear();
-    reconnect(&locker, &proxy).await;
+    slowly(reconnect(&locker, &proxy)).await;
     drop(holder);
     let guard = granted(waiter).await;
     assert_eq!(guard.node_path(), node);
@@ -265,6 +271,6 @@ async fn a_holder_outlasts_a_reconnect_over_a_link_that_has_just_turned_slow() {
     let (locker, proxy) = world.proxied(NORMAL).await;
     let guard = lock(&locker, "/a").await;
     proxy.delay(SLOW);
-    reconnect(&locker, &proxy).await;
+    slowly(reconnect(&locker, &proxy)).await;
     assert!(tokio::time::timeout(NORMAL, guard.lost()).await.is_err(), "{guard:?}");
 }

@@ -4,6 +4,9 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+#[path = "../security/crossing.rs"]
+#[allow(dead_code, reason = "these tests use a part of it")]
+mod crossing;
 #[path = "../security/rig.rs"]
 #[allow(dead_code, reason = "these tests use a part of it")]
 mod rig;

@@ -12,7 +12,7 @@ use crate::error::Cause;
 use crate::session::connection::{Address, SILENT};
 use crate::time::{Moment, local_timeout};
 
-const UNKNOWN: &str = "the connection failed, or ended during the handshake";
+pub(super) const UNKNOWN: &str = "the connection failed, or ended during the handshake";
 const FULL: &str = "it closes the connection at once; this host may have used up the server's maxClientCnxns, or the port may need TLS";
 
 /// For each server, the last cause that was found, and until when that will do.

@@ -5,10 +5,12 @@
 mod causes;
 mod codes;
 mod connection;
+mod crossing;
 #[cfg(feature = "kerberos")]
 mod kerberos;
 #[cfg(target_os = "linux")]
 mod nagle;
+mod relay;
 mod task;
 #[cfg(feature = "tls")]
 mod tls;
@@ -25,6 +27,7 @@ use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 #[cfg(feature = "kerberos")]
 pub(crate) use kerberos::Principal;
+use relay::Relay;
 use task::SocketTask;
 use tracing::Dispatch;
 use tracing::instrument::WithSubscriber;
@@ -54,6 +57,8 @@ pub(crate) struct Tcp {
     tls: std::cell::RefCell<Option<tls::Loaded>>,
     /// Set once the client has panicked. That is usually a log subscriber, so it then logs no more.
     muted: Cell<bool>,
+    /// Set once a handshake has failed and no cause was found, as happens when its replies [cross](crossing).
+    suspects_crossing: Cell<bool>,
     causes: Causes,
 }
 
@@ -65,6 +70,7 @@ impl Tcp {
             #[cfg(feature = "tls")]
             tls: config.tls.as_ref().map(|tls| tls.load()).transpose()?.into(),
             muted: Cell::new(false),
+            suspects_crossing: Cell::new(false),
             causes: Causes::default(),
             config,
             servers,
@@ -98,6 +104,23 @@ impl Tcp {
         }))
     }
 
+    /// Puts a relay between the client and `address` if the handshake needs one. Only the replies to a login can cross.
+    fn route(
+        &self,
+        client: zk::Connector,
+        address: &Address,
+        logins: Logins,
+    ) -> Result<(zk::Connector, Option<Relay>), Rejection> {
+        let may_cross = logins == Logins::Sent && self.config.has_logins();
+        #[cfg(feature = "tls")]
+        if let Some(tls) = &*self.tls.borrow() {
+            return tls.route(client, address, may_cross).map_err(|error| Rejection::Unavailable(Cause::of(error)));
+        }
+        // A server without TLS runs on NIO by default, so a relay would usually slow each request for nothing.
+        let ip = address.ip.filter(|_| may_cross && self.suspects_crossing.get());
+        Ok((client, ip.and_then(|ip| Relay::plain(SocketAddr::new(ip, address.port)).ok())))
+    }
+
     fn uses_tls(&self) -> bool {
         self.config.uses_tls()
     }
@@ -121,14 +144,8 @@ impl Tcp {
         logins: Logins,
     ) -> Result<ClientConnection, Rejection> {
         let connector = self.connector(&address.host, session.as_ref(), logins).map_err(Rejection::Refused)?;
-        #[cfg(feature = "tls")]
-        let (connector, bridge) = match &*self.tls.borrow() {
-            Some(tls) => tls.route(connector, address).map_err(|error| Rejection::Unavailable(Cause::of(error)))?,
-            None => (connector, None),
-        };
-        let peer = address;
-        #[cfg(feature = "tls")]
-        let peer = &bridge.as_ref().map_or_else(|| peer.clone(), |bridge| bridge.address());
+        let (connector, relay) = self.route(connector, address, logins)?;
+        let peer = &relay.as_ref().map_or_else(|| address.clone(), Relay::address);
         let host = peer.ip.map_or_else(|| peer.host.to_string(), |ip| ip.to_string());
         let target = format!("{}://[{host}]:{}", if self.uses_tls() { "tcp+tls" } else { "tcp" }, peer.port);
         let sent = Moment::now();
@@ -155,6 +172,7 @@ impl Tcp {
                 }
                 let timeout = session.map_or(self.config.session_timeout, |session| session.timeout);
                 let mut cause = self.causes.of(address, self.uses_tls(), sent, timeout).await;
+                self.suspects_crossing.set(self.suspects_crossing.get() || cause.text == causes::UNKNOWN);
                 cause.source = cause.source.or(outcome.err().map(Source::new));
                 return Err(Rejection::Unavailable(cause));
             }
@@ -162,8 +180,7 @@ impl Tcp {
         // The task has not run yet, so it still has the handshake's socket.
         #[cfg(target_os = "linux")]
         sockets.turn_nagle_off(&work);
-        #[cfg(feature = "tls")]
-        let work = work.map(move |()| drop(bridge));
+        let work = work.map(move |()| drop(relay));
         let task = match self.muted.get() {
             true => SocketTask::start(work.with_subscriber(Dispatch::none()), client.state_watcher()),
             false => SocketTask::start(work, client.state_watcher()),

@@ -6,7 +6,6 @@ use std::io;
 use std::sync::Arc;
 
 use async_net::TcpStream;
-use bridge::Bridge;
 use futures_rustls::client::TlsStream;
 use futures_rustls::rustls::CertificateError;
 use futures_rustls::rustls::pki_types::ServerName;
@@ -14,6 +13,7 @@ use futures_rustls::{TlsConnector, rustls};
 use futures_util::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use zookeeper_client as zk;
 
+use super::relay::Relay;
 use crate::error::{Cause, Error};
 use crate::session::connection::Address;
 use crate::tls::{Authorities, Material, NO_KEY, Tls, to_pem};
@@ -51,14 +51,25 @@ pub(super) struct Loaded {
 }
 
 impl Loaded {
-    /// Gives the client its settings for `server`, and a bridge to connect to if it cannot make that handshake.
-    pub(super) fn route(&self, client: zk::Connector, server: &Address) -> io::Result<(zk::Connector, Option<Bridge>)> {
+    /// Gives the client its settings for `server`, and a relay to connect to if it cannot make that handshake, or if
+    /// the replies to it `may_cross`.
+    pub(super) fn route(
+        &self,
+        client: zk::Connector,
+        server: &Address,
+        may_cross: bool,
+    ) -> io::Result<(zk::Connector, Option<Relay>)> {
         let name = ServerName::try_from(server.host.to_string()).map_err(io::Error::other)?;
-        if let Some(options) = self.options.as_ref().filter(|_| !self.authorities.has_certificate_for(&name)) {
-            return Ok((client.with_tls(options.clone()), None));
-        }
-        let (bridge, options) = Bridge::open(connect(self.connector.clone(), server.host.to_string(), server.port))?;
-        Ok((client.with_tls(options), Some(bridge)))
+        let bridge = || bridge::open(connect(self.connector.clone(), server.host.to_string(), server.port));
+        let (relay, options) = match self.options.as_ref().filter(|_| !self.authorities.has_certificate_for(&name)) {
+            None => bridge().map(|(relay, options)| (Some(relay), options))?,
+            Some(direct) => match may_cross.then(bridge) {
+                Some(Ok((relay, options))) => (Some(relay), options),
+                // A process that may not listen on loopback can still log in whenever the replies do not cross.
+                Some(Err(_)) | None => (None, direct.clone()),
+            },
+        };
+        Ok((client.with_tls(options), relay))
     }
 
     /// Why the handshake fails. Only an explicit refusal counts. A server that is starting or stopping just hangs up.

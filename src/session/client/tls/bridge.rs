@@ -1,69 +1,40 @@
-//! TLS that the client cannot make by itself.
+//! TLS that we make for the client.
 //!
 //! The client takes neither a verifier nor a socket from us. Its rustls refuses a server certificate that is an
-//! authority or has no alternative name, and a client certificate of X.509 version 1. In those cases it connects
-//! to a port on loopback, and we carry its bytes over a TLS connection of our own.
+//! authority or has no alternative name, and a client certificate of X.509 version 1. Nor can it cope if the replies
+//! to a handshake with logins cross. In those cases it connects to a [`Relay`], and we carry its bytes over a TLS
+//! connection of our own.
 //!
-//! Any process can reach that port, and would act under our certificate. So that hop has TLS too, and both of its
-//! ends must show a key that is made for the one connection.
+//! Any process can reach the relay's port, and would act under our certificate. So that hop has TLS too, and both
+//! of its ends must show a key that is made for the one connection.
 
 use std::error::Error;
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 
-use async_net::{TcpListener, TcpStream};
 use futures_rustls::TlsAcceptor;
-use futures_rustls::client::TlsStream;
-use futures_util::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use futures_util::{AsyncRead, AsyncWrite};
 use rustls::pki_types::PrivatePkcs8KeyDer;
 use rustls::server::WebPkiClientVerifier;
 use rustls::{RootCertStore, ServerConfig};
-use tokio::task::AbortHandle;
 use zookeeper_client as zk;
 
-use crate::session::connection::Address;
+use crate::session::client::relay::{Relay, join};
 use crate::tls::{provider, rustls, to_pem};
 
-/// Serves one connection. Dropping it closes its sockets, and nothing more is sent.
-pub(in crate::session::client) struct Bridge {
-    address: SocketAddr,
-    task: AbortHandle,
-}
-
-impl Bridge {
-    /// Also returns the settings with which the client gets in. Only then is `server` polled.
-    pub(super) fn open(
-        server: impl Future<Output = io::Result<TlsStream<TcpStream>>> + Send + 'static,
-    ) -> io::Result<(Self, zk::TlsOptions)> {
-        let (acceptor, options) = both_ends().map_err(io::Error::other)?;
-        let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(TcpListener::try_from);
-        let listener =
-            listener.map_err(|error| io::Error::other(format!("cannot listen on loopback for TLS: {error}")))?;
-        let address = listener.local_addr()?;
-        let task = tokio::spawn(async move {
-            let (socket, _) = listener.accept().await?;
-            drop(listener);
-            socket.set_nodelay(true)?;
-            let (from_client, to_client) = acceptor.accept(socket).await?.split();
-            let (from_server, to_server) = server.await?.split();
-            tokio::select! {
-                end = carry(from_client, to_server) => end,
-                end = carry(from_server, to_client) => end,
-            }
-        });
-        Ok((Self { address, task: task.abort_handle() }, options))
-    }
-
-    pub(in crate::session::client) fn address(&self) -> Address {
-        Address { host: self.address.ip().to_string().into(), port: self.address.port(), ip: Some(self.address.ip()) }
-    }
-}
-
-impl Drop for Bridge {
-    fn drop(&mut self) {
-        self.task.abort();
-    }
+/// Also returns the settings with which the client gets in. Nothing is written to `server` until it has.
+pub(super) fn open(
+    server: impl Future<Output = io::Result<impl AsyncRead + AsyncWrite + Send>> + Send + 'static,
+) -> io::Result<(Relay, zk::TlsOptions)> {
+    let (acceptor, options) = both_ends().map_err(io::Error::other)?;
+    let relay = Relay::open(|client| async move {
+        // The client allows one wait for its TLS handshake and another for the first reply. With the server first,
+        // those cover the same round trips as they do without a relay.
+        let server = server.await?;
+        join(acceptor.accept(client).await?, server).await
+    })?;
+    Ok((relay, options))
 }
 
 /// Settings with a new self-signed certificate, which each end presents and alone trusts.
@@ -83,32 +54,27 @@ fn both_ends() -> Result<(TlsAcceptor, zk::TlsOptions), Box<dyn Error + Send + S
     Ok((Arc::new(config).into(), options))
 }
 
-/// Unlike `futures_util::io::copy`, it flushes each write. rustls may otherwise keep the end of a request.
-async fn carry(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
-    let mut buffer = vec![0; 16 << 10];
-    while let length @ 1.. = from.read(&mut buffer).await? {
-        to.write_all(&buffer[..length]).await?;
-        to.flush().await?;
-    }
-    Ok(())
-}
-
 #[cfg(test)]
 mod tests {
+    use std::net::SocketAddr;
+
+    use async_net::{TcpListener, TcpStream};
     use futures_rustls::TlsConnector;
-    use tokio::sync::oneshot;
+    use futures_util::{AsyncReadExt, AsyncWriteExt};
 
     use super::*;
     use crate::tls::{Verifier, config_builder};
 
-    /// Whether a bridge calls its server for a caller that has `certificate`, and not the bridge's own.
-    async fn lets_in(certificate: Option<rcgen::CertifiedKey<rcgen::KeyPair>>) -> bool {
-        let (call, called) = oneshot::channel();
-        let server = async {
-            call.send(()).unwrap();
-            std::future::pending().await
-        };
-        let (bridge, _) = Bridge::open(server).unwrap();
+    /// Whether anything that `call` sends reaches the server. It is given a bridge's port and settings.
+    async fn lets_in(call: impl AsyncFnOnce(SocketAddr, zk::TlsOptions)) -> bool {
+        let server = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
+        let (bridge, options) = open(TcpStream::connect(server.local_addr().unwrap())).unwrap();
+        let heard = async { server.accept().await.unwrap().0.read(&mut [0]).await.unwrap() > 0 };
+        tokio::join!(heard, call(bridge.port, options)).0
+    }
+
+    /// Calls with `certificate`, which is not the bridge's own, and waits until the bridge hangs up.
+    async fn stranger(port: SocketAddr, certificate: Option<rcgen::CertifiedKey<rcgen::KeyPair>>) {
         let config = config_builder(rustls::DEFAULT_VERSIONS).unwrap();
         let config = config.dangerous().with_custom_certificate_verifier(Arc::new(Verifier(None)));
         let config = match certificate {
@@ -118,14 +84,21 @@ mod tests {
             }
             None => config.with_no_client_auth(),
         };
-        let socket = TcpStream::connect(bridge.address).await.unwrap();
-        let _stream = TlsConnector::from(Arc::new(config)).connect(bridge.address.ip().into(), socket).await;
-        called.await.is_ok()
+        let socket = TcpStream::connect(port).await.unwrap();
+        if let Ok(mut stream) = TlsConnector::from(Arc::new(config)).connect(port.ip().into(), socket).await {
+            let _ = (stream.write_all(b"srvr").await, stream.flush().await, stream.read(&mut [0]).await);
+        }
     }
 
     #[tokio::test]
     async fn only_the_client_gets_to_the_server() {
-        assert!(!lets_in(None).await);
-        assert!(!lets_in(Some(rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap())).await);
+        for certificate in [None, Some(rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap())] {
+            assert!(!lets_in(async |port, _| stranger(port, certificate).await).await);
+        }
+        let client = async |port, options| {
+            let connector = zk::Client::connector().with_tls(options).with_fail_eagerly();
+            connector.connect(&format!("tcp+tls://{port}")).await.unwrap_err();
+        };
+        assert!(lets_in(client).await);
     }
 }
