@@ -176,8 +176,8 @@ async fn a_tree_that_is_protected_later_is_followed() {
     for path in ["/data", lock(&locker, "/new").await.node_path()] {
         assert_eq!(world.raw.get_data(path).await, Err(zk::Error::NoAuth));
     }
-    until("protected contenders", async || world.raw.get_data(lock(&locker, "/a").await.node_path()).await.is_err())
-        .await;
+    let read_contender = async || world.raw.get_data(lock(&locker, "/a").await.node_path()).await;
+    until("protected contenders", async || read_contender().await == Err(zk::Error::NoAuth)).await;
 }
 
 #[tokio::test]
@@ -208,6 +208,9 @@ async fn the_command_inherits_unless_it_is_given_an_acl() {
         zklock.env_clear().env("ZKLOCK_CONNECT", &servers).env("ZKLOCK_DIGEST", "ann:hunter2");
         let output = zklock.args(format!("{flags} run {path} -- /bin/sh -c true").split_whitespace()).output().unwrap();
         assert!(output.status.success(), "{output:?}");
-        assert_eq!(stranger.read(path).await.is_ok(), is_open);
+        match stranger.read(path).await {
+            read if is_open => drop(read.unwrap()),
+            read => assert_err!(read, Error::PermissionDenied { .. }),
+        }
     }
 }

@@ -42,15 +42,28 @@ async fn a_server_that_hangs_up_is_unreachable_and_not_a_refusal() {
     let proxy = SERVER.proxy().unwrap();
     proxy.cut(zklock_testcontainers::Cut::Close);
     let builder = Locker::builder().connect_timeout(SHORT / 2).tls(tls_as("ann"));
-    assert_err!(builder.connect(&proxy.connect_string()).await, Error::Unreachable { .. });
+    let locker = builder.connect_lazy(&proxy.connect_string()).unwrap();
+    // A handshake and the search for its cause take up to four connections, so the next shows that both are over.
+    until("a second handshake", async || proxy.connections() > 4).await;
+    assert_err!(soon(locker.children("/")).await, Error::Unreachable { .. });
 }
 
 #[tokio::test]
 async fn one_bad_server_does_not_keep_us_from_a_good_one() {
-    let servers = format!("{0},{0},{0},{1}", SERVER.connect_string(), secure(&SERVER));
-    // So that the good one answers within the time that a probe allows, even on a cold JVM.
-    soon(patient().tls(tls_as("ann")).connect(&secure(&SERVER))).await.unwrap();
-    soon(patient().tls(tls_as("ann")).connect(&servers)).await.unwrap();
+    let (bad, good) = (Relay::to(&[SERVER.addr()]), Relay::to(&[SERVER.secure_addr().unwrap()]));
+    let servers = format!("{},{}", bad.connect_string(), good.connect_string());
+    // Whichever is tried first, the good one answers only after the bad one has refused.
+    good.silence();
+    let heal = async {
+        // A handshake and the two probes that find its cause come before the next handshake.
+        until("a second handshake at the bad server", async || bad.connections() > 3).await;
+        good.heal();
+        std::future::pending().await
+    };
+    tokio::select! {
+        locker = soon(patient().tls(tls_as("ann")).connect(&servers)) => drop(locker.unwrap()),
+        () = heal => {}
+    }
 }
 
 #[tokio::test]
