@@ -147,7 +147,8 @@ pub(crate) trait Connection {
     /// Ends it at once. Nothing more is sent.
     fn hang_up(&self);
 
-    /// Ends the session, once no [`Reply`] is left. Returns whether the server confirmed that.
+    /// Ends the session, once no [`Reply`] is left. Returns whether the server has said that it is over.
+    /// If not, it may have ended all the same, which a refusal to attach it then shows.
     fn close_session(&self) -> LocalBoxFuture<'_, bool>;
 
     fn stat(&self, path: &str) -> Reply<Option<Stat>>;

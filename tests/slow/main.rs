@@ -11,4 +11,5 @@ mod crossing;
 #[allow(dead_code, reason = "these tests use a part of it")]
 mod rig;
 
+mod late_closes;
 mod long_waits;

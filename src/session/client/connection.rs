@@ -106,9 +106,16 @@ impl Connection for ClientConnection {
         self.shared.task.abort();
     }
 
+    /// The client ends as `Closed` only if all its requests were answered, and a server hangs up right after it has
+    /// confirmed a close. So a confirmation goes unseen if the client has sent more behind the close: a ping because
+    /// the answer was late, or the removal of a watch whose event was already on the way.
+    ///
+    /// It ends as `Expired` if the server has answered one of those by saying that the session is over. The only
+    /// other way there is a silence of 7T/5, after which the dialer too counts a session as over.
     fn close_session(&self) -> LocalBoxFuture<'_, bool> {
         self.client.take();
-        self.ended().map(|()| self.states.peek_state() == zk::SessionState::Closed).boxed_local()
+        let is_over = |()| matches!(self.states.peek_state(), zk::SessionState::Closed | zk::SessionState::Expired);
+        self.ended().map(is_over).boxed_local()
     }
 
     fn stat(&self, path: &str) -> Reply<Option<Stat>> {
