@@ -1,6 +1,7 @@
 //! Seeded scripts of requests, which must get the same answers and events from the model as from ZooKeeper.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
@@ -15,6 +16,8 @@ use crate::sim::model::{self, Settings, Wires};
 
 const STEPS: usize = 150;
 const TIMEOUT: Duration = Duration::from_secs(20);
+/// Far less than the 4.5 s of silence after which the client sends a ping.
+const NUDGE: Duration = Duration::from_millis(500);
 
 /// What the script of `seed` sees on a model of three members. Depending on their version, servers
 /// want the right to read for an event, and for `exists`.
@@ -41,7 +44,22 @@ pub async fn script_on_server(seed: u64, servers: &[std::net::SocketAddr]) -> Ve
         port: server.port(),
         ip: Some(server.ip()),
     };
-    Script::run(seed, &network, servers.iter().map(address).collect()).await
+    tokio::select! {
+        lines = Script::run(seed, &network, servers.iter().map(address).collect()) => lines,
+        never = keep_awake(&network, address(&servers[0])) => match never {},
+    }
+}
+
+/// Has every member commit something at short intervals, by opening sessions that touch no node.
+///
+/// A member before 3.8.1 can miss the signal that a commit is ready, and then sleeps until its next request or commit
+/// (ZOOKEEPER-4537). A script waits for each answer, so it brings neither. A new session would then time out, and a
+/// close would get no answer or have a ping behind it, which hides its confirmation. The model has no such fault.
+async fn keep_awake(network: &Tcp, address: Address) -> Infallible {
+    loop {
+        tokio::time::sleep(NUDGE).await;
+        let _ = tokio::time::timeout(NUDGE, network.connect(address.clone(), None)).await;
+    }
 }
 
 struct Script<'a> {
@@ -88,11 +106,9 @@ impl<'a> Script<'a> {
             let line = script.step().await;
             script.lines.push(line);
         }
-        let mut confirmed = false;
-        for connection in &script.connections {
-            confirmed |= connection.close_session().await;
+        for (who, connection) in script.connections.iter().enumerate() {
+            script.lines.push(format!("{who} at the end: closed: {}", connection.close_session().await));
         }
-        script.lines.push(format!("a close was confirmed: {confirmed}"));
         script.lines
     }
 
@@ -118,7 +134,7 @@ impl<'a> Script<'a> {
                 .expect("a heartbeat")
                 .expect("the root");
         }
-        let (first, closed) = (self.lines.len(), self.lines.last().is_some_and(|step| step.contains("closed, gone")));
+        let (first, closed) = (self.lines.len(), self.lines.last().is_some_and(|step| step.contains(": closed: ")));
         self.watches.retain_mut(|(what, watch)| {
             let event = watch.now_or_never();
             self.lines.extend(event.map(|event| format!("{what} saw {event:?}")));
@@ -266,13 +282,12 @@ impl<'a> Script<'a> {
             _ => {
                 // Its own watches may or may not fire as it ends.
                 self.watches.retain(|(what, _)| !what.starts_with(&who.to_string()));
-                // A server can end the session without its confirmation arriving, so the effect is what is compared.
-                connection.close_session().await;
+                let closed = connection.close_session().await;
                 // A follower that commits the close during the handshake would hang up without an answer.
                 self.catch_up().await;
                 let gone = matches!(self.connect(Some(who)).await, Err(Rejection::SessionGone));
                 self.connections[who] = self.connect(None).await.expect("a session");
-                format!("closed, gone: {gone}")
+                format!("closed: {closed}, gone: {gone}")
             }
         };
         format!("{who} at {path}: {answer}")
