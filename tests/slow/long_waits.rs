@@ -178,6 +178,8 @@ async fn a_slow_disk_or_link_only_sets_the_pace_with_tls_and_sasl() {
             job.envs(environment.clone());
         };
         let builder = Locker::builder().tls(rig::tls_as("ann")).sasl("ann", "hunter2");
+        // A server that has just started takes long over its first login, which is not the slowness that is meant.
+        builder.clone().connect_timeout(DEADLINE).connect(&relay.connect_string()).await.unwrap().close().await;
         if !disk {
             let counted = Relay::to(&[server.secure_addr().unwrap()]);
             counted.delay(SLOW);
@@ -195,8 +197,8 @@ async fn a_slow_login_whose_replies_cross_fits_the_default_connect_timeout() {
     let crossing = Crossing::with_tls(rig::SERVER.addr()).await;
     let relay = Relay::to(&[crossing.addr]);
     let builder = Locker::builder().tls(rig::tls_as("ann")).sasl("ann", "hunter2");
-    // A server that has just started takes long over its first login.
-    rig::patient().sasl("ann", "hunter2").connect(&rig::SERVER.connect_string()).await.unwrap();
+    // A server that has just started takes long over its first login, which is not the slowness that is meant.
+    rig::patient().sasl("ann", "hunter2").connect(&rig::SERVER.connect_string()).await.unwrap().close().await;
     relay.delay(SLOW);
     let _locker = builder.connect(&relay.connect_string()).await.unwrap();
     assert!(crossing.crossed() > 0);
