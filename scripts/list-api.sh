@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Usage: list-api.sh [--check]
 # Rewrites the lists of both crates' public API in tests/api. With --check, it fails if that would change them.
+# The lists come from rustdoc's JSON, and leave out blanket, auto-trait and derived impls.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

@@ -2,6 +2,13 @@
 //!
 //! A guess queues like any waiter, and also tells its caller at once if it has to wait. The caller must then
 //! give back whatever it asked for on the strength of that guess.
+//!
+//! A multi-lock guesses that all its paths are free. If one is not, the caller keeps its place there, and gives back
+//! every node that sorts after it.
+//!
+//! A semaphore guesses that its turnstile is free and so is a permit, so the permit's node follows at once. After a
+//! wrong guess that node is deleted, since Curator counts it. A caller does not guess if the limit is a shared count,
+//! or if another caller of its locker is at the turnstile.
 
 use std::sync::Arc;
 

@@ -2,6 +2,10 @@
 //!
 //! A [`Session`] is the handle that any thread may hold. The work happens on a thread of its own,
 //! where tasks get a [`Link`] to whichever ZooKeeper session is current.
+//!
+//! A session outlives its connections. `keeper` opens it, keeps it attached, and replaces it when it expires. `roster`
+//! says which servers may be tried, and `dial`, `rotation` and `pace` which to try next, and for how long. `connection`
+//! has the traits for reaching one server, and `client` implements them.
 
 mod acl;
 mod client;

@@ -1,7 +1,10 @@
-//! Attacks on the lease. docs/lease.md says what each aims at.
+//! Attacks on the lease.
 //!
 //! The moment of a cut matters to the millisecond, so each attack is made on many sessions at once,
 //! spread over the leader's cycle of pings and expiries.
+//!
+//! Each strikes 16 sessions at once, on members that serve for a minute after they are cut off. It asserts that no hold
+//! is valid when its successor is granted.
 
 use std::time::{Duration, Instant};
 

@@ -180,12 +180,14 @@ async fn dropping_the_future_at_each_await_leaves_nothing() {
 #[tokio::test]
 async fn dropping_the_future_after_each_request_leaves_nothing() {
     let world = World::new().await;
-    let (locker, proxy) = world.proxied(QUIET).await;
-    let rival = world.locker().await;
-    proxy.delay(Duration::from_millis(40));
-    // A free lock whose parents are missing takes 8 requests to its watch, and a taken one 4.
-    for (taken, requests) in (1..=8).map(|n| (false, n)).chain((1..=4).map(|n| (true, n))) {
-        let path = format!("/{taken}{requests}/a");
+    let (rival, mut lockers) = (world.locker().await, Vec::new());
+    // A free lock whose parents are missing takes 9 requests to its watch, or 4 if its locker guesses that. A taken one takes 5.
+    let cases = [("missing", 9), ("guessed", 4), ("taken", 5)];
+    for (case, requests) in cases.into_iter().flat_map(|(case, most)| (1..=most).map(move |count| (case, count))) {
+        let (path, taken) = (format!("/{case}{requests}/a"), case == "taken");
+        let (locker, proxy) = world.proxied(QUIET).await;
+        use_once(&locker, (case == "guessed").then(|| format!("/first{requests}"))).await;
+        proxy.delay(Duration::from_millis(40));
         let holder = if taken { Some(lock(&rival, &path).await) } else { None };
         let mutex = locker.mutex(&path).unwrap();
         proxy.clear();
@@ -196,6 +198,8 @@ async fn dropping_the_future_after_each_request_leaves_nothing() {
         drop(holder);
         lock(&locker, &path).await.unlock().await.unwrap();
         world.queue_of(&path, 0).await;
+        // Closing it would remove what it has left.
+        lockers.push((locker, proxy));
     }
     until("no watches", async || world.watched().is_empty()).await;
 }

@@ -1,4 +1,4 @@
-//! What is asked for on the guess that it is free: a multi-lock's paths, a permit, and a new key.
+//! What is asked for on the guess that it is free: a multi-lock's paths, a permit, and a container.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -90,21 +90,6 @@ async fn a_permit_is_given_back_while_someone_else_is_first_in_the_turnstile() {
     assert!(!waiter.is_finished());
     drop(first);
     granted(waiter).await.check().unwrap();
-}
-
-#[tokio::test]
-async fn a_new_key_with_container_parents_takes_one_round_trip_and_a_used_one_no_more_requests() {
-    let world = World::new().await;
-    world.create("/keys", b"", zk::CreateMode::Persistent).await;
-    let (locker, proxy) = world.proxied_with(Locker::builder().container_parents(true).session_timeout(QUIET)).await;
-    proxy.delay(DELAY);
-    for creates in [2, 1] {
-        proxy.clear();
-        let guard = lock(&locker, "/keys/new").await;
-        assert_eq!((proxy.round_trips(), ops(&proxy).iter().filter(|op| **op == Op::Create).count()), (1, creates));
-        guard.unlock().await.unwrap();
-    }
-    lock(&locker, "/deep/down/new").await.check().unwrap();
 }
 
 /// The server reaps only a container that has had a child.

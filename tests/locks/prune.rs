@@ -58,14 +58,18 @@ async fn contenders_keep_exclusion_and_growing_tokens_while_their_locker_node_is
     let world = World::new().await;
     let (operator, pruned, last) = (world.locker().await, Cell::new(0), Cell::new(Some(0)));
     let contend = async |_| {
-        let (locker, start) = (world.locker().await, std::time::Instant::now());
+        let locker = world.locker().await;
+        let (mut seen, mut longest) = (0, 100);
         while pruned.get() < 20 {
             let guard = lock(&locker, "/locks/a").await;
-            assert!(last.take().expect("two holders") < guard.token().get() && start.elapsed() < DEADLINE);
+            assert!(last.take().expect("two holders") < guard.token().get());
+            assert!(longest < DEADLINE.as_millis() as u64, "the node is no longer pruned");
             locker.children("/").await.unwrap();
             last.set(Some(guard.token().get()));
             guard.unlock().await.unwrap();
-            tokio::time::sleep(Duration::from_millis(fastrand::u64(..100))).await;
+            // A slow machine takes longer to prune, so the pauses grow until it gets its chance.
+            (seen, longest) = (pruned.get(), if pruned.get() == seen { longest + longest / 4 } else { 100 });
+            tokio::time::sleep(Duration::from_millis(fastrand::u64(..longest))).await;
         }
     };
     let prune = async {

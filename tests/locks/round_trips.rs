@@ -10,10 +10,10 @@ use crate::support::*;
 /// Long enough that no reply overtakes a request which was sent together with the one before it.
 const DELAY: Duration = Duration::from_millis(400);
 
-/// A locker whose locker node exists, behind a slow proxy with nothing recorded.
+/// A locker that has used the lock at `/a` before, behind a slow proxy with nothing recorded.
 async fn slow(world: &World<'_>) -> (Locker, Proxy) {
-    world.raw.mkdir("/a", &open(zookeeper_client::CreateMode::Persistent)).await.unwrap();
     let (locker, proxy) = world.proxied(QUIET).await;
+    use_once(&locker, ["/a"]).await;
     proxy.delay(DELAY);
     proxy.clear();
     (locker, proxy)

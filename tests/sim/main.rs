@@ -1,4 +1,6 @@
 //! The simulator repeats itself, and its model answers as ZooKeeper does.
+//!
+//! These tests also use the hidden modules of `zklock::sim`, of which no release promises anything.
 
 #[path = "../chaos/checker.rs"]
 #[allow(dead_code, reason = "the fault campaign uses the rest")]

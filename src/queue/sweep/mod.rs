@@ -2,6 +2,17 @@
 //!
 //! The [`register`] says which nodes are due. Each is read, judged by the [`rules`] that `prune` also uses, and deleted
 //! at the version of its mark. The server refuses that if the node has got a child or data meanwhile.
+//!
+//! One task per locker does this, and no `lock()` waits for it. It takes the deepest paths first, and deletes a node
+//! only on the connection that read it. After a lost reply it reads again.
+//!
+//! The node's parent then comes due, and goes if its `cversion` shows no children but those that were removed. A node
+//! that has children comes up again later, which covers a Curator holder, since that removes nothing itself. A closing
+//! locker first ends its session, which frees its locks, and then opens another for the nodes that are due.
+//!
+//! One race remains: within the delete's round trip, others could delete the node, make it again and bring it to the
+//! mark's version. To pin the node with a child of our own would rule that out, but other clients would take that child
+//! for a holder or a leader.
 
 mod register;
 pub(crate) mod rules;

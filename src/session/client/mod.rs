@@ -1,6 +1,25 @@
 //! The real [`Network`], and the only place that calls zookeeper-client.
 //!
 //! Each connection is a new `Client` that is given one address and one try.
+//!
+//! These workarounds follow from the behaviour of zookeeper-client 0.11.2. Cargo.toml pins that version, so check them
+//! again before you change it.
+//!
+//! - Its own `lock()` leaks a node on cancellation or a reset, so we use only its raw operations.
+//! - Its state says "connected" long after a lock can have moved, so a hold relies on the lease.
+//! - Dropping a request's future cancels nothing, so the line owns nodes, and not the caller.
+//! - Its reconnect has one fixed timeout, and can lose watches without a word. So we own its task, and stop that when
+//!   the connection ends (`task.rs`).
+//! - Each client numbers its requests from 1, so an old commit could answer a new write (`link/xids.rs`).
+//! - Data and child watches on one path can use freed memory, so a path has only one kind (`link/standing.rs`).
+//! - It answers an event that nobody listens to with a request of its own, and does not tell us (`watches.rs`).
+//! - It does not tell us when the removal of a watch is throttled. That watch stays on the server until it fires or the
+//!   connection ends, and nobody listens to it.
+//! - It reports every failure to connect alike. So at most once in `T/4` for each server, we open a connection of our
+//!   own to find the cause (`causes.rs`).
+//! - With TLS, it connects to the first address of the name that it checks, so a name then counts as one server.
+//! - It leaves Nagle's algorithm on, and hides its socket (`nagle.rs`). That workaround and the hook at exit are the
+//!   library's only `unsafe`.
 
 mod causes;
 mod codes;

@@ -2,6 +2,11 @@
 //!
 //! One failing step fails a whole multi. So after a refusal, each member of a batch is sent again by
 //! itself, and gets the answer that is its own. It may then take its place behind a caller that came a moment later.
+//!
+//! After a lost reply, each line looks for its own node, as after a single create.
+//!
+//! All nodes of one multi have its zxid as their `czxid`, which is their token. So two creates in one queue never
+//! travel together, and the create of a guess or a permit goes alone.
 
 use std::collections::HashMap;
 use std::rc::Rc;

@@ -67,12 +67,9 @@ impl Link {
             [Op::Create { path: path.clone(), data: Vec::new(), mode, acl }].into_iter().chain(mark)
         };
         let paths = nodes.iter().map(|node| &*node.path);
-        match self.try_multi(&Vec::from_iter(nodes.iter().flat_map(steps)), || true).await {
-            Ok(_) => paths.for_each(|path| self.parents.note_made(path)),
-            // A server checks the parent's ACL before it looks whether the node is there.
-            Err(MultiFault { fault, .. }) => {
-                self.parents.note_wrong_guess(paths, matches!(fault, Fault::NodeExists | Fault::NoAuth));
-            }
+        match self.guess_multi(&Vec::from_iter(nodes.iter().flat_map(steps))).await {
+            Ok(()) => paths.for_each(|path| self.parents.note_made(path)),
+            Err(fault) => self.parents.note_wrong_guess(paths, &fault),
         }
     }
 

@@ -3,6 +3,8 @@
 //! A request waits here until the session thread has nothing else to run, or sends any other request. Callers
 //! on other threads come one by one, so that alone gathers few. While earlier requests are still crowding the
 //! server, it therefore waits a moment longer. [`batch`](super::batch) decides which share a multi.
+//!
+//! The outbox is sent before any other request, so requests keep their order. A lone caller never waits.
 
 use std::cell::RefCell;
 use std::future::pending;

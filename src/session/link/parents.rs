@@ -10,7 +10,7 @@ use std::cell::{RefCell, RefMut};
 use std::collections::HashMap;
 use std::time::Duration;
 
-use crate::session::{digest, path};
+use crate::session::{Fault, digest, path};
 use crate::time::Moment;
 
 /// How long a container is taken to stay, and a refused batch is remembered. Servers reap containers once a minute by default.
@@ -74,10 +74,11 @@ impl Parents {
         self.learnt().known.extend([path, path::parent_or_root(path)].map(|node| (digest(node), FULL_CREDIT)));
     }
 
-    /// The guessed nodes at `paths` were not made. `existed` says that one of them was there already.
-    pub(super) fn note_wrong_guess<'a>(&self, paths: impl ExactSizeIterator<Item = &'a str> + Clone, existed: bool) {
+    /// The guessed nodes at `paths` were not made, because of `fault`.
+    pub(super) fn note_wrong_guess<'a>(&self, paths: impl ExactSizeIterator<Item = &'a str> + Clone, fault: &Fault) {
         let mut learnt = self.learnt();
-        if existed && paths.len() > 1 {
+        // A server checks the parent's ACL before it looks whether the node is there.
+        if matches!(fault, Fault::NodeExists | Fault::NoAuth) && paths.len() > 1 {
             learnt.guesses_apart = Moment::now() + MEMORY;
         }
         paths.clone().for_each(|path| _ = learnt.known.remove(&digest(path)));
@@ -89,7 +90,7 @@ impl Parents {
                         *credit = credit.saturating_sub(1);
                         break;
                     }
-                    None if existed => _ = learnt.known.insert(digest(above), 0),
+                    None if *fault != Fault::NoNode => _ = learnt.known.insert(digest(above), 0),
                     None => {}
                 }
             }
@@ -132,7 +133,7 @@ mod tests {
     fn all_nodes_below_one_that_has_had_a_new_child_are_guessed_missing_once() {
         let parents = Parents::new(false);
         assert_eq!(parents.guess("/orders/1/pay"), ["/orders/1/pay"]);
-        parents.note_wrong_guess(["/orders/1/pay"].into_iter(), false);
+        parents.note_wrong_guess(["/orders/1/pay"].into_iter(), &Fault::NoNode);
         ["/orders/1", "/orders/1/pay"].into_iter().for_each(|path| parents.note_made(path));
         assert_eq!(parents.guess("/orders/2/pay"), ["/orders/2", "/orders/2/pay"]);
         assert_eq!(parents.guess("/orders/2/ship"), ["/orders/2/ship"]);
@@ -148,7 +149,7 @@ mod tests {
             let paths = (0..100).map(|key| format!("{prefix}/{key}/lock"));
             let guessed = paths.filter(|path| {
                 let guess = parents.guess(path);
-                parents.note_wrong_guess(guess.iter().copied(), true);
+                parents.note_wrong_guess(guess.iter().copied(), &Fault::NodeExists);
                 parents.note_use(path);
                 !guess.is_empty()
             });

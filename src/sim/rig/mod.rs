@@ -1,4 +1,4 @@
-//! What the tests in `tests/sim` need from inside the crate. docs/simulator.md describes them.
+//! What the tests in `tests/sim` need from inside the crate. tests/sim/campaign.rs describes them.
 
 pub mod curator;
 mod scene;

@@ -1,4 +1,10 @@
-//! The fault campaign on the other stores, judged by the checker of ZooKeeper's. docs/fault-campaign.md describes it.
+//! The fault campaign on the other stores, judged by the checker of ZooKeeper's. docs/checks.md describes it.
+//!
+//! Each holder updates a register behind `fence::postgres`, in a database that meets no fault. At the end a new store
+//! must get every lock.
+//!
+//! Without `ZKLOCK_CHAOS_FAULTS`, as in `make test`, each fault of the servers strikes once. `ZKLOCK_CHAOS_SEED`,
+//! `ZKLOCK_CHAOS_PATIENCE` and `ZKLOCK_CHAOS_ONLY` apply as on ZooKeeper.
 
 #[path = "../../chaos/checker.rs"]
 mod checker;
