@@ -197,8 +197,8 @@ async fn keys_that_are_locked_once_pile_up_neither_on_the_server_nor_in_memory()
     };
     join_all((0..WORKERS).map(worker)).await;
     println!("{keys} keys: at most {} locker nodes and {} bytes", most_nodes.get(), most_bytes.get());
-    // Each worker has a key in use, and takes a few more while the oldest are on their way out.
-    assert!(most_nodes.get() <= MANY + 4 * WORKERS && most_bytes.get() <= 512 * MANY + WORKERS * 4 * WHILE_IN_USE);
+    // Each worker has a key in use.
+    assert!(most_nodes.get() <= MANY + WORKERS && most_bytes.get() <= 512 * MANY + WORKERS * 4 * WHILE_IN_USE);
     locker.close().await;
     assert_eq!(world.raw.count_descendants_number("/keys").await, Ok(16));
 }

@@ -55,7 +55,16 @@ fn threads_get_a_stores_locks_and_elections_and_can_close_it() {
     assert_eq!(entries, Ok((Ok(2), Err(Error::busy("job")))));
     let term = store.election("job").unwrap().campaign().unwrap();
     std::thread::scope(|threads| {
-        let waiter = threads.spawn(|| mutex.lock());
+        let (tell, task) = std::sync::mpsc::channel();
+        let waiter = threads.spawn(move || {
+            tell.send(std::fs::canonicalize("/proc/thread-self").unwrap()).unwrap();
+            mutex.lock()
+        });
+        // Only the wait for the lock puts that thread to sleep.
+        let status = task.recv().unwrap().join("status");
+        while !std::fs::read_to_string(&status).unwrap().contains("(sleeping)") {
+            std::thread::yield_now();
+        }
         store.close();
         assert_err!(waiter.join().unwrap(), Error::Closed);
     });
