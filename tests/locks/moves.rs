@@ -117,18 +117,13 @@ async fn a_try_of_many_requests_goes_on_while_the_server_answers() {
     let (locker, proxy) = world.proxied_with(Locker::builder().connect_timeout(Duration::from_secs(1))).await;
     proxy.delay(Duration::from_millis(40));
     // Each missing parent takes two round trips.
-    let locks = |locker: &Locker, parent| {
-        locker.multi_lock((0..100).map(|key| format!("/{parent}{}/{key}", "/x".repeat(25)))).unwrap()
-    };
-    soon(locks(&locker, "tried").try_lock()).await.unwrap().unlock().await.unwrap();
+    let locks = |parent| locker.multi_lock((0..100).map(|key| format!("/{parent}{}/{key}", "/x".repeat(25)))).unwrap();
+    soon(locks("tried").try_lock()).await.unwrap().unlock().await.unwrap();
 
-    // This locker has learnt that such parents are missing, so it takes another to need as many requests.
-    let (locker, proxy) = world.proxied_with(Locker::builder().connect_timeout(Duration::from_secs(1))).await;
-    proxy.delay(Duration::from_millis(40));
-    let late = locks(&locker, "timed").lock_timeout(Duration::from_millis(1500)).await;
+    let late = locks("timed").lock_timeout(Duration::from_millis(1500)).await;
     assert_err!(late, error @ Error::Unreachable { answering: true, .. } if error.to_string().contains("allow more time"));
     proxy.cut(Cut::Silence);
-    assert_err!(soon(locks(&locker, "silent").try_lock()).await, Error::Unreachable { answering: false, .. });
+    assert_err!(soon(locks("silent").try_lock()).await, Error::Unreachable { answering: false, .. });
 }
 
 /// The lease has to cover a try at each silent host, however slow some answer has lately been.

@@ -1,35 +1,43 @@
 //! Locks on ever new keys, whose locker nodes have to go as fast as they come.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use zklock::Locker;
 use zklock::sim::{self, ZooKeeper};
 
-/// The most locker nodes that there are while `tasks` callers use `keys` keys in all, at a round trip of 40 ms.
-async fn most_nodes(zk: ZooKeeper, tasks: usize, keys: usize) -> usize {
+/// How many keys have nodes at each grant, while `tasks` callers lock `/keys/N` and then `suffix` for `keys` keys in all.
+/// The round trip takes 40 ms, and no caller waits for its release.
+async fn piles(zk: ZooKeeper, tasks: usize, keys: usize, suffix: &str) -> Vec<usize> {
     let link = zk.proxy();
     let locker = Locker::connect(&link.connect_string()).await.unwrap();
     link.delay(Duration::from_millis(40));
-    let most = Cell::new(0);
+    let piles = RefCell::new(Vec::new());
     let work = async |first| {
         for key in (first..keys).step_by(tasks) {
-            let guard = locker.mutex(&format!("/keys/{key}")).unwrap().lock().await.unwrap();
-            let nodes =
-                zk.with_model(|model| model.servers[model.leader().unwrap()].tree.nodes["/keys"].children.len());
-            most.set(most.get().max(nodes));
-            guard.unlock().await.unwrap();
+            let _guard = locker.mutex(&format!("/keys/{key}{suffix}")).unwrap().lock().await.unwrap();
+            let pile = zk.with_model(|model| model.servers[model.leader().unwrap()].tree.nodes["/keys"].children.len());
+            piles.borrow_mut().push(pile);
         }
     };
     join_all((0..tasks).map(work)).await;
-    most.get()
+    piles.take()
 }
 
 #[test]
-fn there_are_never_more_locker_nodes_than_ten_thousand_and_those_in_use() {
+fn hundreds_of_callers_never_have_more_locker_nodes_than_ten_thousand() {
     sim::explore(1, |zk| async move {
-        let most = most_nodes(zk, 256, 14_000).await;
-        assert!((8000..=10_256).contains(&most), "{most}");
+        let most = piles(zk, 256, 12_000, "").await.into_iter().max().unwrap();
+        assert!((8000..=10_000).contains(&most), "{most}");
+    });
+}
+
+#[test]
+fn the_nodes_of_keys_with_parents_of_their_own_level_off() {
+    sim::explore(1, |zk| async move {
+        let piles = piles(zk, 512, 26_000, "/a/lock").await;
+        let [earlier, later] = [&piles[..18_000], &piles[18_000..]].map(|piles| *piles.iter().max().unwrap());
+        assert!(later <= earlier + 512 && later <= 8000 + 512 * 12, "{earlier}, and then {later}");
     });
 }

@@ -175,13 +175,16 @@ impl Sweeper {
 
     /// Works off what is due, children before their parents. Work that is dropped half way stays due.
     async fn sweep(&self, link: Rc<Link>) {
+        let mut depth = 0;
         while self.has_work() {
             let spared = self.to_spare.lock().clone();
             join_all(spared.iter().map(|path| link.unmark(path))).await;
             self.to_spare.lock().retain(|path| !spared.contains(path));
 
-            // A round takes two round trips, and so does a new key. Rounds grow with the callers, or those would win.
-            let count = ROUND.max(4 * self.inboxes.len());
+            // A caller can make a key in each round trip, and removing it takes two for each of its levels. So rounds
+            // grow with the callers and the depth, or the callers would win.
+            depth = depth.max(self.register.lock().greatest_depth());
+            let count = ROUND.max(4 * depth * self.inboxes.len());
             let due = self.register.lock().deepest_due(count);
             join_all(rules::batches(&link.chroot, &due, |path| path).map(|batch| self.remove(&link, batch))).await;
         }

@@ -13,7 +13,7 @@ const KEPT: usize = 16;
 /// Any other is due once it has been idle for this long.
 const IDLE: Duration = Duration::from_secs(60);
 /// With more locks than this, the oldest are due at once. New keys keep coming while those go, so this leaves room
-/// below the 10,000 that users are promised.
+/// for a few hundred busy callers below 10,000.
 const MOST: usize = 8000;
 /// So that nodes go in batches, the limit is undercut by this many, and a timer is late by [`SLACK`].
 const HEADROOM: usize = 256;
@@ -176,10 +176,15 @@ impl Register {
         !self.due.is_empty()
     }
 
+    /// The most names that a due path has.
+    pub(super) fn greatest_depth(&self) -> usize {
+        self.due.last_key_value().map_or(0, |((depth, _), _)| *depth)
+    }
+
     /// At most `count` of the due paths that have the most names. They stay due.
     pub(super) fn deepest_due(&self, count: usize) -> Vec<Arc<str>> {
-        let deepest = self.due.last_key_value().map(|((depth, _), _)| *depth);
-        let level = self.due.keys().rev().take_while(|(depth, _)| Some(*depth) == deepest);
+        let deepest = self.greatest_depth();
+        let level = self.due.keys().rev().take_while(|(depth, _)| *depth == deepest);
         level.take(count).map(|(_, path)| path.clone()).collect()
     }
 

@@ -19,6 +19,8 @@ const MOST_PATHS: usize = 32_768;
 /// A child that we make gives its parent this credit, and each wrong guess takes one. A wrong guess costs a refused
 /// write, and a missed one costs that and two round trips.
 const FULL_CREDIT: u8 = 4;
+/// How far above a locker node it looks. This bounds the work and the bytes of one guess, however deep the path.
+const MOST_LEVELS: usize = 8;
 
 pub(super) struct Parents {
     are_containers: bool,
@@ -53,7 +55,7 @@ impl Parents {
     pub(super) fn guess<'a>(&self, path: &'a str) -> Vec<&'a str> {
         let known = &mut self.learnt().known;
         let (mut missing, mut credit) = (Vec::new(), None);
-        for node in std::iter::once(path).chain(path::ancestors(path)).chain(["/"]) {
+        for node in std::iter::once(path).chain(nodes_above(path)) {
             credit = known.get(&digest(node)).copied();
             match credit {
                 None => missing.push(node),
@@ -84,7 +86,7 @@ impl Parents {
         paths.clone().for_each(|path| _ = learnt.known.remove(&digest(path)));
         for path in paths {
             // Each node up to the one whose credit led to the guess.
-            for above in path::ancestors(path).chain(["/"]) {
+            for above in nodes_above(path) {
                 match learnt.known.get_mut(&digest(above)) {
                     Some(credit) => {
                         *credit = credit.saturating_sub(1);
@@ -125,6 +127,10 @@ impl Parents {
     }
 }
 
+fn nodes_above(path: &str) -> impl Iterator<Item = &str> {
+    path::ancestors(path).chain(["/"]).take(MOST_LEVELS)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -140,6 +146,14 @@ mod tests {
         assert_eq!(parents.guess("/orders/2/pay"), [""; 0]);
         parents.note_gone("/orders/2/pay");
         assert_eq!(parents.guess("/orders/2/pay"), ["/orders/2/pay"]);
+    }
+
+    #[test]
+    fn of_a_very_deep_path_only_the_last_node_is_guessed() {
+        let parents = Parents::new(false);
+        parents.note_made("/first");
+        assert_eq!(parents.guess(&"/a".repeat(MOST_LEVELS)).len(), MOST_LEVELS);
+        assert_eq!(parents.guess(&"/b".repeat(1000)).len(), 1);
     }
 
     #[test]
