@@ -26,6 +26,8 @@ TEST_TARGETS = $(or $(shell cargo metadata --no-deps --format-version 1 | python
 	if t["test"] and t["kind"] != ["lib"]))'),$(error cannot list the test binaries))
 # These spend most of their time waiting for timeouts.
 WAITING = cli program stores telemetry
+# These follow the long waits, which end first.
+AFTER_SLOW = ensemble interop kit security
 SIM_ON_THE_REAL_CLOCK = zookeeper:: scripts_get_the_same on_the_real_clock
 # What `make chaos` strikes.
 STORE = zookeeper
@@ -57,7 +59,7 @@ test-quick:
 
 # What loads the machine, and every binary that no other lane names.
 test-busy:
-	$(TEST) $(filter-out $(addprefix --test=,$(WAITING) sim),$(TEST_TARGETS)) -- --skip long_waits::
+	$(TEST) $(filter-out $(addprefix --test=,$(WAITING) $(AFTER_SLOW) sim),$(TEST_TARGETS)) -- --skip long_waits::
 
 test-waiting:
 	@failed=0; \
@@ -69,8 +71,7 @@ test-waiting:
 test-slow:
 	failed=0; \
 	$(TEST) --test slow -- long_waits:: || failed=1; \
-	for example in $(EXAMPLES); do $(EXAMPLE_DIR)/$$example || failed=1; done; \
-	$(TEST) --doc || failed=1; \
+	$(TEST) $(addprefix --test=,$(AFTER_SLOW)) || failed=1; \
 	exit $$failed
 
 # Virtual time does not mind waiting for the processor. At the lowest priority, a run could starve for so long that
@@ -79,6 +80,8 @@ test-virtual:
 	failed=0; \
 	$(NICE) env $(TEST) --test sim -- --test-threads=3 $(addprefix --skip=,$(SIM_ON_THE_REAL_CLOCK)) || failed=1; \
 	$(NICE) $(EXAMPLE_DIR)/tested_service || failed=1; \
+	$(NICE) env $(TEST) --doc || failed=1; \
+	for example in $(EXAMPLES); do $(EXAMPLE_DIR)/$$example || failed=1; done; \
 	exit $$failed
 
 test-conda: deps

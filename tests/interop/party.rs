@@ -220,7 +220,13 @@ impl Party {
         let session = match self {
             Self::Ours(locker, _) => locker.session_id(),
             Self::Theirs(_) => {
-                owner(world, world.queue(&lock.queue()).await.iter().find(|node| !before.contains(node))).await
+                // Java passes a turnstile once for each permit, so its first node can go again.
+                let look = async || {
+                    let queue = world.queue(&lock.queue()).await;
+                    let session = owner(world, queue.iter().find(|node| !before.contains(node))).await;
+                    (session.is_some() || task.is_finished()).then_some(session)
+                };
+                until_some("a peer's node", look).await
             }
         };
         Waiter { task, party: self.clone(), session }

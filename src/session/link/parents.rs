@@ -31,7 +31,7 @@ pub(super) struct Parents {
 struct Learnt {
     since: Moment,
     /// The credit of each node that probably exists, by the hash of its path.
-    known: HashMap<u64, u8>,
+    known: HashMap<u32, u8>,
     /// Until then, a create under an unknown node goes alone, since a batch of creates was refused.
     creates_apart: Moment,
     /// Until then, each guessed node is made by itself, since a batch had one that existed.
@@ -56,7 +56,7 @@ impl Parents {
         let known = &mut self.learnt().known;
         let (mut missing, mut credit) = (Vec::new(), None);
         for node in std::iter::once(path).chain(nodes_above(path)) {
-            credit = known.get(&digest(node)).copied();
+            credit = known.get(&key(node)).copied();
             match credit {
                 None => missing.push(node),
                 Some(_) => break,
@@ -68,12 +68,12 @@ impl Parents {
             _ => missing.truncate(1),
         }
         missing.reverse();
-        known.extend(missing.iter().map(|node| (digest(node), FULL_CREDIT)));
+        known.extend(missing.iter().map(|node| (key(node), FULL_CREDIT)));
         missing
     }
 
     pub(super) fn note_made(&self, path: &str) {
-        self.learnt().known.extend([path, path::parent_or_root(path)].map(|node| (digest(node), FULL_CREDIT)));
+        self.learnt().known.extend([path, path::parent_or_root(path)].map(|node| (key(node), FULL_CREDIT)));
     }
 
     /// The guessed nodes at `paths` were not made, because of `fault`.
@@ -83,30 +83,34 @@ impl Parents {
         if matches!(fault, Fault::NodeExists | Fault::NoAuth) && paths.len() > 1 {
             learnt.guesses_apart = Moment::now() + MEMORY;
         }
-        paths.clone().for_each(|path| _ = learnt.known.remove(&digest(path)));
+        paths.clone().for_each(|path| _ = learnt.known.remove(&key(path)));
         for path in paths {
             // Each node up to the one whose credit led to the guess.
             for above in nodes_above(path) {
-                match learnt.known.get_mut(&digest(above)) {
+                match learnt.known.get_mut(&key(above)) {
                     Some(credit) => {
                         *credit = credit.saturating_sub(1);
                         break;
                     }
-                    None if *fault != Fault::NoNode => _ = learnt.known.insert(digest(above), 0),
+                    None if *fault != Fault::NoNode => _ = learnt.known.insert(key(above), 0),
                     None => {}
                 }
             }
         }
     }
 
-    /// A contender was made under `path`.
+    /// A contender was made under `path`. That is kept only if it could spare a wrong guess, or let a create share a batch.
     pub(super) fn note_use(&self, path: &str) {
-        self.learnt().known.entry(digest(path)).or_default();
+        let mut learnt = self.learnt();
+        let credit = nodes_above(path).find_map(|node| learnt.known.get(&key(node)).copied());
+        if credit != Some(0) || self.are_containers || Moment::now() < learnt.creates_apart {
+            learnt.known.entry(key(path)).or_default();
+        }
     }
 
     pub(super) fn note_gone(&self, path: &str) {
         let known = &mut self.learnt().known;
-        known.remove(&digest(path));
+        known.remove(&key(path));
         if known.capacity() > 64.max(8 * known.len()) {
             known.shrink_to_fit();
         }
@@ -119,12 +123,17 @@ impl Parents {
     /// Whether a create under `path` has to go alone.
     pub(super) fn is_doubtful(&self, path: &str) -> bool {
         let learnt = self.learnt();
-        Moment::now() < learnt.creates_apart && !learnt.known.contains_key(&digest(path))
+        Moment::now() < learnt.creates_apart && !learnt.known.contains_key(&key(path))
     }
 
     pub(super) fn may_batch_guesses(&self) -> bool {
         self.learnt().guesses_apart <= Moment::now()
     }
+}
+
+/// A short hash will do, since a collision only spoils a guess.
+fn key(path: &str) -> u32 {
+    digest(path) as u32
 }
 
 fn nodes_above(path: &str) -> impl Iterator<Item = &str> {
