@@ -136,7 +136,7 @@ impl Builder {
     ///
     /// By default a locker leaves the nodes of the 16 locks that it used last. It removes those of other locks when they have
     /// been idle for a minute, and when it closes. From 8,000 locks on it also removes the oldest. Each task that locks one new key
-    /// after another adds about three locks to that meanwhile, or more if its keys have parents of their own.
+    /// after another adds up to five locks to that meanwhile, and as many again for each parent of its keys.
     /// It never removes a node that another kind of client has made, or that has data, children or an ACL of its own.
     ///
     /// These nodes stay too:

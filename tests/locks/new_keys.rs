@@ -151,3 +151,38 @@ async fn an_acl_that_forbids_the_mark_ends_the_guessing() {
         assert_eq!(multis(&proxy), refused);
     }
 }
+
+#[tokio::test]
+async fn nodes_that_the_locker_has_made_are_read_together_and_stay_if_they_have_been_touched() {
+    let world = World::new().await;
+    let (locker, proxy) = prepared(&world, Locker::builder()).await;
+    let (key, is_gone) =
+        (|key: usize| format!("/keys/{key}"), async |path| world.raw.check_stat(path).await == Ok(None));
+    let use_keys = async |keys: std::ops::Range<usize>| {
+        for first in keys.step_by(100) {
+            use_once(&locker, (first..first + 100).map(key)).await;
+        }
+    };
+    // The first nodes to go are read one by one.
+    use_keys(0..8100).await;
+    until("the first removals", async || is_gone("/keys/0").await).await;
+    world.raw.allow("/keys/700", zookeeper_client::Permission::ALL).await;
+    world.raw.allow("/keys/701", zookeeper_client::Permission::READ).await;
+    world.raw.overwrite("/keys/702", b"kept").await;
+    world.delete("/keys/703").await;
+    let rights = zookeeper_client::Permission::READ | zookeeper_client::Permission::WRITE;
+    let guarded = [zookeeper_client::Acl::new(rights, zookeeper_client::AuthId::anyone())];
+    let mut lookalike = world.raw.new_multi_writer();
+    lookalike.add_create("/keys/703", b"", &Persistent.with_acls(zookeeper_client::Acls::new(&guarded))).unwrap();
+    lookalike.add_set_data("/keys/703", b"", None).unwrap();
+    lookalike.commit().await.unwrap();
+
+    proxy.clear();
+    use_keys(8100..8900).await;
+    until("later removals", async || is_gone("/keys/700").await && is_gone("/keys/799").await).await;
+    for path in ["/keys/701", "/keys/702", "/keys/703"] {
+        assert!(!is_gone(path).await, "{path}");
+    }
+    let acl_reads = ops(&proxy).into_iter().filter(|op| *op == Op::GetAcl).count();
+    assert!(acl_reads < 400, "{acl_reads}");
+}

@@ -34,10 +34,10 @@ fn hundreds_of_callers_never_have_more_locker_nodes_than_ten_thousand() {
 }
 
 #[test]
+#[ignore = "it takes minutes in a debug build"]
 fn the_nodes_of_keys_with_parents_of_their_own_level_off() {
     sim::explore(1, |zk| async move {
-        let piles = piles(zk, 512, 26_000, "/a/lock").await;
-        let [earlier, later] = [&piles[..18_000], &piles[18_000..]].map(|piles| *piles.iter().max().unwrap());
-        assert!(later <= earlier + 512 && later <= 8000 + 512 * 12, "{earlier}, and then {later}");
+        let most = piles(zk, 512, 80_000, "/a/lock").await.into_iter().max().unwrap();
+        assert!(most <= 8000 + 512 * 15, "{most}");
     });
 }

@@ -192,9 +192,10 @@ impl Sweeper {
 
     async fn remove(&self, link: &Link, paths: &[Arc<str>]) {
         let since = link.disconnects();
-        let nodes = link.acls(paths.iter().flat_map(|path| [path, path::parent_or_root(path)]).collect()).await;
+        let nodes = link.idle_nodes(&Vec::from_iter(paths.iter().map(|path| &**path))).await;
         let (mut doomed, mut occupied, mut of_keys, mut obstacle) = (Vec::new(), Vec::new(), Vec::new(), None);
-        for path in paths {
+        // One that has not been read stays due.
+        for path in paths.iter().filter(|path| nodes.contains_key(&***path)) {
             let mut register = self.register.lock();
             let Some(entry) = register.due_mut(path) else { continue };
             match judge(&nodes, path, entry) {

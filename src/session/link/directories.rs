@@ -66,9 +66,12 @@ impl Link {
             let mark = marked.then(|| Op::SetData { path: path.clone(), data: Vec::new(), version: None });
             [Op::Create { path: path.clone(), data: Vec::new(), mode, acl }].into_iter().chain(mark)
         };
-        let paths = nodes.iter().map(|node| &*node.path);
+        let (paths, since) = (nodes.iter().map(|node| &*node.path), self.disconnects());
         match self.guess_multi(&Vec::from_iter(nodes.iter().flat_map(steps))).await {
-            Ok(()) => paths.for_each(|path| self.parents.note_made(path)),
+            Ok(written) => {
+                paths.for_each(|path| self.parents.note_made(path));
+                written.stats.first().inspect(|stat| self.note_own_nodes(since, stat.czxid));
+            }
             Err(fault) => self.parents.note_wrong_guess(paths, &fault),
         }
     }

@@ -7,6 +7,7 @@ mod books;
 mod connections;
 mod directories;
 mod ephemerals;
+mod idle_nodes;
 mod inherit;
 mod jams;
 mod leases;
@@ -34,6 +35,7 @@ use connections::Connections;
 pub(super) use connections::Parting;
 pub(crate) use directories::{MARK, is_marked};
 pub(crate) use ephemerals::{Ephemeral, Name};
+use idle_nodes::OwnNodes;
 use inherit::ContenderAcls;
 pub(crate) use inherit::{AclOf, Acls};
 pub(crate) use leases::Demand;
@@ -70,6 +72,7 @@ pub(crate) struct Link {
     throttle: Throttle,
     outbox: Outbox,
     parents: Parents,
+    own_nodes: OwnNodes,
     contender_acls: ContenderAcls,
     /// A path has its waiters in only one of these two at a time.
     watches: Watches,
@@ -93,6 +96,7 @@ impl Link {
             throttle: Throttle::new(),
             outbox: Outbox::default(),
             parents: Parents::new(keeper.config.container_parents),
+            own_nodes: OwnNodes::default(),
             contender_acls: ContenderAcls::new(&keeper.config.node_acl),
             watches: Watches::default(),
             standing: StandingWatches::default(),

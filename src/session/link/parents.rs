@@ -38,6 +38,15 @@ struct Learnt {
     guesses_apart: Moment,
 }
 
+impl Learnt {
+    fn forget(&mut self, path: &str) {
+        self.known.remove(&key(path));
+        if self.known.capacity() > 64.max(8 * self.known.len()) {
+            self.known.shrink_to_fit();
+        }
+    }
+}
+
 impl Parents {
     pub(super) fn new(are_containers: bool) -> Self {
         Self { are_containers, learnt: RefCell::default() }
@@ -83,7 +92,7 @@ impl Parents {
         if matches!(fault, Fault::NodeExists | Fault::NoAuth) && paths.len() > 1 {
             learnt.guesses_apart = Moment::now() + MEMORY;
         }
-        paths.clone().for_each(|path| _ = learnt.known.remove(&key(path)));
+        paths.clone().for_each(|path| learnt.forget(path));
         for path in paths {
             // Each node up to the one whose credit led to the guess.
             for above in nodes_above(path) {
@@ -109,11 +118,7 @@ impl Parents {
     }
 
     pub(super) fn note_gone(&self, path: &str) {
-        let known = &mut self.learnt().known;
-        known.remove(&key(path));
-        if known.capacity() > 64.max(8 * known.len()) {
-            known.shrink_to_fit();
-        }
+        self.learnt().forget(path);
     }
 
     pub(super) fn note_refused_creates(&self) {
