@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs all fuzz targets side by side, for FUZZ_SECONDS (600 by default). A failing input is left in tests/fuzz/artifacts.
 # They parse connect strings, paths, node names, deadlock notes, plans of shards, the ensemble's configuration,
-# stores' URLs and the frames in the kit's proxy.
+# a handshake's replies, stores' URLs and the frames in the kit's proxy.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

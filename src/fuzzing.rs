@@ -29,6 +29,10 @@ pub fn configuration(text: &[u8]) {
     }
 }
 
+pub fn first_replies(sent: &[u8]) {
+    crate::session::fuzz_replies(sent);
+}
+
 pub fn node_name(name: &str) {
     if Node::parse(name).is_some() {
         assert!(name.bytes().rev().take_while(u8::is_ascii_digit).count() >= 9);

@@ -36,6 +36,8 @@ pub use acl::{Acl, Permissions};
 #[cfg(feature = "kerberos")]
 pub(crate) use client::Principal;
 pub(crate) use client::Tcp;
+#[cfg(fuzzing)]
+pub(crate) use client::fuzz_replies;
 #[cfg(feature = "sasl")]
 pub(crate) use config::Sasl;
 pub(crate) use config::{Config, Digest};

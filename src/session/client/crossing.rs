@@ -37,6 +37,15 @@ pub(super) async fn first_replies(server: &mut (impl AsyncRead + Unpin)) -> io::
     }
 }
 
+/// Whatever a server sends, each byte that is read is passed on, and the connect reply comes first.
+#[cfg(fuzzing)]
+pub(crate) fn fuzz_replies(sent: &[u8]) {
+    let mut rest = sent;
+    if let Ok(replies) = pollster::block_on(first_replies(&mut rest)) {
+        assert_eq!((replies.len() + rest.len(), &replies[4..8]), (sent.len(), &[0; 4][..]));
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use futures_util::io::repeat;

@@ -42,6 +42,8 @@ use std::sync::Arc;
 
 use causes::Causes;
 use connection::ClientConnection;
+#[cfg(fuzzing)]
+pub(crate) use crossing::fuzz_replies;
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 #[cfg(feature = "kerberos")]
