@@ -97,11 +97,11 @@ def main() -> None:
     for mistake, texts in zip(mistakes, planted):
         copy_tree(copy, texts)
         print(f"{mistake.name}: {mistake.what}", end=" ", flush=True)
-        failed = failure(copy, Test(mistake.test) if mistake.test else Runs(1, args.runs))
+        failed = failure(copy, Test(mistake.test)) if mistake.test else failure(copy, Runs(1, args.runs))
         print(f"Found by {failed}." if failed else "It SURVIVES.", flush=True)
         failures.append(failed)
     copy_tree(copy, {})
-    for check in set(filter(None, failures)):
+    for check in {failed for failed in failures if failed}:
         if failure(copy, check):
             raise SystemExit(f"{check} also fails with no mistake")
     if None in failures:
