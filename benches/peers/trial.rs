@@ -153,13 +153,15 @@ impl Worker {
         let [start, cpu_before] = numbers(&self.ask("mark"));
         let (mut most_nodes, parent) = (None, format!("{root}/0"));
         let count_nodes = async {
-            while recipe == Recipe::NewKey && tasks > 1 {
+            loop {
                 most_nodes = most_nodes.max(admin.check_stat(&parent).await.unwrap().map(|stat| stat.num_children));
                 tokio::time::sleep(Duration::from_millis(10)).await;
             }
-            std::future::pending::<()>().await;
         };
-        let _ = tokio::time::timeout(length, count_nodes).await;
+        tokio::select! {
+            () = tokio::time::sleep(length) => {}
+            () = count_nodes, if recipe == Recipe::NewKey && tasks > 1 => {}
+        }
         let [end, cpu_after] = numbers(&self.ask("mark"));
         let requests =
             network.proxy.as_ref().map(|proxy| proxy.requests().iter().filter(|sent| sent.op != Op::Ping).count());
