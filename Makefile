@@ -25,9 +25,9 @@ TEST_TARGETS = $(or $(shell cargo metadata --no-deps --format-version 1 | python
 	print(*("--%s=%s" % (t["kind"][0], t["name"]) for p in json.load(sys.stdin)["packages"] for t in p["targets"] \
 	if t["test"] and t["kind"] != ["lib"]))'),$(error cannot list the test binaries))
 # These spend most of their time waiting for timeouts.
-WAITING = cli program stores telemetry
+WAITING = cli manual program stores telemetry
 # These follow the long waits, which end first.
-AFTER_SLOW = ensemble interop kit security
+AFTER_SLOW = ensemble interop kit limits security
 SIM_ON_THE_REAL_CLOCK = zookeeper:: scripts_get_the_same on_the_real_clock
 # What `make chaos` strikes.
 STORE = zookeeper
