@@ -153,7 +153,7 @@ async fn an_acl_that_forbids_the_mark_ends_the_guessing() {
 }
 
 #[tokio::test]
-async fn nodes_that_the_locker_has_made_are_read_together_and_stay_if_they_have_been_touched() {
+async fn nodes_that_have_been_touched_stay_and_their_data_is_not_fetched() {
     let world = World::new().await;
     let (locker, proxy) = prepared(&world, Locker::builder()).await;
     let (key, is_gone) =
@@ -163,7 +163,6 @@ async fn nodes_that_the_locker_has_made_are_read_together_and_stay_if_they_have_
             use_once(&locker, (first..first + 100).map(key)).await;
         }
     };
-    // The first nodes to go are read one by one.
     use_keys(0..8100).await;
     until("the first removals", async || is_gone("/keys/0").await).await;
     world.raw.allow("/keys/700", zookeeper_client::Permission::ALL).await;
@@ -183,6 +182,11 @@ async fn nodes_that_the_locker_has_made_are_read_together_and_stay_if_they_have_
     for path in ["/keys/701", "/keys/702", "/keys/703"] {
         assert!(!is_gone(path).await, "{path}");
     }
-    let acl_reads = ops(&proxy).into_iter().filter(|op| *op == Op::GetAcl).count();
-    assert!(acl_reads < 400, "{acl_reads}");
+    // A reply with the data of hundreds of nodes can be more than the server has memory for.
+    let idle_key = |path: &str| {
+        path.rsplit_once("/keys/").and_then(|(_, key)| key.parse::<usize>().ok()).filter(|key| *key < 8100)
+    };
+    let on_idle_nodes = proxy.requests().into_iter().filter(|sent| sent.path.as_deref().and_then(idle_key).is_some());
+    let kinds = Vec::from_iter(on_idle_nodes.map(|sent| sent.op));
+    assert!(kinds.contains(&Op::GetAcl) && !kinds.contains(&Op::GetData) && !kinds.contains(&Op::MultiRead));
 }

@@ -6,6 +6,9 @@
 //! One task per locker does this, and no `lock()` waits for it. It takes the deepest paths first, and deletes a node
 //! only on the connection that read it. After a lost reply it reads again.
 //!
+//! Each node takes a request of its own, for its ACL. The only request that has the `Stat`s of many nodes also fetches
+//! their data, and a reply with hundreds of full nodes can be more than the server has memory for.
+//!
 //! The node's parent then comes due, and goes if its `cversion` shows no children but those that were removed. A node
 //! that has children comes up again later, which covers a Curator holder, since that removes nothing itself. A closing
 //! locker first ends its session, which frees its locks, and then opens another for the nodes that are due.
@@ -192,10 +195,9 @@ impl Sweeper {
 
     async fn remove(&self, link: &Link, paths: &[Arc<str>]) {
         let since = link.disconnects();
-        let nodes = link.idle_nodes(&Vec::from_iter(paths.iter().map(|path| &**path))).await;
+        let nodes = link.acls(paths.iter().flat_map(|path| [path, path::parent_or_root(path)]).collect()).await;
         let (mut doomed, mut occupied, mut of_keys, mut obstacle) = (Vec::new(), Vec::new(), Vec::new(), None);
-        // One that has not been read stays due.
-        for path in paths.iter().filter(|path| nodes.contains_key(&***path)) {
+        for path in paths {
             let mut register = self.register.lock();
             let Some(entry) = register.due_mut(path) else { continue };
             match judge(&nodes, path, entry) {

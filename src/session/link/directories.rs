@@ -66,12 +66,9 @@ impl Link {
             let mark = marked.then(|| Op::SetData { path: path.clone(), data: Vec::new(), version: None });
             [Op::Create { path: path.clone(), data: Vec::new(), mode, acl }].into_iter().chain(mark)
         };
-        let (paths, since) = (nodes.iter().map(|node| &*node.path), self.disconnects());
+        let paths = nodes.iter().map(|node| &*node.path);
         match self.guess_multi(&Vec::from_iter(nodes.iter().flat_map(steps))).await {
-            Ok(written) => {
-                paths.for_each(|path| self.parents.note_made(path));
-                written.stats.first().inspect(|stat| self.note_own_nodes(since, stat.czxid));
-            }
+            Ok(()) => paths.for_each(|path| self.parents.note_made(path)),
             Err(fault) => self.parents.note_wrong_guess(paths, &fault),
         }
     }

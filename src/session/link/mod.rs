@@ -7,7 +7,6 @@ mod books;
 mod connections;
 mod directories;
 mod ephemerals;
-mod idle_nodes;
 mod inherit;
 mod jams;
 mod leases;
@@ -35,7 +34,6 @@ use connections::Connections;
 pub(super) use connections::Parting;
 pub(crate) use directories::{MARK, is_marked};
 pub(crate) use ephemerals::{Ephemeral, Name};
-use idle_nodes::OwnNodes;
 use inherit::ContenderAcls;
 pub(crate) use inherit::{AclOf, Acls};
 pub(crate) use leases::Demand;
@@ -72,7 +70,6 @@ pub(crate) struct Link {
     throttle: Throttle,
     outbox: Outbox,
     parents: Parents,
-    own_nodes: OwnNodes,
     contender_acls: ContenderAcls,
     /// A path has its waiters in only one of these two at a time.
     watches: Watches,
@@ -96,7 +93,6 @@ impl Link {
             throttle: Throttle::new(),
             outbox: Outbox::default(),
             parents: Parents::new(keeper.config.container_parents),
-            own_nodes: OwnNodes::default(),
             contender_acls: ContenderAcls::new(&keeper.config.node_acl),
             watches: Watches::default(),
             standing: StandingWatches::default(),

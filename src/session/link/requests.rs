@@ -214,11 +214,11 @@ impl Link {
 
     /// As [`try_multi`](Self::try_multi), for small creates of persistent nodes that nobody waits for. If the server hangs
     /// up on creates, it is the contenders' own that have to [show it](super::suspects), so this one counts for nothing.
-    pub(super) async fn guess_multi(&self, ops: &[Op]) -> Result<Written, Fault> {
+    pub(super) async fn guess_multi(&self, ops: &[Op]) -> Result<(), Fault> {
         let shape = Shape::new(false, ops.iter().map(|op| self.chroot.len() + op.size(&self.config)).sum());
         let absolute = || ops.iter().map(|op| op.clone().at(self.absolute(op.path()))).collect();
         let outcome = self.persist(&[], shape, async |on: &Attachment| self.multi_on(on, absolute()).await).await?;
-        outcome.map_err(|(_, fault)| fault)
+        outcome.map(drop).map_err(|(_, fault)| fault)
     }
 
     async fn multi_repeating(
