@@ -132,6 +132,9 @@ async fn no_batch_passes_a_low_request_limit() {
     let server = server_builder().jvm_flags(["-Djute.maxbuffer=20000"]).start().unwrap();
     let world = World::on(&server).await;
     let (locker, proxy) = world.proxied_with(Locker::builder().identity("i".repeat(300)).session_timeout(QUIET)).await;
+    // A slow first handshake is joined by a second one.
+    catch_up(&locker).await;
+    proxy.clear();
     proxy.delay(Duration::from_millis(100));
     // Few enough that the server can still close the session in one transaction.
     for length in [1, 100, 400, 900] {
@@ -143,7 +146,7 @@ async fn no_batch_passes_a_low_request_limit() {
         }
     }
     assert!(ops(&proxy).contains(&Op::Multi) && ops(&proxy).contains(&Op::MultiRead));
-    assert_eq!(proxy.connections(), 1);
+    assert_eq!(proxy.connections(), 0);
 }
 
 #[tokio::test]

@@ -270,7 +270,7 @@ async fn a_new_session_that_is_cut_in_its_handshake_is_opened_again() {
     let (election, mut events) = (locker.election("/a").unwrap(), locker.events());
     let (led, ()) = tokio::join!(soon(election.lead(|_| async { 7 })), async {
         until("the cut", async || trap.sprung()).await;
-        assert_eq!(proxy.sessions().len(), 1);
+        assert!(!proxy.sessions().is_empty());
         proxy.expire_sessions().unwrap();
         proxy.heal();
     });

@@ -51,7 +51,7 @@ async fn bad_input_is_named_before_anything_is_sent() {
     }
     assert_err!(locker.create("/big", huge.as_str()).await, Error::InvalidInput { .. });
     assert_err!(locker.transaction(&guard).set_data("/a", huge).commit().await, Error::InvalidInput { .. });
-    assert_eq!((ops(&proxy), proxy.sessions().len()), (vec![], 1));
+    assert_eq!((ops(&proxy), proxy.connections()), (vec![], 0));
     guard.check().unwrap();
 }
 
