@@ -9,7 +9,7 @@ STORES = etcd-server etcd-client redis-server postgresql pgbouncer protobuf-comp
 SECURITY = libnss-wrapper openssl libkrb5-dev libclang-dev pkg-config krb5-kdc krb5-admin-server krb5-user
 # The releases that stored formats 1 and 2.
 RELEASED = fceec14 963502c
-EXAMPLES = bank controller ported_service axum_service 'any_store local'
+EXAMPLES = bank controller ported_service axum_service tested_service 'any_store local'
 EXAMPLE_DIR = "$${CARGO_TARGET_DIR:-target}"/debug/examples
 WITH_CONDA = scripts/with-conda.sh kube-apiserver=kubernetes-server kube-scheduler=kubernetes-server \
 	kubectl=kubernetes-client consul=consul --
@@ -19,7 +19,7 @@ LOCKS_ON_SIM = --test locks -- --test-threads=16 $(addprefix --skip=,$(file <tes
 LANES = 4
 # Cargo is not to join make's jobs.
 TEST = MAKEFLAGS= cargo test --workspace --all-features --no-fail-fast
-NICE = nice -n 10
+NICE = nice -n 7
 # An option for each test and each program whose tests a plain `cargo test` would run, such as `--test=locks`.
 TEST_TARGETS = $(or $(shell cargo metadata --no-deps --format-version 1 | python3 -c 'import json, sys; \
 	print(*("--%s=%s" % (t["kind"][0], t["name"]) for p in json.load(sys.stdin)["packages"] for t in p["targets"] \
@@ -66,6 +66,8 @@ test-waiting:
 	$(TEST) --lib $(addprefix --test=,$(WAITING)) || failed=1; \
 	$(TEST) --test sim -- $(SIM_ON_THE_REAL_CLOCK) || failed=1; \
 	ZKLOCK_TEST_SERVER=sim $(TEST) $(LOCKS_ON_SIM) || failed=1; \
+	$(TEST) --doc || failed=1; \
+	for example in $(EXAMPLES); do $(EXAMPLE_DIR)/$$example || failed=1; done; \
 	exit $$failed
 
 test-slow:
@@ -77,12 +79,7 @@ test-slow:
 # Virtual time does not mind waiting for the processor. At the lowest priority, a run could starve for so long that
 # its watchdog would end it.
 test-virtual:
-	failed=0; \
-	$(NICE) env $(TEST) --test sim -- --test-threads=3 $(addprefix --skip=,$(SIM_ON_THE_REAL_CLOCK)) || failed=1; \
-	$(NICE) $(EXAMPLE_DIR)/tested_service || failed=1; \
-	$(NICE) env $(TEST) --doc || failed=1; \
-	for example in $(EXAMPLES); do $(EXAMPLE_DIR)/$$example || failed=1; done; \
-	exit $$failed
+	$(NICE) env $(TEST) --test sim -- --test-threads=3 $(addprefix --skip=,$(SIM_ON_THE_REAL_CLOCK))
 
 test-conda: deps
 	$(WITH_CONDA) cargo test --workspace --all-features --test conda
