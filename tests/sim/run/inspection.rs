@@ -22,6 +22,7 @@ impl Run {
         assert!(self.clients.iter().all(|client| client.locker.state() == LockerState::Connected));
         self.disagreement().into_iter().for_each(|flaw| self.judge.flaw(flaw));
 
+        self.inspecting.set(true);
         let locker = &self.clients[fastrand::usize(..self.clients.len())].locker;
         let (survey, held) = (locker.survey("/locks").await.expect("all is healed"), self.judge.holds());
         self.attempts.update(|attempts| attempts + 10 + held.len());
@@ -35,6 +36,7 @@ impl Run {
                 self.check_holder(lock, hold, queue).await;
             }
         }
+        self.inspecting.set(false);
         self.frozen.set(false);
         self.thawed.notify_waiters();
     }

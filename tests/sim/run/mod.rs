@@ -109,6 +109,8 @@ struct Run {
     /// While this is set, holders keep holding and no attempt starts.
     frozen: Cell<bool>,
     thawed: Notify,
+    /// Set for the last part of the freeze, in which the lockers are questioned.
+    inspecting: Cell<bool>,
     healed: Cell<bool>,
     stopping: Cell<bool>,
     /// A gentle outage may begin from then on.

@@ -92,11 +92,12 @@ pub(super) struct Task {
     pub(super) asked: Cell<Option<Time>>,
 }
 
-/// Drops `work` when it is woken for the `wakes`-th time, without polling it again.
-pub(super) async fn cancel_at<T>(mut wakes: usize, work: impl Future<Output = T>) -> Option<T> {
+/// Drops `work` when it is woken for the `wakes`-th time, without polling it again. Wakes do not count during the
+/// inspection, which wakes holders by its own calls and needs them to go on holding.
+pub(super) async fn cancel_at<T>(run: &Run, mut wakes: usize, work: impl Future<Output = T>) -> Option<T> {
     let mut work = pin!(work);
     poll_fn(|context| {
-        let Some(left) = wakes.checked_sub(1) else { return Poll::Ready(None) };
+        let Some(left) = wakes.checked_sub(usize::from(!run.inspecting.get())) else { return Poll::Ready(None) };
         wakes = left;
         work.as_mut().poll(context).map(Some)
     })
@@ -124,7 +125,7 @@ impl Task {
                 Some(0) => Some(self.attempt(Some(Duration::ZERO)).await),
                 Some(1) => Some(self.attempt(Some(short)).await),
                 Some(2) => timeout(short, self.attempt(None)).await,
-                Some(_) => cancel_at(fastrand::usize(1..8), self.attempt(None)).await,
+                Some(_) => cancel_at(&self.run, fastrand::usize(1..8), self.attempt(None)).await,
             };
             if let Some(Err(error)) = outcome {
                 trace!("client {} fails at {:?}: {error}", self.client, self.work);
