@@ -231,8 +231,9 @@ impl Verdict {
         }
     }
 
+    /// Measures successors that came by expiry. A group releases a lost shard itself, so its successors need none.
     fn margins(&mut self, history: &History, tenures: &[&Tenure]) {
-        for (index, tenure) in tenures.iter().enumerate() {
+        for (index, tenure) in tenures.iter().enumerate().filter(|(_, held)| !matches!(held.lock, Lock::InGroup(_))) {
             let (Some(told), Some(lease_end)) = (tenure.told, tenure.valid_until) else { continue };
             let next = tenures[index + 1..].iter().find(|next| conflict(tenure, next));
             let Some(next) = next.filter(|next| next.granted < tenure.released) else { continue };
