@@ -14,7 +14,7 @@ pub(super) struct Fairness {
     grants: RefCell<BTreeMap<Lock, Vec<(Time, Tenure)>>>,
     /// When each cached node had its first turn, by client and token.
     first_turns: RefCell<BTreeMap<(usize, i64), Time>>,
-    /// When a call at each group of locks was last granted, or ended.
+    /// When a call at each group of locks was last granted, ended, or made a persistent node.
     stirred: RefCell<BTreeMap<Lock, Time>>,
 }
 
@@ -26,6 +26,20 @@ pub(super) fn group(lock: Lock) -> Lock {
 impl Fairness {
     pub(super) fn stir(&self, lock: Lock, now: Time) -> Time {
         self.stirred.borrow_mut().insert(group(lock), now).unwrap_or_default()
+    }
+
+    /// A call that has to make its lock's persistent nodes can take fifteen round trips, so each node is progress.
+    pub(super) fn note_made(&self, path: &str, now: Time) {
+        for &lock in Lock::ALL {
+            let home = match lock {
+                Lock::Broker => "/brokers".into(),
+                Lock::Controller => "/controller".into(),
+                _ => lock.path(),
+            };
+            if path.starts_with(&home) || home.starts_with(path) {
+                self.stir(lock, now);
+            }
+        }
     }
 
     /// What is wrong with the grant of `tenure` to a call that began at `asked`.

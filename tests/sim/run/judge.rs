@@ -86,6 +86,7 @@ impl Judge {
         match effect {
             Effect::Create { path, owner: 0, .. } => {
                 self.generations.borrow_mut().insert(path.clone(), self.made.replace(self.made.get() + 1));
+                self.fairness.note_made(path.strip_prefix(CHROOT).unwrap_or(path), machine::now());
             }
             Effect::SetCounter(path, _) => drop(self.contested.borrow_mut().insert(path.clone(), Time::MAX)),
             Effect::Create { path, owner, data, .. } => {

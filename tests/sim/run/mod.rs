@@ -61,7 +61,7 @@ use service::Service;
 use tokio::sync::Notify;
 use work::{Task, Work};
 use zklock::sim::machine::{self, Ending, Process, sleep, trace};
-use zklock::sim::model::{self, Effect};
+use zklock::sim::model::{self, Effect, Uplink};
 use zklock::{Dialect, Locker, Permissions};
 
 use crate::history::{Lock, Time};
@@ -321,7 +321,9 @@ impl Run {
         let allowed = per_attempt * self.attempts.get() + 100 * faults + 40 * sessions * timeouts;
         // A connection may have to skip the numbers of all the writes that earlier ones have lately abandoned.
         // Those are mostly heartbeats: up to 64 a timeout, for 16 timeouts.
-        if model::with(|model| model.uplinks.iter().any(|uplink| uplink.skips > 1024 * uplink.connections)) {
+        // Each dropped watch may have used a number too, so a busy connection has to skip a wider range.
+        let may_skip = |uplink: &Uplink| 1024 * uplink.connections + (uplink.requests - uplink.skips) / 8;
+        if model::with(|model| model.uplinks.iter().any(|uplink| uplink.skips > may_skip(uplink))) {
             self.judge.flaw("too many reads only use up an xid".into());
         }
         if self.requests() > allowed {
