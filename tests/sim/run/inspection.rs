@@ -41,16 +41,21 @@ impl Run {
         self.thawed.notify_waiters();
     }
 
-    /// Next to nothing but heartbeats may be sent.
+    /// Next to nothing but heartbeats may be sent. A sweep of idle locker nodes can fill one timeout, but not three.
     async fn check_nothing_spins(&self) {
-        let before = self.requests();
-        sleep(self.plan.timeout).await;
-        // On a fast clock, a session sends up to 16 heartbeats, and lists its nodes up to three times.
-        let sessions = model::with(|model| model.servers[0].tree.sessions.len());
-        let sent = self.requests() - before;
-        if sent > sessions * 20 {
-            self.judge.flaw(format!("{sessions} idle sessions sent {sent} requests in one timeout"));
+        let mut counts = Vec::new();
+        for _ in 0..3 {
+            let before = self.requests();
+            sleep(self.plan.timeout).await;
+            // On a fast clock, a session sends up to 16 heartbeats, and lists its nodes up to three times.
+            let sessions = model::with(|model| model.servers[0].tree.sessions.len());
+            let sent = self.requests() - before;
+            if sent <= sessions * 20 {
+                return;
+            }
+            counts.push(format!("{sessions} idle sessions sent {sent} requests in one timeout"));
         }
+        self.judge.flaw(counts.join(", then "));
     }
 
     fn check_participants(&self, lock: Lock, queue: &[Participant]) {
