@@ -115,7 +115,7 @@ impl Call<'_> {
             }
             None => Some(work.await),
             Some(true) => timeout(part(Duration::from_secs(4), 0.0, 1.0), work).await,
-            Some(false) => cancel_at(&self.run, fastrand::usize(1..20), work).await,
+            Some(false) => cancel_at(self.run, fastrand::usize(1..20), work).await,
         };
         match outcome {
             None | Some(Ok(()) | Err(Error::Busy { .. } | Error::Unreachable { .. } | Error::Lost { .. })) => {}
