@@ -10,7 +10,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use futures_util::future::{join_all, try_join_all};
+use futures_util::future::join_all;
+use futures_util::stream::FuturesUnordered;
 use support::*;
 use tokio::sync::MutexGuard;
 use tokio::task::JoinSet;
@@ -207,6 +208,14 @@ async fn candidates_for_one_seat_and_readers_of_one_node_share_their_reads() {
     assert!(requests < 200, "{requests}");
 }
 
+/// Starts all the calls at once. They take turns, so the deadline is for each next one, and not for all.
+async fn one_after_another<T>(calls: impl Iterator<Item = impl Future<Output = Result<T, Error>>>) {
+    let mut calls = FuturesUnordered::from_iter(calls);
+    while let Some(outcome) = soon(calls.next()).await {
+        outcome.unwrap();
+    }
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn callers_that_rewrite_one_node_take_turns() {
     const WRITERS: usize = MANY / 10;
@@ -220,10 +229,10 @@ async fn callers_that_rewrite_one_node_take_turns() {
         assert!((WRITERS..WRITERS * 3).contains(&writes), "{writes}");
     };
     rig.proxy.clear();
-    soon(try_join_all((0..WRITERS).map(|_| rig.locker.update("/tally", append)))).await.unwrap();
+    one_after_another((0..WRITERS).map(|_| rig.locker.update("/tally", append))).await;
     assert_few_writes();
     assert_eq!(rig.locker.read("/tally").await.unwrap().0.len(), WRITERS);
-    soon(try_join_all((0..WRITERS).map(|_| count.set(7)))).await.unwrap();
+    one_after_another((0..WRITERS).map(|_| count.set(7))).await;
     assert_few_writes();
     assert_eq!(count.get().await.unwrap(), 7);
 }
