@@ -74,8 +74,16 @@ async fn a_body_is_asked_to_end_once_its_successor_has_queued_which_then_needs_n
         new_link.clear();
         flushed.add_permits(1);
         soon(record.until_even(2, shares)).await;
-        assert!(ops(&old_link).contains(&Op::Delete) && old_link.round_trips() + new_link.round_trips() <= 2);
-        assert!(!ops(&new_link).iter().any(|op| matches!(op, Op::Create | Op::GetChildren)), "{:?}", ops(&new_link));
+        // A member that has given up its last shard goes on to leave, so only the requests for the shard count.
+        let for_shard = |link: &zklock_testcontainers::Proxy| {
+            let is_for_it = |path: &String| path.contains(&format!("/g/shards/{shard}"));
+            Vec::from_iter(
+                link.requests().iter().filter(|sent| sent.path.as_ref().is_some_and(is_for_it)).map(|sent| sent.op),
+            )
+        };
+        assert_eq!((ops(&old_link)[0], for_shard(&old_link)), (Op::Delete, vec![Op::Delete]));
+        // The successor may since have set the watch on its own node.
+        assert!(matches!(for_shard(&new_link)[..], [] | [Op::GetData]), "{:?}", for_shard(&new_link));
         stop.take();
     }
     soon(first.task).await.unwrap().unwrap();
