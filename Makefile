@@ -15,8 +15,8 @@ WITH_CONDA = scripts/with-conda.sh kube-apiserver=kubernetes-server kube-schedul
 	kubectl=kubernetes-client consul=consul --
 # The `locks` tests that run on `sim::ZooKeeper`. They mostly wait, so many run at once.
 LOCKS_ON_SIM = --test locks -- --test-threads=16 $(addprefix --skip=,$(file <tests/locks/real-only.txt))
-# How many lanes of `make test` run at a time.
-LANES = 4
+# How many lanes of `make test` run at a time. With more lanes than cores, servers starve and leases run out.
+LANES = 2
 # Cargo is not to join make's jobs.
 TEST = MAKEFLAGS= cargo test --workspace --all-features --no-fail-fast
 NICE = nice -n 7
@@ -26,7 +26,7 @@ TEST_TARGETS = $(or $(shell cargo metadata --no-deps --format-version 1 | python
 	if t["test"] and t["kind"] != ["lib"]))'),$(error cannot list the test binaries))
 # These spend most of their time waiting for timeouts.
 WAITING = cli manual program stores telemetry
-# These follow the long waits, which end first.
+# These follow the long waits.
 AFTER_SLOW = ensemble interop kit limits security
 SIM_ON_THE_REAL_CLOCK = zookeeper:: scripts_get_the_same on_the_real_clock
 # What `make chaos` strikes.
