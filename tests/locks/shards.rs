@@ -74,7 +74,15 @@ async fn a_body_is_asked_to_end_once_its_successor_has_queued_which_then_needs_n
         new_link.clear();
         flushed.add_permits(1);
         soon(record.until_even(2, shares)).await;
-        // A member that has given up its last shard goes on to leave, so only the requests for the shard count.
+        // A member that has given up its last shard goes on to leave, and then only the requests for the shard count.
+        if shares.contains(&0) {
+            assert!(old_link.round_trips() + new_link.round_trips() <= 2, "{:?} {:?}", ops(&old_link), ops(&new_link));
+            assert!(
+                !ops(&new_link).iter().any(|op| matches!(op, Op::Create | Op::GetChildren)),
+                "{:?}",
+                ops(&new_link)
+            );
+        }
         let for_shard = |link: &zklock_testcontainers::Proxy| {
             let is_for_it = |path: &String| path.contains(&format!("/g/shards/{shard}"));
             Vec::from_iter(
