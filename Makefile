@@ -15,8 +15,8 @@ WITH_CONDA = scripts/with-conda.sh kube-apiserver=kubernetes-server kube-schedul
 	kubectl=kubernetes-client consul=consul --
 # The `locks` tests that run on `sim::ZooKeeper`. They mostly wait, so many run at once.
 LOCKS_ON_SIM = --test locks -- --test-threads=16 $(addprefix --skip=,$(file <tests/locks/real-only.txt))
-# How many lanes of `make test` run at a time. With more lanes than cores, servers starve and leases run out.
-LANES = 2
+# How many lanes of `make test` run at a time.
+LANES = 3
 # Cargo is not to join make's jobs.
 TEST = MAKEFLAGS= cargo test --workspace --all-features --no-fail-fast
 NICE = nice -n 7
@@ -25,15 +25,13 @@ TEST_TARGETS = $(or $(shell cargo metadata --no-deps --format-version 1 | python
 	print(*("--%s=%s" % (t["kind"][0], t["name"]) for p in json.load(sys.stdin)["packages"] for t in p["targets"] \
 	if t["test"] and t["kind"] != ["lib"]))'),$(error cannot list the test binaries))
 # These spend most of their time waiting for timeouts.
-WAITING = cli manual program stores telemetry
-# These follow the long waits.
-AFTER_SLOW = ensemble interop kit limits security
+WAITING = cli ensemble interop kit limits manual program security stores telemetry
 SIM_ON_THE_REAL_CLOCK = zookeeper:: scripts_get_the_same on_the_real_clock
 # What `make chaos` strikes.
 STORE = zookeeper
 ON_CONDA = $(filter consul kubernetes,$(STORE))
 
-.PHONY: demo deps test test-quick test-busy test-waiting test-slow test-virtual test-conda
+.PHONY: demo deps test test-quick test-busy test-waiting test-light test-conda
 .PHONY: sim chaos compat api fuzz bench package
 
 demo:
@@ -46,8 +44,7 @@ deps:
 
 test: deps
 	cargo test --workspace --all-features --no-run
-	@$(MAKE) --no-print-directory --jobs=$(LANES) --keep-going --output-sync=target \
-		test-busy test-waiting test-slow test-virtual
+	@$(MAKE) --no-print-directory --jobs=$(LANES) --keep-going --output-sync=target test-busy test-waiting test-light
 
 # What needs no server.
 test-quick:
@@ -55,11 +52,12 @@ test-quick:
 	@ZKLOCK_TEST_SERVER=sim cargo test --features sim $(LOCKS_ON_SIM)
 	cargo run --features sim --example tested_service
 
-# The four lanes of `make test`. Each runs its binaries one after another, and goes on after one that fails.
+# The lanes of `make test`. Each runs its binaries one after another, and goes on after one that fails. Only two lanes
+# compete for the processor: with more of them than cores, servers starve and leases run out.
 
 # What loads the machine, and every binary that no other lane names.
 test-busy:
-	$(TEST) $(filter-out $(addprefix --test=,$(WAITING) $(AFTER_SLOW) sim),$(TEST_TARGETS)) -- --skip long_waits::
+	$(TEST) $(filter-out $(addprefix --test=,$(WAITING) sim),$(TEST_TARGETS)) -- --skip long_waits::
 
 test-waiting:
 	@failed=0; \
@@ -70,16 +68,13 @@ test-waiting:
 	for example in $(EXAMPLES); do $(EXAMPLE_DIR)/$$example || failed=1; done; \
 	exit $$failed
 
-test-slow:
-	failed=0; \
+# The long waits, which hardly use the processor, and then the tests in virtual time, which do not mind waiting for it.
+# At the lowest priority, one of those could starve for so long that its watchdog would end it.
+test-light:
+	@failed=0; \
 	$(TEST) --test slow -- long_waits:: || failed=1; \
-	$(TEST) $(addprefix --test=,$(AFTER_SLOW)) || failed=1; \
+	$(NICE) env $(TEST) --test sim -- --test-threads=3 $(addprefix --skip=,$(SIM_ON_THE_REAL_CLOCK)) || failed=1; \
 	exit $$failed
-
-# Virtual time does not mind waiting for the processor. At the lowest priority, a run could starve for so long that
-# its watchdog would end it.
-test-virtual:
-	$(NICE) env $(TEST) --test sim -- --test-threads=3 $(addprefix --skip=,$(SIM_ON_THE_REAL_CLOCK))
 
 test-conda: deps
 	$(WITH_CONDA) cargo test --workspace --all-features --test conda
