@@ -13,9 +13,11 @@ pub(super) struct Grace {
     short: Duration,
     /// A renewal that leaves less lease than this shows that they are.
     healthy: Duration,
+    /// So does a lease that has less than this left at the first look, however long ago it was renewed.
+    least_healthy: Duration,
     current: Duration,
     /// The lease that was left at the last look.
-    last_left: Duration,
+    last_left: Option<Duration>,
 }
 
 impl Grace {
@@ -25,7 +27,8 @@ impl Grace {
         let (full, short) = (asked.unwrap_or(session_timeout / 8), asked.unwrap_or(session_timeout / 20));
         let (most, healthy, margin) = (session_timeout / 4, session_timeout * 7 / 16, session_timeout / 16);
         if full <= most {
-            return Ok(Self { full, margin, short, healthy, current: full, last_left: Duration::MAX });
+            let least_healthy = session_timeout / 3;
+            return Ok(Self { full, margin, short, healthy, least_healthy, current: full, last_left: None });
         }
         let remedy = cap.unwrap_or("or raise --session-timeout");
         let message = format!(
@@ -40,9 +43,12 @@ impl Grace {
     /// Slow servers renew a lease by little. If the whole grace came out of that, the command would be
     /// stopped just before a renewal that is on its way.
     pub(super) fn slack(&mut self, left: Duration) -> Duration {
-        if left > std::mem::replace(&mut self.last_left, left) {
-            self.current = if left < self.healthy { self.short } else { self.full };
-        }
+        let judged_by = |healthy| if left < healthy { self.short } else { self.full };
+        self.current = match self.last_left.replace(left) {
+            None => judged_by(self.least_healthy),
+            Some(last) if left > last => judged_by(self.healthy),
+            Some(_) => self.current,
+        };
         left.saturating_sub(self.current)
     }
 }
@@ -73,6 +79,14 @@ mod tests {
         assert_eq!(stopped_at(None, &[7000, 6000, 4800, 3500, 3000]), (1000, true));
         assert_eq!(stopped_at(None, &[7400, 8400]), (1000, true));
         assert_eq!(stopped_at(None, &[7000, 6000, 4800, 10_000]), (2500, true));
+    }
+
+    /// With syncs of 1.5 s, a command can start on 5.3 s of lease and see its first renewal 3 s later.
+    #[test]
+    fn the_default_grace_starts_short_on_a_lease_that_only_slow_servers_leave() {
+        assert_eq!(stopped_at(None, &[5300]), (1000, true));
+        assert_eq!(stopped_at(None, &[7500]), (2500, true));
+        assert_eq!(stopped_at(Some(2500), &[5300]), (2500, true));
     }
 
     #[test]
