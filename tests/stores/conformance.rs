@@ -191,15 +191,38 @@ pub(crate) async fn threads_reenter_without_a_runtime(kind: Kind) {
     thread.join().unwrap();
 }
 
+/// A store may need several requests for a grant, so each round lets one more reply through. The rounds end when the
+/// call would have had every reply, and one of them must have left the lock taken.
 pub(crate) async fn a_grant_whose_reply_came_too_late_is_given_back(kind: Kind) {
     let site = Site::new(kind).await;
-    let (quitter, relay) = site.relayed(QUIET).await;
-    relay.hold_replies();
-    assert_err!(soon(quitter.mutex.lock_timeout(MOMENT)).await, Error::Unreachable { .. });
-    let waiter = site.client(QUIET).await.waiter();
-    relay.heal();
-    granted(waiter).await.unlock().await.unwrap();
-    quitter.lock().await.check().unwrap();
+    let ((quitter, relay), rival) = (site.relayed(QUIET).await, site.client(QUIET).await);
+    let (mut passes, mut limit, mut seen_taken) = (0, MOMENT, false);
+    loop {
+        relay.hold_replies_after(passes);
+        let mutex = quitter.mutex.clone();
+        let call = tokio::spawn(async move { mutex.lock_timeout(limit).await });
+        until("a reply is held", async || relay.has_held() || call.is_finished()).await;
+        let taken = match soon(rival.mutex.try_lock()).await {
+            Err(Error::Busy { .. }) => true,
+            free => free.unwrap().unlock().await.map(|()| false).unwrap(),
+        };
+        let outcome = soon(call).await.unwrap();
+        relay.heal();
+        if let Ok(guard) = outcome {
+            guard.unlock().await.unwrap();
+            if seen_taken {
+                return;
+            }
+            // The call had given the lock back before the rival looked.
+            (passes, limit) = (0, limit * 2);
+            assert!(limit < DEADLINE / 2, "no held reply was a grant");
+            continue;
+        }
+        assert_err!(outcome, Error::Unreachable { .. });
+        rival.lock().await.unlock().await.unwrap();
+        quitter.lock().await.unlock().await.unwrap();
+        (passes, seen_taken) = (passes + 1, seen_taken || taken);
+    }
 }
 
 pub(crate) async fn a_release_during_an_outage_is_seen_through(kind: Kind) {

@@ -31,12 +31,24 @@ enum Mode {
 #[derive(Default)]
 struct State {
     mode: Mode,
+    /// How many more replies pass while replies are held.
+    passes: AtomicUsize,
+    holding: AtomicBool,
     round_trip: Duration,
     connections: usize,
     round_trips: AtomicUsize,
     severances: usize,
     redirection: Option<SocketAddr>,
     dropped: bool,
+}
+
+impl State {
+    fn spends_a_pass(&self) -> bool {
+        let spent = self.mode == Mode::HoldReplies
+            && self.passes.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok();
+        self.holding.fetch_or(!spent, Relaxed);
+        spent
+    }
 }
 
 /// A port for each of some servers. A fault applies to all of them.
@@ -72,7 +84,19 @@ impl Relay {
 
     /// Passes requests on, and holds back replies until [`Self::heal`].
     pub fn hold_replies(&self) {
-        self.set(Mode::HoldReplies);
+        self.hold_replies_after(0);
+    }
+
+    /// Like [`Self::hold_replies`], but first lets `passes` replies through. A reply is what one read brings.
+    pub fn hold_replies_after(&self, passes: usize) {
+        self.state.send_modify(|state| {
+            (state.mode, state.passes, state.holding) = (Mode::HoldReplies, passes.into(), false.into());
+        });
+    }
+
+    /// Whether anything has been held back since the last [`Self::hold_replies_after`].
+    pub fn has_held(&self) -> bool {
+        self.state.borrow().holding.load(Relaxed)
     }
 
     /// Closes every connection, and each new one until [`Self::heal`].
@@ -184,7 +208,7 @@ async fn forward(
             if let Some((due, _)) = next {
                 wait_until(due).await;
             }
-            let _ = changes.wait_for(|state| !held_in.contains(&state.mode)).await;
+            let _ = changes.wait_for(|state| !held_in.contains(&state.mode) || state.spends_a_pass()).await;
             let Some((_, bytes)) = next else { return drop(to.shutdown().await) };
             before_each();
             if to.write_all(&bytes).await.is_err() {
