@@ -81,6 +81,24 @@ async fn a_command_outlasts_many_leases_and_a_reconnect_with_the_longest_grace()
     job.end().await.is(0, "");
 }
 
+/// A short lease at the start would be taken for slow servers, and shorten the grace. At this session timeout, the
+/// waiter's first heartbeat would come after 7.5 s.
+#[tokio::test]
+async fn a_lease_that_has_aged_in_the_queue_is_renewed_before_the_command_starts() {
+    let site = Site::new().await;
+    let (holder, proxy) = (site.holding("run /a", WORK).await, site.server.proxy());
+    let words = format!("--connect {}{} --session-timeout 1m run /a -- true", proxy.connect_string(), site.root);
+    let waiter = start(&mut site.zklock(&words));
+    site.queue_of("/a", 2).await;
+    until("its watch", async || proxy.requests().iter().any(|sent| sent.watch)).await;
+    tokio::time::sleep(std::time::Duration::from_secs(2)).await;
+    proxy.clear();
+    site.write("finish", "");
+    holder.end().await.is(0, "");
+    waiter.end().await.is(0, "");
+    assert!(proxy.requests().iter().any(|sent| sent.op == kit::Op::Multi), "{:?}", proxy.requests());
+}
+
 #[tokio::test]
 async fn a_deleted_node_or_an_expired_session_stops_the_command() {
     for expire in [false, true] {

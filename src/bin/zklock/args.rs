@@ -88,7 +88,7 @@ Below, T is the session timeout that the server granted. If no server confirms t
 grace period is left of it, and KILL when it ends. So CMD survives an outage of about T/3 minus the grace period. To \
 have enough lease when servers turn slow, zklock sends a sync and a read every T/32. If connecting took over T/16, \
 CMD starts only after the first renewal. While the last renewal has left under 7T/16, the default grace period \
-shrinks to T/20. So it does if CMD starts with under T/3. A --grace that you give is never shortened.
+shrinks to T/20. A --grace that you give is never shortened.
 
 Signals to zklock:
 While it waits, INT, TERM, HUP, QUIT, USR1 and USR2 make it leave the queue and exit with 128+n. While it holds, it \

@@ -13,11 +13,9 @@ pub(super) struct Grace {
     short: Duration,
     /// A renewal that leaves less lease than this shows that they are.
     healthy: Duration,
-    /// So does a lease that has less than this left at the first look, however long ago it was renewed.
-    least_healthy: Duration,
     current: Duration,
-    /// The lease that was left at the last look.
-    last_left: Option<Duration>,
+    /// The lease that was left at the last look. The first look counts as a renewal.
+    last_left: Duration,
 }
 
 impl Grace {
@@ -27,8 +25,7 @@ impl Grace {
         let (full, short) = (asked.unwrap_or(session_timeout / 8), asked.unwrap_or(session_timeout / 20));
         let (most, healthy, margin) = (session_timeout / 4, session_timeout * 7 / 16, session_timeout / 16);
         if full <= most {
-            let least_healthy = session_timeout / 3;
-            return Ok(Self { full, margin, short, healthy, least_healthy, current: full, last_left: None });
+            return Ok(Self { full, margin, short, healthy, current: full, last_left: Duration::ZERO });
         }
         let remedy = cap.unwrap_or("or raise --session-timeout");
         let message = format!(
@@ -43,12 +40,9 @@ impl Grace {
     /// Slow servers renew a lease by little. If the whole grace came out of that, the command would be
     /// stopped just before a renewal that is on its way.
     pub(super) fn slack(&mut self, left: Duration) -> Duration {
-        let judged_by = |healthy| if left < healthy { self.short } else { self.full };
-        self.current = match self.last_left.replace(left) {
-            None => judged_by(self.least_healthy),
-            Some(last) if left > last => judged_by(self.healthy),
-            Some(_) => self.current,
-        };
+        if left > std::mem::replace(&mut self.last_left, left) {
+            self.current = if left < self.healthy { self.short } else { self.full };
+        }
         left.saturating_sub(self.current)
     }
 }
@@ -81,11 +75,12 @@ mod tests {
         assert_eq!(stopped_at(None, &[7000, 6000, 4800, 10_000]), (2500, true));
     }
 
-    /// With syncs of 1.5 s, a command can start on 5.3 s of lease and see its first renewal 3 s later.
+    /// With syncs of 1.5 s, a command can start on such leases, and see no renewal until under 2.5 s are left.
     #[test]
-    fn the_default_grace_starts_short_on_a_lease_that_only_slow_servers_leave() {
+    fn the_default_grace_starts_short_on_a_short_lease() {
         assert_eq!(stopped_at(None, &[5300]), (1000, true));
-        assert_eq!(stopped_at(None, &[7500]), (2500, true));
+        assert_eq!(stopped_at(None, &[8500]), (1000, true));
+        assert_eq!(stopped_at(None, &[9400]), (2500, true));
         assert_eq!(stopped_at(Some(2500), &[5300]), (2500, true));
     }
 

@@ -70,6 +70,11 @@ pub(super) async fn serve(
                     .await
                     .map_err(|error| not_granted(error, wait_limit))?,
             };
+            // The grace starts short on a short lease. Between two heartbeats a waiter's lease is short on quick
+            // servers too, so a write renews it. If that fails, the lease shows it.
+            if grant.hold.valid_for() < session_timeout * 15 / 32 {
+                let _ = locker.transaction(&grant.hold).commit().await;
+            }
             wait_for_enough_lease(&grant.hold, grace.full + session_timeout / 8, first_lease_end, session_timeout)
                 .await;
             Ok::<_, Failure>(grant)
