@@ -82,7 +82,10 @@ async fn a_rival_gets_an_idle_lock_without_a_listing_by_its_keeper() {
     warm(&world, &locker).await;
     drop(lock(&locker, "/a").await);
     warm(&world, &locker).await;
+    // A keeper that heard of the try at once could let go before the try has listed the queue.
+    proxy.hold_replies();
     assert_err!(other.mutex("/a").unwrap().try_lock().await, Error::Busy { .. });
+    proxy.release_replies();
     world.queue_of("/a", 0).await;
 }
 
