@@ -254,7 +254,7 @@ async fn a_reconnect_costs_one_listing_and_the_watch_of_each_hold() {
     // The heartbeats, and the reads that use up the xid of one that was cut off.
     sent.retain(|op| !matches!(op, Op::Multi | Op::Exists));
     assert_eq!((sent.remove(0), sent), (Op::GetEphemerals, vec![Op::GetData; MANY + 1]));
-    assert!(guards.iter().chain([&rig.bystander]).all(|guard| guard.check().is_ok()));
+    guards.iter().chain([&rig.bystander]).try_for_each(|guard| guard.check()).unwrap();
 }
 
 #[tokio::test(flavor = "multi_thread")]
