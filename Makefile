@@ -24,6 +24,8 @@ NICE = nice -n 7
 TEST_TARGETS = $(or $(shell cargo metadata --no-deps --format-version 1 | python3 -c 'import json, sys; \
 	print(*("--%s=%s" % (t["kind"][0], t["name"]) for p in json.load(sys.stdin)["packages"] for t in p["targets"] \
 	if t["test"] and t["kind"] != ["lib"]))'),$(error cannot list the test binaries))
+# It keeps 10,000 holds at the default timeout. Beside the lanes, a small machine can get so slow that they run out.
+ALONE = crowds
 # These spend most of their time waiting for timeouts.
 WAITING = cli ensemble interop kit limits manual program security stores telemetry
 SIM_ON_THE_REAL_CLOCK = zookeeper:: scripts_get_the_same on_the_real_clock
@@ -44,7 +46,10 @@ deps:
 
 test: deps
 	cargo test --workspace --all-features --no-run
-	@$(MAKE) --no-print-directory --jobs=$(LANES) --keep-going --output-sync=target test-busy test-waiting test-light
+	@failed=0; \
+	$(TEST) --test $(ALONE) || failed=1; \
+	$(MAKE) --no-print-directory --jobs=$(LANES) --keep-going --output-sync=target test-busy test-waiting test-light || failed=1; \
+	exit $$failed
 
 # What needs no server.
 test-quick:
@@ -57,7 +62,7 @@ test-quick:
 
 # What loads the machine, and every binary that no other lane names.
 test-busy:
-	$(TEST) $(filter-out $(addprefix --test=,$(WAITING) sim),$(TEST_TARGETS)) -- --skip long_waits::
+	$(TEST) $(filter-out $(addprefix --test=,$(ALONE) $(WAITING) sim),$(TEST_TARGETS)) -- --skip long_waits::
 
 test-waiting:
 	@failed=0; \
