@@ -42,7 +42,9 @@ pub const THROTTLED: i32 = -127;
 
 pub fn server_builder() -> zklock_testcontainers::Builder {
     assert!(!is_simulated(), "{NEEDS_A_REAL_SERVER}");
-    ZooKeeper::builder().tick_time(Duration::from_millis(250)).config("maxSessionTimeout", "600000")
+    let builder = ZooKeeper::builder().tick_time(Duration::from_millis(250)).config("maxSessionTimeout", "600000");
+    // Otherwise the server would remove empty containers once a minute, in the middle of some test.
+    builder.property("znode.container.checkIntervalMs", 3_600_000)
 }
 
 static SERVER: LazyLock<ZooKeeper> =
