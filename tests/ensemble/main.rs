@@ -13,6 +13,13 @@ use std::time::Duration;
 use zklock::Locker;
 use zklock_testcontainers::{Backend, Ensemble, ZooKeeper};
 
+/// One ensemble at a time: many JVMs that start together slow the running ones until their holders lose their locks.
+fn start(builder: &zklock_testcontainers::Builder, members: usize) -> Ensemble {
+    static STARTING: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+    let _turn = STARTING.lock();
+    builder.start_ensemble(members).unwrap_or_else(|error| panic!("{error}"))
+}
+
 /// Three members, known by the roles that they start in.
 struct Trio {
     ensemble: Ensemble,
@@ -33,7 +40,7 @@ impl Trio {
     }
 
     fn of(builder: zklock_testcontainers::Builder) -> Self {
-        let ensemble = builder.start_ensemble(3).unwrap_or_else(|error| panic!("{error}"));
+        let ensemble = start(&builder, 3);
         let leader = ensemble.leader().unwrap();
         Self { ensemble, leader, followers: [(leader + 1) % 3, (leader + 2) % 3] }
     }

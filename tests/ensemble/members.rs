@@ -8,8 +8,8 @@ use zklock::{Builder, Error, Locker, LockerState, SessionEvent};
 use zklock_testcontainers::{Backend, Cut, Op, Proxy, ZooKeeper};
 use zookeeper_client as zk;
 
-use crate::connect;
 use crate::support::*;
+use crate::{connect, start};
 
 fn reconfigurable() -> zklock_testcontainers::Builder {
     let builder = ZooKeeper::builder().backend(Backend::Local).config("reconfigEnabled", true);
@@ -101,7 +101,7 @@ async fn rounds_over(proxy: &Proxy) {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_hold_outlasts_every_server_of_the_connect_string() {
-    let ensemble = reconfigurable().start_ensemble(5).unwrap();
+    let ensemble = start(&reconfigurable(), 5);
     assert!(ensemble.isolate(0).is_err() && ensemble.stall(0, 1).is_err());
     let address = |member| ensemble.addr(member).unwrap();
     let configuration = String::from_utf8(operator(address(0)).await.get_config().await.unwrap().0).unwrap();
