@@ -149,9 +149,10 @@ async fn accept(listener: std::net::TcpListener, server: SocketAddr, state: watc
     let listener = TcpListener::from_std(listener).unwrap();
     loop {
         let Ok((mut client, _)) = listener.accept().await else { continue };
-        // After the test, the server's port may be someone else's.
+        // After the test, the server's port may be someone else's. The relay keeps its own port, since a client that
+        // still dials it must not reach another test's relay.
         if state.borrow().dropped {
-            return;
+            continue;
         }
         state.send_modify(|state| state.connections += 1);
         let (state, mut changes) = (state.clone(), state.subscribe());

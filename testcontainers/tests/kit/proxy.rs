@@ -293,3 +293,9 @@ fn a_chosen_address_must_be_on_loopback() {
         assert!(error.to_string().contains("0.0.0.0:0 is not on loopback"), "{error}");
     }
 }
+
+#[test]
+fn a_new_proxy_does_not_get_the_port_of_a_dropped_one() {
+    let port = |_| shared().proxy().unwrap().addr().port();
+    assert_eq!(std::collections::BTreeSet::from_iter((0..1000).map(port)).len(), 1000);
+}
